@@ -2,10 +2,13 @@ import contextlib
 import gc
 import importlib
 import multiprocessing
+import os
 import signal
+import uuid
 
 import pytest
 from serving_support import Server, serve_command
+from support import keepers
 
 import tensorferry as ferry
 
@@ -17,6 +20,15 @@ def pytest_addoption(parser):
 def pytest_configure():
     # A shell starts a background job with SIGINT ignored, and every child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_keeper_outlives_the_tests():
+    os.environ["TENSORFERRY_TEST_RUN"] = mark = uuid.uuid4().hex
+    yield
+    for pid in keepers(mark):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What several test modules need. It imports no torch, so spawned children start quickly."""
 
+import contextlib
 import multiprocessing
 import os
 import shutil
@@ -17,6 +18,9 @@ WITH_PLUGINS = {"PYTHONPATH": f"{ROOT}/tests/site:{os.getenv('PYTHONPATH', '')}"
 
 # Only a hang takes this long, however busy the machine is.
 PATIENCE = 60
+
+# Python 3.12 and later warn of a fork beside any thread, a driver's too.
+_FORK_WARNING = "ignore:This process:DeprecationWarning"
 
 
 def start(method, target, *args):
@@ -42,6 +46,17 @@ def is_alive(pid):
         return False
 
 
+def keepers(mark):
+    """The keepers of named arenas that were started with `mark` in the environment."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            environment = (process / "environ").read_bytes()
+            if b"TENSORFERRY_KEEPER=" in environment and mark.encode() in environment:
+                found.append(int(process.name))
+    return found
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
@@ -52,7 +67,7 @@ def eventually(condition):
 def run_python(program, *, prefix=(), env=None):
     """Runs a program in a new interpreter. It must succeed in silence on stderr."""
     done = subprocess.run(
-        [*prefix, sys.executable, "-c", textwrap.dedent(program)],
+        [*prefix, sys.executable, "-W", _FORK_WARNING, "-c", textwrap.dedent(program)],
         capture_output=True,
         text=True,
         timeout=2 * PATIENCE,

@@ -4,14 +4,16 @@ import multiprocessing
 import os
 import queue
 import random
+import re
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, eventually, finish, kill
-from workers_support import assert_no_orphans, double, fill
+from support import MIB, PATIENCE, eventually, finish, kill, run_python
+from workers_support import assert_no_orphans, die, double, fill
 
 import tensorferry as ferry
 
@@ -140,6 +142,18 @@ def test_killed_producers_and_idle_consumers_do_not_hold_up_join():
         tasks.join()
 
 
+@pytest.mark.parametrize("ending", [die, int])
+def test_join_raises_if_a_consumer_ends_with_a_task(ending):
+    context = ferry.get_context("fork")
+    tasks = context.JoinableQueue()
+    tasks.put("lost")
+    started(context, lambda: (tasks.get(), ending())).join()
+    with pytest.raises(ferry.PeerDiedError, match="1 of the queue's tasks"):
+        tasks.join()
+    tasks.task_done()
+    tasks.join()
+
+
 def consume(source):
     while True:
         source.get()
@@ -182,12 +196,12 @@ def test_a_pool_of_a_bad_size_is_refused_with_one_error(size, error):
 
 
 def test_a_long_imap_fits_a_small_arena_and_a_busy_pool_terminates():
-    context = ferry.get_context("fork", ferry.Arena(16 * MIB))
+    context, taken = ferry.get_context("fork", ferry.Arena(16 * MIB)), []
     with context.Pool(2, maxtasksperchild=20) as pool:
         arrays = (np.full(MIB, i, "uint8") for i in range(100))
         assert list(pool.imap(np.max, arrays)) == list(range(100))
-        pool.imap(time.sleep, [PATIENCE] * 100)
-        eventually(pool._inqueue.full)
+        pool.imap(time.sleep, (taken.append(0) or 10 * PATIENCE for _ in range(100)))
+        eventually(lambda: len(taken) == 3)
     assert multiprocessing.active_children() == []
 
 
@@ -201,6 +215,67 @@ def test_a_pool_goes_on_after_idle_workers_are_killed():
     assert pool.map_async(double, range(4)).get(PATIENCE) == [0, 2, 4, 6]
     pool.close()
     pool.join()
+
+
+def double_unless_three(number):
+    return die() if number == 3 else 2 * number
+
+
+def test_a_task_whose_worker_dies_fails_and_the_pool_goes_on(method):
+    with ferry.get_context(method).Pool(2) as pool:
+        errors = []
+        with pytest.raises(ferry.PeerDiedError, match="signal 9"):
+            pool.apply_async(die, error_callback=errors.append).get(PATIENCE)
+        assert len(errors) == 1 and pool.map(double, range(4)) == [0, 2, 4, 6]
+
+
+def test_a_death_takes_its_tasks_place_in_a_map():
+    with ferry.get_context("fork").Pool(2) as pool:
+        with pytest.raises(ferry.PeerDiedError):
+            pool.map(double_unless_three, range(8))
+        results = pool.imap(double_unless_three, [2, 3, 4])
+        assert next(results) == 4
+        with pytest.raises(ferry.PeerDiedError):
+            next(results)
+        assert list(results) == [8]
+
+
+def test_an_initializer_that_fails_is_reported_and_not_tried_for_ever():
+    with ferry.get_context("fork").Pool(2, int, ["x"]) as pool:
+        for call in (pool.map, lambda *arguments: list(pool.imap(*arguments))):
+            with pytest.raises(BrokenProcessPool, match="initializer"):
+                call(double, range(20))
+
+
+def test_an_imap_takes_each_item_before_it_asks_for_the_next():
+    def refill(buffer):
+        for number in range(50):
+            buffer[:] = number
+            yield buffer
+
+    with ferry.get_context("fork").Pool(2) as pool:
+        assert list(pool.imap(np.max, refill(np.zeros(4)))) == list(range(50))
+
+
+def describe_worker():
+    process = multiprocessing.current_process()
+    return bool(re.fullmatch(r"ForkPoolWorker-\d+", process.name)), process.daemon
+
+
+def test_a_pools_workers_look_like_the_standard_ones():
+    for context in (multiprocessing, ferry):
+        with context.get_context("fork").Pool(1) as pool:
+            assert pool.apply(describe_worker) == (True, True)
+
+
+def test_a_pool_that_is_left_open_does_not_hold_up_the_exit():
+    program = """
+        import time, tensorferry as ferry
+        pool = ferry.get_context("fork").Pool(2)
+        pool.apply_async(time.sleep, [1000])
+        pool.apply(print, ["flushed"])
+    """
+    assert run_python(program) == "flushed\n"
 
 
 def test_a_pools_workers_end_with_a_killed_parent():

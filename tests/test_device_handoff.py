@@ -222,6 +222,28 @@ def test_a_loan_from_a_process_that_has_ended_is_an_error(q):
         q.get_nowait()
 
 
+def swap_loans(outbox, inbox):
+    global kept_to_the_end
+    outbox.put(ferry.lend(upload([1])))
+    kept_to_the_end = inbox.get(timeout=PATIENCE)
+
+
+def test_a_lenders_exit_waits_for_its_borrower_and_says_so(q, capfd):
+    lender, said = start("spawn", lend_and_exit, q), []
+    borrowed = q.get(timeout=PATIENCE)
+    eventually(lambda: said.append(capfd.readouterr().err) or "waiting to exit" in "".join(said))
+    assert f"[{os.getpid()}]" in "".join(said) and lender.is_alive()
+    assert values(borrowed) == [1]
+    del borrowed
+    finish(lender)
+
+
+def test_two_lenders_that_have_each_others_tensors_both_exit(arena, q):
+    back = ferry.Queue(arena=arena)
+    for lender in [start("spawn", swap_loans, *queues) for queues in ((q, back), (back, q))]:
+        finish(lender)
+
+
 def test_a_loan_comes_back_to_its_lender_and_leaves_the_original_an_ordinary_tensor(arena, q):
     tensor = upload([1, 2])
     lent = ferry.lend(tensor)

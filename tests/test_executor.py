@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -275,7 +276,7 @@ def test_after_ctrl_c_the_program_has_time_to_cancel_the_next_task():
 def survive_without_exit_codes(method):
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with executor(1, method) as pool:
-        assert type(pool.submit(die).exception(PATIENCE)) is ferry.PeerDiedError
+        assert isinstance(pool.submit(die).exception(PATIENCE), ferry.PeerDiedError)
         assert call(pool, double, 1) == 2
 
 
@@ -391,7 +392,7 @@ def test_forked_workers_do_not_pin_what_they_cannot_reach(arena):
     box = Box({"deep": [ferry.share(np.ones(MIB), arena)]}, tempfile.NamedTemporaryFile())  # noqa: SIM115
     with executor(arena=arena) as pool:
         result = call(pool, np.ones, MIB)
-        assert type(pool.submit(die).exception()) is ferry.PeerDiedError
+        assert isinstance(pool.submit(die).exception(), ferry.PeerDiedError)
         assert call(pool, os.path.exists, box.contents[1].name)
         del native, array, unread, box, result
         eventually(lambda: arena.stats().live_bytes == 0)
@@ -432,3 +433,24 @@ def test_forked_workers_keep_all_that_they_can_reach(arena):
         REACHABLE.clear()
         overwriters = [ferry.share(np.zeros(1000), arena) for _ in range(8)]
         assert (call(pool, sums), len(overwriters)) == ([10, 1000, 1000], 8)
+
+
+def test_a_death_is_also_what_the_standard_executor_raises():
+    with executor() as pool, pytest.raises(BrokenProcessPool):
+        call(pool, die)
+
+
+def worker_name():
+    return multiprocessing.current_process().name
+
+
+def test_a_forked_worker_is_named_as_the_standard_executors_are():
+    with executor() as pool:
+        assert re.fullmatch(r"ForkProcess-\d+", call(pool, worker_name))
+
+
+def test_a_map_of_more_than_the_arena_holds_waits_for_a_slow_consumer():
+    with executor(4, arena=ferry.Arena(64 * MIB)) as pool:
+        results = pool.map(np.ones, [MIB] * 40)
+        pool.submit(int).result(PATIENCE)
+        assert [it.sum() for it in results] == [MIB] * 40

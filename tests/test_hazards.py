@@ -111,17 +111,17 @@ def test_a_killed_members_memory_comes_back_to_a_process_that_only_waits():
     assert printed == "True\n"
 
 
-def test_overlapping_columns_of_a_wide_matrix_take_only_their_own_room(arena, ferried):
+def test_overlapping_columns_of_a_wide_matrix_take_only_their_own_room(arena):
     matrix = np.arange(1000 * 2500, dtype="f4").reshape(1000, 2500)
-    ids, pairs = ferried([matrix[:, 1], matrix[::-1, :2]])
+    ids, pairs = ferry.share([matrix[:, 1], matrix[::-1, :2]], arena)
     assert (ids == matrix[:, 1]).all() and (pairs == matrix[::-1, :2]).all()
     assert np.shares_memory(ids, pairs) and arena.stats().live_bytes == 8000
     windows = sliding_window_view(matrix[:, 5], 200)
-    received = ferried(windows)
+    received = ferry.share(windows, arena)
     assert (received == windows).all() and arena.stats().live_bytes == 12_000
 
 
-def test_any_views_of_a_matrix_keep_their_values_and_share_what_they_did(ferried):
+def test_any_views_of_a_matrix_keep_their_values_and_share_what_they_did():
     matrix, choices = np.arange(12 * 40, dtype="i4").reshape(12, 40), random.Random(6)
 
     def some(length):
@@ -131,16 +131,16 @@ def test_any_views_of_a_matrix_keep_their_values_and_share_what_they_did(ferried
     for _ in range(2000):
         views = [matrix[some(12), some(choices.choice([5, 40]))] for _ in range(3)]
         views[2] = views[2].T if choices.random() < 0.5 else views[2]
-        received = ferried(views)
+        received = ferry.share(views)
         assert [it.tolist() for it in received] == [it.tolist() for it in views]
         received[0][...] = -1
         for got, view in zip(received, views, strict=True):
             assert ((got == -1) == np.isin(view, views[0])).all()
 
 
-def test_tied_views_of_any_width_stay_aligned(ferried):
+def test_tied_views_of_any_width_stay_aligned():
     times = np.zeros(10, "M8[s]")
-    assert ferried((times.view("u1")[1:], times[1:]))[1].flags.aligned
+    assert ferry.share((times.view("u1")[1:], times[1:]))[1].flags.aligned
 
 
 def test_tied_weights_stay_tied_through_torchs_own_copies(ferried):

@@ -1,5 +1,6 @@
 """Bytes, descriptors and mappings: what bounds them, and what happens at the bound."""
 
+import functools
 import os
 import queue
 import threading
@@ -60,6 +61,38 @@ def test_put_waits_for_room_while_there_are_unread_messages():
     sender.start()
     assert [q.get(timeout=PATIENCE)[-1] for _ in range(50)] == list(range(50))
     sender.join()
+
+
+@pytest.mark.parametrize("is_born_there", [False, True])
+def test_a_queue_that_nobody_reads_leaves_room_for_the_others(is_born_there):
+    arena = ferry.Arena(64 * MIB)
+    slow, other = ferry.Queue(arena=arena), ferry.Queue(arena=arena)
+    make = functools.partial(ferry.empty, arena=arena) if is_born_there else np.zeros
+    with pytest.raises(queue.Full):
+        while True:
+            slow.put(make(MIB, "uint8"), timeout=0.05)
+    assert 40 <= slow.qsize() <= 49
+    other.put(np.zeros(8 * MIB, "u1"), timeout=0)
+    ferry.empty(4 * MIB, "uint8", arena=arena)
+    other.get()
+    slow.get()
+    slow.put(make(MIB, "uint8"), timeout=PATIENCE)
+
+
+def test_views_of_a_large_shared_array_do_not_count_as_a_backlog():
+    arena = ferry.Arena(16 * MIB)
+    q, rows = ferry.Queue(arena=arena), ferry.empty((1000, 14_000), "uint8", arena=arena).numpy()
+    for row in rows:
+        q.put(row, timeout=0)
+    assert q.qsize() == 1000
+
+
+def test_a_reader_may_keep_more_arrays_than_the_arena_holds():
+    q, kept = ferry.Queue(arena=ferry.Arena(8 * MIB)), []
+    for number in range(40):
+        q.put(np.full(MIB, number, "u1"), timeout=0)
+        kept.append(q.get())
+    assert [it[-1] for it in kept] == list(range(40))
 
 
 def test_freed_blocks_are_reused_warm(ferried, arena):

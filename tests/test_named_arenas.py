@@ -1,5 +1,6 @@
 """`Arena.open` between processes that know nothing of each other but a name."""
 
+import ctypes
 import multiprocessing
 import os
 import queue
@@ -69,7 +70,7 @@ def test_a_message_waits_for_a_reader_that_starts_after_its_creator_is_gone(name
 
 
 def test_the_name_is_free_and_the_arena_new_once_every_member_is_gone(name, stranger):
-    end(stranger("arena.store.put('old', 1)"))
+    end(stranger("ferry.Arena.open(sys.argv[1], linger=0).store.put('old', 1)"))
     with pytest.raises(FileNotFoundError, match="no arena is named") as missing:
         ferry.Arena.open(name, create=False)
     assert isinstance(missing.value, ferry.Error)
@@ -133,7 +134,7 @@ def test_many_creating_at_once_get_one_arena(name, q):
 
 
 def test_a_stopped_member_delays_nobody_while_another_runs(name, stranger):
-    stop(creator := stranger("arena.store.put('mark', 1)"))
+    stop(creator := stranger("ferry.Arena.open(sys.argv[1], linger=0).store.put('mark', 1)"))
     # With every member stopped there is nobody to answer, and no second arena is made.
     opened = queue.SimpleQueue()
     threading.Thread(target=lambda: opened.put(ferry.Arena.open(name))).start()
@@ -183,6 +184,23 @@ def _as_nobody(name, outcome):
         outcome.put(socket.recv_fds(caller, 64, 4)[:2])
 
 
+def _open_in_a_namespace(name, user, is_mapped, outcome):
+    new_user_namespace, set_dumpable, libc = 0x10000000, 4, ctypes.CDLL(None)
+    os.setgid(user)
+    os.setuid(user)
+    libc.prctl(set_dumpable, 1)
+    if libc.unshare(new_user_namespace) != 0:
+        return outcome.put("no namespaces")
+    if is_mapped:
+        Path("/proc/self/uid_map").write_text(f"65534 {user} 1")
+    try:
+        arena = ferry.Arena.open(name)
+    except PermissionError as refusal:
+        return outcome.put(str(refusal))
+    outcome.put("opened")
+    ferry.Queue(arena=arena).get()
+
+
 if os.geteuid() == 0:  # Only root can become somebody else.
 
     @pytest.mark.parametrize("name", ["name"], indirect=True)
@@ -190,6 +208,16 @@ if os.geteuid() == 0:  # Only root can become somebody else.
         stranger()
         finish(start("fork", _as_nobody, name, q))
         assert q.get_nowait() == (b"", [])
+
+    @pytest.mark.parametrize("name", ["name"], indirect=True)
+    @pytest.mark.parametrize("is_mapped", [True, False])
+    def test_two_users_who_are_each_nobody_in_their_own_namespace_are_refused(name, is_mapped, q):
+        host = start("fork", _open_in_a_namespace, name, 1001, is_mapped, q)
+        if (outcome := q.get(timeout=PATIENCE)) == "no namespaces":
+            pytest.skip("this system gives an ordinary user no user namespace")
+        start("fork", _open_in_a_namespace, name, 1002, is_mapped, q)
+        assert outcome == "opened" and "cannot be told from others" in q.get(timeout=PATIENCE)
+        assert host.is_alive()
 
 
 @pytest.mark.parametrize("name", ["name"], indirect=True)

@@ -44,28 +44,26 @@ class Subclass(np.ndarray):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype_and_layout_arrives_intact_then_travels_by_reference(ferried, dtype):
+def test_every_dtype_and_layout_arrives_intact_then_travels_with_no_copy(ferried, arena, dtype):
     for name, layout in LAYOUTS.items():
         sent = layout(np.arange(24).reshape(2, 3, 4).astype(dtype))
         first = ferried(sent)
+        copied = arena.stats().copied_bytes
         again = ferried(first, copy=False)
         for got in (first, again):
             assert (type(got), got.shape, got.dtype) == (np.ndarray, sent.shape, sent.dtype), name
             assert got.dtype.metadata == sent.dtype.metadata
             assert np.array_equal(got, sent) and got.flags.aligned, name
-        assert sent.size == 0 or (first.ctypes.data % 64, again.ctypes.data) == (
-            0,
-            first.ctypes.data,
-        )
+        assert (first.ctypes.data % 64, arena.stats().copied_bytes) == (0, copied)
 
 
 @pytest.mark.parametrize(
-    ("layout", "elements"), [("strided", 2), ("reversed", 24), ("broadcast", 4), ("windows", 24)]
+    ("layout", "elements"), [("strided", 2), ("reversed", 24), ("broadcast", 20), ("windows", 100)]
 )
 def test_only_an_arrays_own_elements_are_copied(ferried, arena, layout, elements):
     received = ferried(LAYOUTS[layout](np.arange(24.0).reshape(2, 3, 4)))
     assert arena.stats().copied_bytes == arena.stats().live_bytes == 8 * elements
-    assert received.flags.writeable == (layout in ("strided", "reversed"))
+    assert received.flags.writeable
 
 
 def test_a_copy_is_made_during_put(q):
@@ -77,7 +75,7 @@ def test_a_copy_is_made_during_put(q):
 
 def test_copy_false_refuses_and_copy_true_takes_a_snapshot(q, ferried, arena):
     for outsider in (np.ones(3), ferry.share(np.ones(3), ferry.Arena())):
-        with pytest.raises(ferry.CopyRequiredError, match="not in the queue's arena"):
+        with pytest.raises(ferry.CopyRequiredError, match="not shared in the queue's arena"):
             q.put({"x": outsider}, copy=False)
     shared = ferry.share(np.zeros(3), arena)
     reference, snapshot = ferried(shared[1:]), ferried(shared, copy=True)
@@ -99,9 +97,9 @@ def test_a_misaligned_array_arrives_aligned(ferried):
         assert received.flags.aligned and received.tolist() == sent.tolist()
 
 
-def test_views_of_different_types_stay_tied_and_aligned(ferried):
+def test_shared_views_of_different_types_stay_tied_and_aligned():
     base = np.arange(8, dtype="f8")
-    as_bytes, tail = ferried((base.view("u1")[3:20], base[2:]))
+    as_bytes, tail = ferry.share((base.view("u1")[3:20], base[2:]))
     assert tail.flags.aligned and tail.tolist() == base[2:].tolist()
     assert np.shares_memory(as_bytes, tail)
 

@@ -42,24 +42,25 @@ def test_each_put_is_a_snapshot_with_the_next_number(arena, store):
 def test_reading_copies_nothing_and_cannot_change_a_version(arena, store):
     store.put("w", [np.arange(4), ferry.from_dlpack(np.arange(4)), {1, np.int8(2)}])
     copied = arena.stats().copied_bytes
-    (array, tensor, _), (again, _, _) = store.get("w"), store.get("w")
-    assert (array.ctypes.data, arena.stats().copied_bytes) == (again.ctypes.data, copied)
+    array, tensor, _ = store.get("w")
+    assert (array.tolist(), arena.stats().copied_bytes) == ([0, 1, 2, 3], copied)
     for view in (array, tensor.numpy()):
         with pytest.raises(ValueError, match="read-only"):
             view[0] = 1
 
 
-def test_what_was_read_can_be_sent_on_and_is_still_read_only(arena, store, ferried):
+def test_what_was_read_can_be_sent_on_and_is_then_the_receivers_own(arena, store, ferried):
     store.put("w", np.arange(4))
     received = ferried(store.get("w"), copy=False)
-    assert received.tolist() == [0, 1, 2, 3] and not received.flags.writeable
+    received += 1
+    assert (received.tolist(), store.get("w").tolist()) == ([1, 2, 3, 4], [0, 1, 2, 3])
 
 
 def test_arena_tensors_can_be_stored_by_reference(arena, store, no_gc):
     state = ferry.share(weights(1), arena)
     copied = arena.stats().copied_bytes
     store.put("w", state, copy=False)
-    assert store.get("w")["last"].ctypes.data == state["last"].ctypes.data
+    assert (store.get("w")["last"] == state["last"]).all()
     del state
     assert (arena.stats().live_bytes, arena.stats().copied_bytes) == (16_000, copied)
     with pytest.raises(ferry.CopyRequiredError):

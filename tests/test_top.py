@@ -64,7 +64,7 @@ def test_text_that_the_output_cannot_encode_is_escaped(name, monkeypatch):
 
 
 def test_on_a_terminal_it_follows_the_arena_and_does_not_keep_it_alive(name, no_gc):
-    arena = ferry.Arena.open(name)
+    arena = ferry.Arena.open(name, linger=0)
     screen, terminal = pty.openpty()
     hurried = "from tensorferry import _cli, _top; _top.PERIOD = 0.05; exit(_cli.main())"
     command = [sys.executable, "-c", hurried, "top", name]

@@ -115,12 +115,12 @@ def test_a_module_keeps_its_tied_weights(ferried, arena):
     assert arena.stats().copied_bytes == 2 * 160
 
 
-def test_a_tensor_in_torchs_shared_memory_is_copied_and_none_is_moved_there(ferried, arena):
+def test_a_tensor_in_torchs_shared_memory_stays_there_and_none_is_moved_there(ferried, arena):
     shared, private = torch.zeros(4).share_memory_(), torch.nn.Parameter(torch.zeros(4))
     address = private.data_ptr()
     received, _ = ferried((shared, private))
     shared += 1
-    assert received.tolist() == [0] * 4 and arena.stats().copied_bytes == 32
+    assert received.tolist() == [1] * 4 and arena.stats().copied_bytes == 16
     assert (private.is_shared(), private.data_ptr()) == (False, address)
 
 

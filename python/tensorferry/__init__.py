@@ -10,7 +10,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from tensorferry import _native
+from tensorferry import _native, _torch_sharing
 from tensorferry._backend import Backend, DeviceProperties
 from tensorferry._errors import (
     ArenaFullError,
@@ -99,3 +99,4 @@ if not _typing.TYPE_CHECKING:
 
 
 _native.load_helpers()
+_torch_sharing.install()

@@ -43,7 +43,7 @@ class Context(BaseContext):
         initargs: Iterable[Any] = (),
         maxtasksperchild: int | None = None,
     ) -> "multiprocessing.pool.Pool":
-        """A `multiprocessing.pool.Pool` whose arguments and results travel by the arena."""
+        """A `multiprocessing.pool.Pool` that uses the arena, and that answers a worker's death."""
         from tensorferry._pool import Pool
 
         return Pool(processes, initializer, initargs, maxtasksperchild, self._plain, self._arena)

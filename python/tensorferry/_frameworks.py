@@ -7,6 +7,9 @@ from tensorferry._errors import InvalidError
 
 _CUPY_DEVICE_TYPES = (2, 10)
 
+# torch hands out this many streams of each priority, in turn.
+_POOL_SIZE = 32
+
 
 def _torch_module(name: str | None) -> Any:
     """`torch.cuda` or its like, if torch has started on that type of device."""
@@ -38,6 +41,32 @@ def current_streams(torch_name: str | None, dlpack_type: int, index: int) -> lis
         stream = cupy.cuda.get_current_stream(index)
         streams.append((stream.ptr, stream))
     return streams
+
+
+def all_torch_streams(torch_name: str | None, index: int) -> list[int] | None:
+    """The handle of every stream that torch has on a device, or none if they cannot be listed.
+
+    `None` until torch has started there. Going once round its pools leaves them as they were.
+    """
+    if (module := _torch_module(torch_name)) is None:
+        return None
+    if torch_name != "cuda" or not hasattr(getattr(module, "Stream", None), "priority_range"):
+        return []
+    least, greatest = module.Stream.priority_range()
+    handles = [0]
+    for priority in range(greatest, least + 1):
+        rounds = [module.Stream(index, priority).cuda_stream for _ in range(2 * _POOL_SIZE)]
+        # A larger pool, or another thread that takes streams, would leave some unseen.
+        if len(set(rounds)) != _POOL_SIZE:
+            return []
+        handles += set(rounds)
+    return handles
+
+
+def is_called_by_torch() -> bool:
+    """Whether the caller of a native `__dlpack__` is `torch.from_dlpack`."""
+    caller = sys._getframe().f_back
+    return caller is not None and caller.f_globals.get("__name__") == "torch.utils.dlpack"
 
 
 def record_torch_streams(tensors: list[Any]) -> None:

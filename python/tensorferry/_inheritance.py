@@ -19,7 +19,7 @@ from multiprocessing.process import BaseProcess
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
-from tensorferry._native import Queue, Tensor, arena_of, forsake
+from tensorferry._native import Queue, Tensor, forsake, keeps_arena_memory
 
 # Following a reference writes to its object, and so copies a page that was shared with the parent.
 _MOST_REFERENCES = 100_000
@@ -145,12 +145,12 @@ def _let_go(obj: Any) -> None:
     if type(obj) is Queue:
         obj.close()
     elif type(obj) is Tensor:
-        if obj.device.type == "cpu" and arena_of(obj) is not None:
+        if obj.device.type == "cpu" and keeps_arena_memory(obj):
             forsake(obj)
     elif _is_instance(obj, "torch", "Tensor"):
         torch = sys.modules["torch"]
         # A tensor that torch will not rebind keeps its memory.
         with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
             # torch has references of its own, from views and graphs, which Python does not count.
-            if obj.is_cpu and obj._use_count() == 1 and arena_of(obj.data) is not None:
+            if obj.is_cpu and obj._use_count() == 1 and keeps_arena_memory(obj.data):
                 obj.data = obj.new_empty(0)

@@ -210,8 +210,11 @@ class DeviceInterface:
 
     @contextlib.contextmanager
     def capturing(self, device: object = None) -> Iterator[None]:
-        """Keeps tensorferry's background work off a device for the length of a `with` block, so
-        that a graph can be captured. What any thread drops meanwhile is released afterwards."""
+        """Holds back all releases on a device for the length of a `with` block.
+
+        A graph that torch captures needs none of this. It is for a plug-in's graphs, and for one
+        that CuPy captures while another thread calls tensorferry.
+        """
         found = self._device(device)
         self._kind.pause_releases(found)
         try:

@@ -19,6 +19,9 @@ def array_parts(array: Any) -> Any:
     cls = type(array)
     if array.dtype.hasobject or array.dtype.itemsize == 0 or has_registered_reducer(cls):
         return NotImplemented
+    if cls is np.ndarray and array.flags.f_contiguous and not array.flags.c_contiguous:
+        # The bytes of an element come last, so only a row-major order would survive.
+        return np.transpose, (array.T,)
     if cls is np.ndarray:
         return array_over, (array_bytes(array), array.dtype)
     if all(getattr(cls, hook) is getattr(np.ndarray, hook) for hook in _PICKLE_HOOKS):

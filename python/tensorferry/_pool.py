@@ -1,20 +1,35 @@
-"""`multiprocessing`'s pool, with our queues where it has pipes."""
+"""`multiprocessing`'s pool, on the executor's workers.
 
-import contextlib
+Its calls and its results are the standard ones. Only what lies between them is ours: the standard
+workers share one queue, so nobody can tell whose task a death has cost.
+"""
+
+import functools
 import multiprocessing.pool
 import operator
 import os
+import queue
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE  # type: ignore[attr-defined]
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from typing import Any
 
-from tensorferry._native import Arena, Queue
-from tensorferry._workers import worker_process
+from tensorferry._errors import InvalidError, log_failure
+from tensorferry._executor.crew import EXIT_PRIORITY, Crew
+from tensorferry._executor.task import TaskFuture, as_call
+from tensorferry._executor.worker import Terms
+from tensorferry._inheritance import leave_behind
+from tensorferry._native import Arena, mark_background_thread
 
 
 class Pool(multiprocessing.pool.Pool):
-    """A pool whose arguments and results travel by an arena."""
+    """A pool whose arguments and results travel by an arena.
 
-    _change_notifier: Any
+    A task whose worker dies fails with `PeerDiedError`, and the worker is replaced.
+    """
 
     def __init__(
         self,
@@ -25,26 +40,119 @@ class Pool(multiprocessing.pool.Pool):
         context: Any,
         arena: Arena | None,
     ) -> None:
-        self._arena, self._size = arena, processes or os.cpu_count() or 1
-        super().__init__(processes, initializer, initargs, maxtasksperchild, context)
+        self._state = INIT
+        self._processes = (os.cpu_count() or 1) if processes is None else operator.index(processes)
+        if self._processes < 1:
+            raise InvalidError(f"processes must be at least 1, not {processes}")
+        if maxtasksperchild is not None and operator.index(maxtasksperchild) < 1:
+            raise InvalidError(f"maxtasksperchild must be at least 1, not {maxtasksperchild}")
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be callable, and {initializer!r} is not")
+        terms = Terms(initializer, tuple(initargs), maxtasksperchild, is_pool=True)
+        self._crew = Crew(self._processes, context, arena, terms)
+        self._crew.start()
+        self._jobs = _Jobs(self._crew)
+        # What the standard methods use.
+        self._taskqueue, self._cache = self._jobs.waiting, self._jobs.results
+        # As a standard pool, it does not hold up the program's exit.
+        self._terminate = Finalize(self, self._jobs.abort, exitpriority=EXIT_PRIORITY + 1)
+        self._state = RUN
 
-    @staticmethod
-    def Process(ctx: Any, *, target: Callable[..., object], args: Iterable[Any]) -> Any:
-        return worker_process(ctx, target, args)
+    @property
+    def _pool(self) -> list[BaseProcess]:
+        return self._crew.processes()
 
-    def _setup_queues(self) -> None:
-        # As a pipe's buffer does, the bound keeps a long `imap` from being copied all at once. To
-        # end, the pool needs a place for one last task and for each worker's sentinel.
-        self._inqueue: Queue[Any] = Queue(operator.index(self._size) + 2, self._arena)
-        self._outqueue: Queue[Any] = Queue(0, self._arena)
-        self._quick_put, self._quick_get = self._inqueue.put, self._outqueue.get
+    def close(self) -> None:
+        """Takes no more tasks, and ends the workers once they have done those that they have."""
+        if self._state == RUN:
+            self._state = CLOSE
+            self._taskqueue.put(None)
 
-    def _get_sentinels(self) -> list[Any]:
-        return [self._change_notifier._reader]
+    def terminate(self) -> None:
+        """Ends the workers now."""
+        self._state = TERMINATE
+        self._terminate()
 
-    @staticmethod
-    def _help_stuff_finish(inqueue: Queue[Any], task_handler: object, size: int) -> None:
-        for _ in range(inqueue.qsize()):
-            # A worker may have been quicker, or the task may not unpickle.
-            with contextlib.suppress(Exception):
-                inqueue.get_nowait()
+    def join(self) -> None:
+        """Waits until the workers have ended, after `close` or `terminate`."""
+        if self._state == RUN:
+            raise InvalidError("Pool is still running")
+        self._jobs.join()
+
+
+class _Jobs:
+    """Gives the tasks of each call to the crew, and their outcomes to the call's result.
+
+    Nothing here refers to the `Pool` but those results, so dropping it ends the workers.
+    """
+
+    def __init__(self, crew: Crew) -> None:
+        # Each call's tasks, and a function to tell their number to. `None` comes last.
+        self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.results: dict[int, Any] = {}
+        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._crew, self._is_aborted = crew, False
+        leave_behind(self.waiting)
+        self._feeder, self._collector = (
+            threading.Thread(target=work, name="tensorferry-pool", daemon=True)
+            for work in (self._feed, self._collect)
+        )
+        self._feeder.start()
+        self._collector.start()
+
+    def _feed(self) -> None:
+        mark_background_thread()
+        while (call := self.waiting.get()) is not None:
+            self._feed_one(*call)
+            del call
+        self._crew.dismiss()
+        self._crew.join()
+        self._outcomes.put(None)
+
+    def _feed_one(self, tasks: Iterable[Any], set_length: Callable[[int], None] | None) -> None:
+        count = 0
+        for job, index, fn, args, kwargs in tasks:
+            count += 1
+            try:
+                sent = threading.Event()
+                future = self._crew.accept(as_call(fn, args, kwargs), sent.set)
+            except RuntimeError as error:
+                self._outcomes.put((job, index, (False, error)))
+                # An iterable may have no end, but a map needs an answer to each of its tasks.
+                if set_length or not isinstance(error, BrokenProcessPool):
+                    break
+                continue
+            future._notify(functools.partial(self._report, job, index, sent))
+            # The iterable may reuse its buffer for the next item.
+            sent.wait()
+        if set_length:
+            set_length(count)
+
+    def _report(self, job: int, index: int, sent: threading.Event, future: TaskFuture[Any]) -> None:
+        sent.set()
+        if not future.cancelled():
+            error = future.exception()
+            outcome = (True, future.value()) if error is None else (False, error)
+            self._outcomes.put((job, index, outcome))
+
+    def _collect(self) -> None:
+        """The program's callbacks run here, one at a time."""
+        while (item := self._outcomes.get()) is not None and not self._is_aborted:
+            try:
+                self.results[item[0]]._set(*item[1:])
+            except Exception as error:
+                # The standard pool would never answer again.
+                log_failure("a pool's callback", error)
+                self.results.pop(item[0])._event.set()
+            del item
+
+    def abort(self) -> None:
+        self._is_aborted = True
+        self._crew.abort()
+        self.waiting.put(None)
+        self._outcomes.put(None)
+        self._crew.join()
+
+    def join(self) -> None:
+        if self._collector is not threading.current_thread():
+            self._collector.join()

@@ -7,12 +7,17 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, TypeVar
 
 from tensorferry import _native
-from tensorferry._errors import InvalidError
-from tensorferry._native import Arena, Queue, atomic_add
+from tensorferry._errors import InvalidError, PeerDiedError
+from tensorferry._native import Arena, Queue, atomic_add, atomic_replace
 
 T = TypeVar("T")
 
 _LONGEST_NAP = 0.02
+
+# A process may take a task and end, and leave `task_done` to another. That has this long.
+_HAND_OVER_TIMEOUT = 1.0
+
+_MEMBER_SLOTS = 1088
 
 
 class Counter:
@@ -23,11 +28,33 @@ class Counter:
         memoryview(self._word)[0] = 0
 
     def add(self, amount: int) -> None:
-        atomic_add(self._word, amount)
+        atomic_add(self._word, 0, amount)
 
     @property
     def value(self) -> int:
-        return atomic_add(self._word, 0)
+        return atomic_add(self._word, 0, 0)
+
+
+class _Tally:
+    """A number for each process, which counts only while that process lives."""
+
+    def __init__(self, arena: Arena) -> None:
+        # For each slot, a member's id and then its number, in 32 bits each.
+        self._arena, self._words = arena, _native.empty(_MEMBER_SLOTS, "int64", arena=arena)
+        memoryview(self._words).cast("B")[:] = bytes(self._words.nbytes)
+
+    def add(self, amount: int) -> None:
+        """Changes this process's number, but not to below zero."""
+        slot, member = self._arena._member()
+        while True:
+            word = atomic_add(self._words, slot, 0)
+            number = word % (1 << 32) if word >> 32 == member else 0
+            if atomic_replace(self._words, slot, word, member << 32 | max(0, number + amount)):
+                return
+
+    def total(self) -> int:
+        counts = (divmod(word, 1 << 32) for word in memoryview(self._words).tolist() if word)
+        return sum(number for member, number in counts if self._arena._member_lives(member))
 
 
 class SimpleQueue(Generic[T]):
@@ -91,6 +118,8 @@ class JoinableQueue(Generic[T]):
         self._queue: Queue[T] = Queue(maxsize, arena)
         # Both only rise. Their difference is the number in hand.
         self._taken, self._finished = Counter(arena), Counter(arena)
+        # Never less than that difference, unless a process has died with a task.
+        self._in_hand = _Tally(self._queue.arena)
 
     def put(
         self, obj: T, block: bool = True, timeout: float | None = None, copy: bool | None = None
@@ -104,11 +133,12 @@ class JoinableQueue(Generic[T]):
         deadline = time.monotonic() + patience
         while self._queue._await_message(deadline - time.monotonic()):
             # Before it leaves the queue, or `join` could find it in neither place.
+            self._in_hand.add(1)
             self._taken.add(1)
             try:
                 return self._queue.get_nowait()
             except BaseException as error:
-                self._finished.add(1)
+                self._finish()
                 if not isinstance(error, queue.Empty) or time.monotonic() >= deadline:
                     raise
         raise queue.Empty("the queue is empty")
@@ -117,12 +147,28 @@ class JoinableQueue(Generic[T]):
         """Finishes a task that some process took."""
         if self._finished.value >= self._taken.value:
             raise InvalidError("task_done() called too many times")
+        self._finish()
+
+    def _finish(self) -> None:
         self._finished.add(1)
+        self._in_hand.add(-1)
 
     def join(self) -> None:
-        """Waits until every task has been taken and finished."""
-        nap = _LONGEST_NAP / 256
+        """Waits until every task has been taken and finished.
+
+        Raises `PeerDiedError` if a process has ended between `get` and `task_done`.
+        """
+        nap, deadline = _LONGEST_NAP / 256, time.monotonic() + _HAND_OVER_TIMEOUT
         while not self._is_idle():
+            # In this order, a task that was taken is found in hand or finished.
+            lost = self._taken.value - self._in_hand.total() - self._finished.value
+            if lost <= 0:
+                deadline = time.monotonic() + _HAND_OVER_TIMEOUT
+            elif time.monotonic() > deadline:
+                raise PeerDiedError(
+                    f"{lost} of the queue's tasks will never be finished, since whoever took them "
+                    "has ended; to go on without them, call task_done() once for each"
+                )
             time.sleep(nap := min(2 * nap, _LONGEST_NAP))
 
     def _is_idle(self) -> bool:

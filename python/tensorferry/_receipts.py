@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 from tensorferry._errors import Error, InvalidError
 from tensorferry._futures import doorbell
-from tensorferry._native import Future, Queue
+from tensorferry._native import Future, Queue, mark_background_thread
 
 U = TypeVar("U")
 
@@ -205,6 +205,7 @@ class _Line(threading.Thread):
             return next((it for it in self._receipts if it._loop() not in stalled), None)
 
     def run(self) -> None:
+        mark_background_thread()
         while True:
             with self._lock:
                 if not self._receipts:

@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from tensorferry._errors import InvalidError
+from tensorferry._native import File
 from tensorferry._pickling import has_registered_reducer
 
 
@@ -64,8 +65,52 @@ def _storage_parts(storage: Any) -> Any:
 
     if isinstance(storage, torch.TypedStorage):
         return _typed_storage, (storage._untyped_storage, storage.dtype)
-    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return _untyped_storage, (whole,)
+    return _untyped_storage, (bytes_of(storage),)
+
+
+def bytes_of(storage: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def view_parts(tensor: Any) -> Any:
+    """A plain tensor as its storage, which pickle keeps one for all its views."""
+    place = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    return _view, (tensor.untyped_storage(), tensor.dtype, *place)
+
+
+def _view(storage: Any, dtype: Any, *place: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
+
+
+def shared_parts(obj: Any) -> Any:
+    """For a plain tensor or a storage that torch calls shared. `None` if it must be copied."""
+    import torch
+    from torch.multiprocessing import reductions
+
+    is_tensor = isinstance(obj, torch.Tensor)
+    storage = obj.untyped_storage() if is_tensor else obj
+    try:
+        fd = storage._get_shared_fd()
+    except RuntimeError:
+        # It is shared by name, which torch counts a reference to for each message.
+        return view_parts(obj) if is_tensor else reductions.reduce_storage(storage)
+    if fd < 0:
+        # A mapped file, as of `torch.load(mmap=True)`, which torch cannot send either.
+        return None
+    if is_tensor:
+        return view_parts(obj)
+    return reductions.rebuild_storage_fd, (type(storage), File(fd), storage.nbytes())
+
+
+def move_to_storage(tensor: Any, storage: Any, offset: int) -> None:
+    """Makes a new tensor a view of `storage`, in which it lies `offset` bytes in."""
+    index, misalignment = divmod(offset, tensor.element_size())
+    if not misalignment:
+        tensor.set_(storage, index, tensor.shape, tensor.stride())
 
 
 def _dressed(tensor: Any, cls: Any, requires_grad: bool) -> Any:

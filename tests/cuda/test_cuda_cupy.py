@@ -11,8 +11,9 @@ N = 1 << 20
 
 def full(cupy, byte):
     array = cupy.empty(N, cupy.uint8)
+    # So that the kernels are loaded before any stream is held. Filling with zero needs none.
+    array.fill(1)
     array.fill(byte)
-    # So that the copy's kernel is loaded before any stream is held.
     cupy.copyto(cupy.empty(N, cupy.uint8), array)
     cupy.cuda.get_current_stream().synchronize()
     return array

@@ -1,12 +1,16 @@
 """Nothing that tensorferry does in the background ruins a graph that is being captured."""
 
 import contextlib
+import queue
+import sys
 import threading
 import time
+import types
 from ctypes import byref, c_size_t
 
 import cuda_driver as cu
-from support import MIB, eventually
+import pytest
+from support import MIB, eventually, finish, start
 
 import tensorferry as ferry
 
@@ -24,17 +28,94 @@ def capture(stream, expected=0):
     assert code == expected
 
 
+def watched(freed):
+    return ferry.from_blob(cu.allocate(N), N, "uint8", deleter=freed.append)
+
+
 def exported(freed):
-    """As torch has it: a capsule over memory whose deleter is watched."""
-    return ferry.from_blob(cu.allocate(N), N, "uint8", deleter=freed.append).__dlpack__()
+    """As a library has it whose streams we cannot list."""
+    return watched(freed).__dlpack__()
 
 
-def test_a_drop_ruins_a_capture_that_was_not_announced():
-    freed = []
-    tensor = exported(freed)
-    with capture(cu.new_stream(), expected=CAPTURE_INVALIDATED):
-        del tensor
-        eventually(lambda: freed)
+@pytest.mark.parametrize("question", ["context", "stream", "event"])
+def test_the_driver_ruins_a_capture_that_is_waited_for_or_asked_about(question):
+    stream, event = cu.new_stream(), cu.ask("cuEventCreate", 2)
+    with capture(stream):
+        cu.call("cuEventRecord", event, stream)
+        cu.call("cuStreamIsCapturing", stream, byref(c_size_t()))
+    calls = {
+        "context": ["cuCtxSynchronize"],
+        "stream": ["cuStreamQuery", stream],
+        "event": ["cuEventQuery", event],
+    }
+    with capture(stream, expected=CAPTURE_INVALIDATED):
+        cu.call("cuEventRecord", event, stream)
+        assert cu.attempt(*calls[question]) != 0
+
+
+def test_no_drop_ruins_a_capture_and_each_is_released_at_the_programs_next_wait(q):
+    freed, stream = [], cu.new_stream()
+    ours, others = [exported(freed), watched(freed)], [exported(freed)]
+    ours[-1].record_stream(ferry.Stream.wrap(stream, "cuda:0"))
+    with capture(stream):
+        ours.clear()
+        (other := threading.Thread(target=others.clear)).start()
+        other.join()
+        # Time for a wrong wait to happen.
+        time.sleep(0.05)
+        assert not freed
+    eventually(lambda: len(freed) == 1)
+
+    def get_in_vain():
+        with pytest.raises(queue.Empty):
+            q.get_nowait()
+        return len(freed) == 3
+
+    eventually(get_in_vain)
+
+
+def test_a_stream_that_is_capturing_keeps_what_its_earlier_work_uses():
+    freed, stream = [], cu.new_stream()
+    tensor = watched(freed)
+    tensor.record_stream(ferry.Stream.wrap(stream, "cuda:0"))
+    with cu.held(stream):
+        with capture(stream):
+            del tensor
+        time.sleep(0.05)
+        assert not freed
+    eventually(lambda: freed)
+
+
+def check_torchs_streams():
+    """In a process of its own, with a stand-in that has torch's pools of streams."""
+    cu.start()
+    pools = {priority: [cu.new_stream() for _ in range(32)] for priority in (-1, 0)}
+
+    class Stream:
+        priority_range = staticmethod(lambda: (0, -1))
+
+        def __init__(self, index, priority):
+            pools[priority].append(pools[priority].pop(0))
+            self.cuda_stream = pools[priority][-1]
+
+    sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(Stream=Stream))
+    freed, side, capturing = [], pools[-1][7], pools[0][3]
+    given = eval(
+        "export()", {"__name__": "torch.utils.dlpack", "export": watched(freed).__dlpack__}
+    )
+    waits = cu.calls("cuCtxSynchronize")
+    with cu.held(side):
+        with capture(capturing):
+            del given
+            time.sleep(0.05)
+        time.sleep(0.05)
+        assert not freed
+    eventually(lambda: freed)
+    assert cu.calls("cuCtxSynchronize") == waits
+
+
+def test_what_torch_had_outlasts_its_side_streams_with_no_wait_for_the_context(fake):
+    finish(start("spawn", check_torchs_streams))
 
 
 def test_what_any_thread_drops_during_an_announced_capture_is_released_after_it(cuda):
@@ -50,6 +131,7 @@ def test_what_any_thread_drops_during_an_announced_capture_is_released_after_it(
         # Time for a wrong deleter to run.
         time.sleep(0.05)
         assert not freed
+    cuda.synchronize()
     eventually(lambda: len(freed) == 3)
 
 

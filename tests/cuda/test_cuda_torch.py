@@ -1,5 +1,8 @@
 """torch's tensors, streams and kernels. They need a real driver."""
 
+import threading
+import time
+
 import pytest
 import torch
 from support import PATIENCE, eventually, finish, kill, run_python, start
@@ -157,23 +160,76 @@ def test_torch_sees_a_pinned_arena_block_as_pinned(arena):
     assert values(tensor.to(DEVICE, non_blocking=True)) == {2}
 
 
-def test_a_graph_that_reads_an_arena_tensor_sees_its_later_contents(cuda, arena):
+def test_a_graph_that_reads_an_arena_tensor_sees_its_later_contents(arena):
     tensor, graph = ferry.share(torch.zeros(N, device=DEVICE), arena), torch.cuda.CUDAGraph()
-    with cuda.capturing(), torch.cuda.graph(graph):
+    with torch.cuda.graph(graph):
         result = tensor + 1
     tensor.fill_(4)
     graph.replay()
     assert values(result) == {5}
 
 
-def test_a_tensor_may_be_dropped_during_a_capture(cuda, arena):
+def test_a_tensor_may_be_dropped_during_a_capture(arena):
     kept, dropped = (ferry.share(torch.ones(N, device=DEVICE), arena) for _ in range(2))
-    with cuda.capturing(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         del dropped
+        time.sleep(0.1)
         result = kept + 1
     graph.replay()
     assert values(result) == {2}
     eventually(lambda: arena.stats().live_bytes == kept.nbytes)
+
+
+def send_ones(q):
+    while True:
+        q.put(torch.ones(1024, device=DEVICE))
+
+
+@pytest.fixture
+def traffic(arena):
+    """A thread that takes and drops tensors all the while. Gives a list that counts them."""
+    q, taken, is_over = ferry.Queue(4, arena), [], threading.Event()
+
+    def take():
+        while not is_over.is_set():
+            taken.append(q.get(timeout=PATIENCE).numel())
+
+    sender = start("spawn", send_ones, q)
+    (thread := threading.Thread(target=take)).start()
+    eventually(lambda: len(taken) > 100)
+    yield taken
+    is_over.set()
+    thread.join()
+    kill(sender)
+
+
+def test_graphs_are_captured_beside_a_queue(traffic):
+    tensor, before = torch.zeros(N, device=DEVICE), len(traffic)
+    for number in range(200):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            (graph := torch.cuda.CUDAGraph()).capture_begin()
+            result = tensor + number
+            time.sleep(0.002)
+            graph.capture_end()
+        graph.replay()
+        assert values(result) == {number}
+    assert len(traffic) > before + 200
+
+
+def test_a_compiled_function_captures_its_graphs_beside_a_queue(traffic, arena):
+    compiled = torch.compile(lambda x: (x * 2).relu() + 1, mode="reduce-overhead", dynamic=False)
+    for number in range(12):
+        batch = torch.from_dlpack(ferry.empty(64 + number // 4, device=DEVICE, arena=arena))
+        assert values(compiled(batch.fill_(number))) == {2 * number + 1}
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+def test_an_arena_tensor_stays_shared_through_torchs_own_pipe(arena):
+    tensor = ferry.share(torch.zeros(N, device=DEVICE), arena)
+    ours, theirs = torch.multiprocessing.Pipe()
+    ours.send(tensor[5:])
+    theirs.recv().fill_(3)
+    assert values(tensor[5:]) == {3}
 
 
 def test_torch_gets_its_memory_back_with_no_further_call(q):

@@ -160,7 +160,8 @@ impl Source {
             // Failing that, the oldest is the likeliest to be idle.
             blocks.remove(ready.unwrap_or(0))
         };
-        if other.as_ref().is_none_or(|it| Some(it) == stream || it.query().is_ok_and(|done| done)) {
+        let is_idle = |it: &Stream| !it.is_capturing() && it.query().is_ok_and(|done| done);
+        if other.as_ref().is_none_or(|it| Some(it) == stream || is_idle(it)) {
             return Some(address);
         }
         locked(self.cache()).blocks.entry(len).or_default().push((address, other));

@@ -288,6 +288,18 @@ pub trait Backend: Send + Sync + 'static {
         Err(missing(self.name(), "launch_callback"))
     }
 
+    /// Whether streams can capture graphs, which a wait for the whole device would ruin.
+    #[doc(hidden)]
+    fn has_graphs(&self) -> bool {
+        false
+    }
+
+    /// Whether a stream is capturing one. Asking harms no capture.
+    #[doc(hidden)]
+    unsafe fn is_capturing(&self, device: u32, stream: RawStream) -> bool {
+        false
+    }
+
     /// `STREAMS`. Makes an event. It is recorded before it is waited for or asked about.
     fn create_event(&self, device: u32, timing: bool) -> Result<RawEvent> {
         Err(missing(self.name(), "create_event"))

@@ -118,6 +118,11 @@ impl Layout {
         self.numel() == 0 || self.is_packed((0..self.shape.len()).rev())
     }
 
+    /// Whether they lie in column-major order with no gaps, and that is not row-major too.
+    pub fn is_column_major(&self) -> bool {
+        !self.is_contiguous() && self.is_packed(0..self.shape.len())
+    }
+
     /// Whether the elements fill their span, in any order of dimensions.
     pub fn is_dense(&self) -> bool {
         self.is_contiguous() || self.is_packed(self.moving_dims().into_iter())

@@ -44,6 +44,7 @@ pub use backend::{
 };
 pub use blob::device_of;
 pub use current::{DeviceGuard, StreamGuard};
+pub use deferred::release_parked;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result, size};

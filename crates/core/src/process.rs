@@ -1,5 +1,6 @@
 //! Living in a program that forks and takes signals.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
@@ -52,6 +53,19 @@ impl<T: Default + Sync> PerProcess<T> {
     }
 }
 
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Notes that the calling thread is ours, so that the program does not choose when it runs.
+pub fn mark_background_thread() {
+    IS_BACKGROUND.set(true);
+}
+
+pub(crate) fn is_background_thread() -> bool {
+    IS_BACKGROUND.get()
+}
+
 /// Starts a thread that takes no signals, so that they go on interrupting the program's own.
 pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     // SAFETY: zeroes are a valid signal set, and this thread's mask is put back as it was.
@@ -59,7 +73,10 @@ pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&raw mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-        let outcome = thread::Builder::new().name("tensorferry".into()).spawn(work);
+        let outcome = thread::Builder::new().name("tensorferry".into()).spawn(|| {
+            mark_background_thread();
+            work();
+        });
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());
         outcome.map(drop)
     }

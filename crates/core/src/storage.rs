@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::allocator::Allocation;
-use crate::deferred::{After, Kept};
+use crate::deferred::{After, Kept, Mark};
 use crate::process::locked;
 use crate::{Abilities, Address, Device, Stream};
 
@@ -24,13 +24,17 @@ enum User {
     Stream(Stream),
     /// Another library has the address, and may use it on any stream of the device.
     Unseen(Device),
+    /// The same, for the library whose streams the device knows.
+    Library(Device),
+    /// Letting go may block, so it is for the device's own thread.
+    Background(Device),
 }
 
 impl User {
     fn device(&self) -> Device {
         match self {
             Self::Stream(stream) => stream.device(),
-            Self::Unseen(device) => *device,
+            Self::Unseen(device) | Self::Library(device) | Self::Background(device) => *device,
         }
     }
 }
@@ -96,6 +100,17 @@ impl Storage {
         self.add(User::Unseen(device));
     }
 
+    /// The same for the streams of [`Device::set_library_streams`], if `device` has them.
+    pub fn record_library_use(&self, device: Device) {
+        let is_known = device.library_streams().is_some_and(|streams| !streams.is_empty());
+        self.add(if is_known { User::Library(device) } else { User::Unseen(device) });
+    }
+
+    /// Has the owner dropped on the device's own thread.
+    pub fn release_in_background(&self) {
+        self.add(User::Background(self.device));
+    }
+
     fn add(&self, user: User) {
         let device = user.device();
         if device.can(Abilities::STREAMS) && device.driver().is_ok() {
@@ -109,16 +124,25 @@ impl Storage {
     #[cold]
     fn outlast(&mut self, users: Vec<User>) {
         let owner: Kept = mem::replace(&mut self.owner, Box::new(())).into();
+        let in_library = |stream: &Stream| {
+            users.contains(&User::Library(stream.device()))
+                && stream.device().library_streams().is_some_and(|all| all.contains(stream))
+        };
         // In a forked child the work is the parent's, which has its own hold.
-        for user in users.into_iter().filter(|user| user.device().driver().is_ok()) {
-            let after = match &user {
-                // The stream may be capturing a graph, which even a query would ruin.
-                User::Stream(stream) if stream.device().releases_are_paused() => After::Everything,
-                User::Stream(stream) if stream.query().is_ok_and(|done| done) => continue,
-                User::Stream(stream) => {
-                    stream.record_event().map_or(After::Everything, After::Event)
+        for user in users.iter().filter(|user| user.device().driver().is_ok()) {
+            let after = match user {
+                User::Stream(stream) if in_library(stream) => continue,
+                // A plug-in cannot say which of its streams is capturing a graph.
+                User::Stream(stream)
+                    if !stream.device().has_graphs() && stream.device().releases_are_paused() =>
+                {
+                    After::Everything
                 }
+                User::Stream(stream) if stream.is_surely_idle() => continue,
+                User::Stream(stream) => After::Marks(vec![Mark::new(stream.clone())]),
                 User::Unseen(_) => After::Everything,
+                User::Library(_) => After::Library,
+                User::Background(_) => After::Marks(Vec::new()),
             };
             user.device().keep_until(after, owner.clone());
         }

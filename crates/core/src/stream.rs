@@ -117,6 +117,19 @@ impl Stream {
         self.device.vouch_for(is_done)
     }
 
+    pub(crate) fn is_capturing(&self) -> bool {
+        // SAFETY: this handle keeps the stream.
+        let ask = |it: &dyn Backend| unsafe { it.is_capturing(self.device.index(), self.raw) };
+        self.device.driver().is_ok_and(ask)
+    }
+
+    /// Whether it is known to have no work. Asking ruins a graph that the stream is capturing, and
+    /// another thread may begin one at any moment, so only a stream that cannot capture is asked.
+    pub(crate) fn is_surely_idle(&self) -> bool {
+        let may_ask = !self.device.has_graphs() || self.raw == 0 && !self.is_capturing();
+        may_ask && self.query().is_ok_and(|done| done)
+    }
+
     /// Blocks until the work that it has now is finished.
     pub fn synchronize(&self) -> Result<()> {
         let Some(driver) = self.driver()? else { return Ok(()) };

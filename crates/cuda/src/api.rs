@@ -169,6 +169,7 @@ functions!(Api {
     fn cuStreamCreate(stream: &mut RawStream, flags: u32);
     fn cuStreamDestroy_v2(stream: RawStream);
     fn cuStreamQuery(stream: RawStream);
+    fn cuStreamIsCapturing(stream: RawStream, status: &mut u32);
     fn cuStreamSynchronize(stream: RawStream);
     fn cuStreamWaitEvent(stream: RawStream, event: RawEvent, flags: u32);
     fn cuStreamAddCallback(

@@ -31,10 +31,10 @@ use tensorferry_core::{
     RawStream, Result, Rows, Transfer,
 };
 
-use crate::api::installed;
+use crate::api::{Api, installed};
 use crate::context::{start, within};
-use crate::library::output;
-use crate::status::{is_ready, outcome_of_stream};
+use crate::library::{Failure, output};
+use crate::status::{CAPTURE_IMPLICIT, is_ready, outcome_of_stream};
 
 const PINNED_FOR_ALL_DEVICES: u32 = 1;
 const STREAM_NON_BLOCKING: u32 = 1;
@@ -175,6 +175,20 @@ impl Backend for Cuda {
             within(device, |api| api.cuStreamAddCallback(stream, call, callback.cast(), 0))
                 .inspect_err(|_| drop(Box::from_raw(callback)))
         }
+    }
+
+    fn has_graphs(&self) -> bool {
+        true
+    }
+
+    unsafe fn is_capturing(&self, device: u32, stream: RawStream) -> bool {
+        // SAFETY: the caller vouches for the stream.
+        let ask = |api: &Api| match output(|it| unsafe { api.cuStreamIsCapturing(stream, it) }) {
+            // The default stream would wait for a blocking one that is capturing.
+            Err(Failure { code: CAPTURE_IMPLICIT, .. }) => Ok(true),
+            status => status.map(|status| status != 0),
+        };
+        within(device, ask).unwrap_or(false)
     }
 
     fn create_event(&self, device: u32, timing: bool) -> Result<RawEvent> {

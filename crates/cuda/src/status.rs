@@ -12,6 +12,7 @@ pub const INVALID_VALUE: i32 = 1;
 pub const OUT_OF_MEMORY: i32 = 2;
 pub const NOT_INITIALIZED: i32 = 3;
 const NOT_READY: i32 = 600;
+pub const CAPTURE_IMPLICIT: i32 = 906;
 
 fn advice(code: i32) -> &'static str {
     match code {

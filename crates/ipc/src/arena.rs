@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorferry_core::{DType, Device, Error, Layout, Result, Storage, Stream, Tensor, Wait};
+use tensorferry_core::{
+    DType, Device, Error, Layout, Result, Storage, Stream, Tensor, Wait, release_parked,
+};
 
 use crate::block::Kind;
 use crate::growth::can_share;
@@ -13,11 +15,12 @@ use crate::identity::Identity;
 use crate::limit::default_limit;
 use crate::member::{Member, Members};
 use crate::message::Bytes;
-use crate::placement::Placement;
+use crate::placement::{Placement, Purpose};
 use crate::reserve::Request;
-use crate::roster::{Role, Roster};
+use crate::roster::{Name, Role, Roster};
+use crate::sharing::Sharing;
 use crate::upkeep::settle_devices;
-use crate::{Copying, Draft, Reader, Value};
+use crate::{Copying, Draft, Flavor, Reader, Value};
 
 /// Memory that processes share, and that outlives any one of them.
 ///
@@ -93,7 +96,7 @@ impl Arena {
     ///
     /// On a device that cannot share its memory it is private instead, and is copied when sent.
     pub fn empty(&self, shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
-        self.allocate(Layout::contiguous(shape, dtype)?, device, Wait::FOREVER)
+        self.allocate(Layout::contiguous(shape, dtype)?, device, Sharing::Explicit, Wait::FOREVER)
     }
 
     /// The same value with its tensors in the arena. Those already there are not copied.
@@ -114,7 +117,13 @@ impl Arena {
     }
 
     #[doc(hidden)]
-    pub fn allocate(&self, layout: Layout, device: Device, wait: Wait) -> Result<Tensor> {
+    pub fn allocate(
+        &self,
+        layout: Layout,
+        device: Device,
+        sharing: Sharing,
+        wait: Wait,
+    ) -> Result<Tensor> {
         let storage = match layout.nbytes() {
             0 => Storage::empty(device),
             len if !can_share(device) => {
@@ -122,10 +131,13 @@ impl Arena {
                 wait.run(|| Storage::allocate(&stream, len))?
             }
             len => {
+                release_parked(false, wait);
                 let place = self.member.place_of(device, wait)?;
                 let request = Request { kind: Kind::Data, payload: len as u64, place };
                 let hold = self.member.reserve(&[request], wait)?.into_hold();
-                self.member.unload([hold].into(), &[], wait)?.remove(0)
+                self.member.region.block(hold.block)?.set_sharing(sharing);
+                let storage = |hold: Hold| hold.into_received(None, &mut Vec::new(), wait);
+                self.member.unload([hold].into(), &[], storage, wait)?.remove(0)
             }
         };
         Tensor::new(storage, 0, layout)
@@ -156,7 +168,7 @@ impl Arena {
         read: impl FnOnce(&mut Reader) -> T,
     ) -> Result<T> {
         let member = &self.member;
-        let placement = Placement::plan(member, &draft.tensors, Copying::IfNeeded, wait)?;
+        let placement = Placement::plan(draft, Purpose::Share, Copying::IfNeeded, wait)?;
         let mut pending = member.reserve(&placement.requests().collect::<Vec<_>>(), wait)?;
         let holds = pending.take_holds(placement.cargo.len());
         wait.run(|| {
@@ -166,7 +178,7 @@ impl Arena {
         let mut views = Bytes::new();
         placement.write_views(&mut views);
         let blocks = placement.shared.into_iter().chain(holds).collect();
-        let storages = member.unload(blocks, &placement.detours, wait)?;
+        let storages = member.unload(blocks, &placement.detours, Hold::into_storage, wait)?;
         let queues = draft.queues.clone();
         Ok(read(&mut Reader {
             arena: self,
@@ -175,7 +187,9 @@ impl Arena {
             storages,
             queues,
             queues_read: 0,
-            overlay: None,
+            files: Vec::new(),
+            _file_holds: Vec::new(),
+            is_stored: false,
         }))
     }
 
@@ -217,6 +231,33 @@ impl Arena {
         let members = Members::lock().living();
         let member = members.into_iter().find(|member| Hold::of(member, tensor).is_some())?;
         Some(Self { member })
+    }
+
+    /// The arena in which others see the writes to a tensor that is sent as `flavor`, if any.
+    #[doc(hidden)]
+    pub fn sharing(tensor: &Tensor, flavor: Flavor) -> Option<Self> {
+        let arena = Self::containing(tensor)?;
+        let (hold, _) = Hold::of(&arena.member, tensor)?;
+        let sharing = arena.member.region.block(hold.block).ok()?.sharing();
+        (!flavor.is_by_value() || sharing == Sharing::Explicit).then_some(arena)
+    }
+
+    /// Whether a tensor keeps some of an arena's memory, shared or not.
+    #[doc(hidden)]
+    pub fn is_kept_by(tensor: &Tensor) -> bool {
+        let members = Members::lock().living();
+        members.iter().any(|it| Hold::of(it, tensor).is_some() || Hold::is_behind(it, tensor))
+    }
+
+    /// This process's slot in the member table, and a number that no other member has had lately.
+    #[doc(hidden)]
+    pub fn member_id(&self) -> Result<(usize, u32)> {
+        self.member.name().map(|name| (name.slot().unwrap_or(0), name.0))
+    }
+
+    #[doc(hidden)]
+    pub fn member_lives(&self, id: u32) -> bool {
+        Roster(&self.member.region).lives(Name(id))
     }
 
     #[doc(hidden)]

@@ -30,6 +30,8 @@ pub enum Kind {
     Loan,
     /// Free device memory that a dead member's kernels may still be using.
     Quarantined,
+    /// Stands for an open file that a message carries.
+    File,
 }
 
 /// How long a dead member's kernels are given to end.
@@ -120,7 +122,7 @@ impl Region {
 impl<'a> Block<'a> {
     pub fn kind(&self) -> Kind {
         use Kind::*;
-        let kinds = [Spare, Warm, Cold, Data, Entry, Queue, Trimming, Loan, Quarantined];
+        let kinds = [Spare, Warm, Cold, Data, Entry, Queue, Trimming, Loan, Quarantined, File];
         kinds.get(self.record.kind.get() as usize).copied().unwrap_or(Spare)
     }
 

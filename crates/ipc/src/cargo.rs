@@ -36,6 +36,7 @@ impl Placement<'_> {
         let total: usize = self.cargo.iter().map(|cargo| cargo.len).sum();
         let copy = || {
             self.cargo.iter().zip(blocks).try_for_each(|(cargo, block)| {
+                block.set_sharing(cargo.sharing);
                 let (address, len) = block.bytes()?;
                 // SAFETY: the caller holds the block for longer than this storage lives.
                 let storage = unsafe { Storage::wrap(Device::cpu(), address, len, ()) };
@@ -63,6 +64,7 @@ impl Placement<'_> {
         copying()
             .try_for_each(|(first, rest)| rest.iter().try_for_each(|it| first.wait_stream(it)))?;
         for (cargo, hold) in self.cargo.iter().zip(blocks) {
+            member.region.block(hold.block)?.set_sharing(cargo.sharing);
             self.copy(member, cargo, &hold.clone().into_storage()?, |it| streams[&it][0].clone())?;
         }
         copying()
@@ -102,23 +104,30 @@ impl Member {
         counter.atomically(|counter| counter.fetch_add(bytes as u64, Relaxed));
     }
 
-    /// The storages that a message's views number.
+    /// The storages that a message's views number. `storage` makes those of the host's blocks.
     #[inline]
     pub fn unload(
         &self,
         holds: SmallVec<[Hold; 1]>,
         detours: &[Detour],
+        mut storage: impl FnMut(Hold) -> Result<Arc<Storage>>,
         wait: Wait,
     ) -> Result<Storages> {
         if detours.is_empty() && !holds.iter().any(Hold::is_of_a_device) {
             let mut storages = Storages::new();
             for hold in holds {
-                storages.push(hold.into_storage()?);
+                storages.push(storage(hold)?);
             }
             return Ok(storages);
         }
+        // Only the devices' blocks call a driver, and so must not have Python's lock.
+        let mut parts = Vec::new();
+        for hold in holds {
+            parts.push(if hold.is_of_a_device() { Err(hold) } else { Ok(storage(hold)?) });
+        }
         wait.run(|| {
-            let mut storages = holds.into_iter().map(Hold::into_storage).collect::<Result<_>>()?;
+            let parts = parts.into_iter().map(|part| part.or_else(Hold::into_storage));
+            let mut storages = parts.collect::<Result<_>>()?;
             detours.iter().try_for_each(|detour| self.finish_detour(detour, &mut storages))?;
             Ok(storages)
         })

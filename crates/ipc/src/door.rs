@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use std::{io, mem, ptr, thread};
+use std::{fs, io, mem, ptr, thread};
 
 use rustix::io::Errno;
 use rustix::net::{Shutdown, SocketFlags, accept_with, shutdown};
@@ -145,8 +145,8 @@ impl Post {
 }
 
 /// Every release answers with its layout version first. Then comes the ticket, if there is one.
-fn answer(arena: &Arena, caller: BorrowedFd<'_>) {
-    if user_of(caller).is_ok_and(|user| user == geteuid().as_raw()) {
+pub fn answer(arena: &Arena, caller: BorrowedFd<'_>) {
+    if check_user(caller).is_ok() {
         let layout = arena.member.region.header().preamble[1].get();
         // A caller that has left, or that gets nothing, is no harm: it asks again if it lives.
         let _ = match Ticket::new(arena) {
@@ -156,8 +156,36 @@ fn answer(arena: &Arena, caller: BorrowedFd<'_>) {
     }
 }
 
-/// The user at the other end of a connection.
-pub fn user_of(socket: BorrowedFd<'_>) -> io::Result<u32> {
+/// Says whose the other end of a connection is, unless it is known to be our own user's.
+pub fn check_user(socket: BorrowedFd<'_>) -> Result<(), String> {
+    let theirs = user_of(socket).map_err(|error| format!("a user who is unknown: {error}"))?;
+    let ours = geteuid().as_raw();
+    if theirs != ours {
+        return Err(format!(
+            "user {theirs}, and this process to user {ours}; run as that user, or choose another name"
+        ));
+    }
+    if may_stand_for_anyone(theirs) {
+        return Err(format!(
+            "a user that cannot be told from others, since this user namespace shows all whom it \
+             does not map as user {ours}; run with another id, as `unshare --map-root-user` does"
+        ));
+    }
+    Ok(())
+}
+
+/// The kernel shows every user that our user namespace does not map under one id.
+fn may_stand_for_anyone(user: u32) -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let mapped = || {
+        let map = read("/proc/self/uid_map");
+        map.lines().filter_map(|it| it.split_whitespace().nth(2)?.parse::<u64>().ok()).sum::<u64>()
+    };
+    user == read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534)
+        && mapped() < u32::MAX.into()
+}
+
+fn user_of(socket: BorrowedFd<'_>) -> io::Result<u32> {
     // rustix's type cannot hold the pid of zero that a peer in another PID namespace has.
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (socket, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);

@@ -6,14 +6,14 @@ use smallvec::SmallVec;
 use tensorferry_core::{Result, Stream, Wait};
 
 use crate::block::{Block, Kind};
-use crate::directory::{Key, Listed};
+use crate::directory::{Key, Listed, Space};
 use crate::entry::{self, Manifest};
 use crate::hold::Hold;
 use crate::ledger::Ledger;
 use crate::member::Member;
-use crate::overlay::Overlay;
-use crate::placement::Placement;
+use crate::placement::{Placement, Purpose};
 use crate::reserve::{Pending, Request};
+use crate::sharing::VersionView;
 use crate::{Arena, Copying, Draft, Reader};
 
 /// A version that this process holds, whatever becomes of its key.
@@ -47,9 +47,11 @@ impl Edition {
         let arena = Arena { member: self.entry.member.clone() };
         arena.member.keep_tidy();
         let entry = arena.member.region.block(self.entry.block)?;
-        let mut reader = entry::open(&arena, &entry, self.holds, wait)?;
+        let mut view = VersionView::new(&arena.member, &self.holds);
+        let mut reader =
+            entry::open(&arena, &entry, self.holds, |it| view.storage(it, wait), wait)?;
         reader.views = &reader.views[..reader.views.len().saturating_sub(self.label_len)];
-        reader.overlay = Some(Box::new(Overlay::new(&arena.member, &reader.storages)));
+        reader.is_stored = true;
         Ok(read(&mut reader))
     }
 }
@@ -88,7 +90,10 @@ impl Draft<'_> {
         list: impl for<'a> FnOnce(&Ledger<'a>, Pending<'a>, Block<'a>) -> Result<T>,
     ) -> Result<T> {
         let member = &self.arena.member;
-        let placement = Placement::plan(member, &self.tensors, copying, wait)?;
+        if key.space == Space::Store {
+            member.ensure_keeper(wait)?;
+        }
+        let placement = Placement::plan(self, Purpose::Store, copying, wait)?;
         let manifest = Manifest::new(self, &placement);
         let entry = Request::host(Kind::Entry, manifest.len() + key.label_len());
         let requests: Vec<_> = placement.requests().chain([entry]).collect();

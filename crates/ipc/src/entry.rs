@@ -1,14 +1,15 @@
 //! The bytes of one message in a queue, or of one version under a key.
 //!
-//! An entry holds the count and the numbers of the blocks that it names (tensors' first, then
-//! queues'); the number of those queues, the length of the tokens, and the detours; the tokens; and
-//! the tensors' views.
+//! An entry holds the count and the numbers of the blocks that it names (tensors', queues',
+//! then files'); the numbers of those queues and files, the length of the tokens, and the detours;
+//! the tokens; and the tensors' views.
 
 use std::io::Write;
 use std::slice;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tensorferry_core::{Result, Wait};
+use tensorferry_core::{Result, Storage, Wait};
 
 use crate::block::Block;
 use crate::cargo::Detour;
@@ -30,13 +31,15 @@ impl<'a> Manifest<'a> {
     #[inline]
     pub fn new(draft: &'a Draft, placement: &'a Placement) -> Self {
         let mut this = Self { draft, placement, lengths: Bytes::new(), views: Bytes::new() };
-        encode(&mut this.lengths, &(draft.queues.len(), draft.tokens.len(), &placement.detours));
+        let counts = (draft.queues.len(), draft.files.len(), draft.tokens.len());
+        encode(&mut this.lengths, &(counts, &placement.detours));
         placement.write_views(&mut this.views);
         this
     }
 
     fn count(&self) -> usize {
-        self.placement.shared.len() + self.placement.cargo.len() + self.draft.queues.len()
+        let Self { draft, placement, .. } = self;
+        placement.shared.len() + placement.cargo.len() + draft.queues.len() + draft.files.len()
     }
 
     pub fn len(&self) -> usize {
@@ -53,32 +56,52 @@ impl<'a> Manifest<'a> {
             .chain(self.placement.shared.iter().map(|hold| hold.block))
             .chain(copies)
             .chain(self.draft.queues.iter().map(|queue| queue.hold().block))
+            .chain(self.draft.files.iter().map(|hold| hold.block))
             .try_for_each(|number| room.write_all(&number.to_ne_bytes()))
             .and_then(|()| parts.iter().try_for_each(|part| room.write_all(part)))
             .map_err(|_| corrupt("an entry that shrank"))
     }
 }
 
-/// Opens an entry that the caller has taken and holds. `holds` are the blocks that it names.
+/// Opens an entry that the caller has taken and holds. `holds` are the blocks that it names, and
+/// `storage` makes a storage of each that has tensors.
 #[inline]
 pub fn open<'a>(
     arena: &'a Arena,
     entry: &'a Block,
     mut holds: SmallVec<[Hold; 1]>,
+    storage: impl FnMut(Hold) -> Result<Arc<Storage>>,
     wait: Wait,
 ) -> Result<Reader<'a>> {
     let (address, len) = entry.bytes()?;
     // SAFETY: the caller holds the entry, and nobody writes it once it is sent.
     let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
     let mut rest = bytes.get(4 * (1 + holds.len())..).unwrap_or_default();
-    let (queues, tokens, detours): (usize, usize, Vec<Detour>) = decode(&mut rest)?;
+    let ((queues, files, tokens), detours): ((usize, usize, usize), Vec<Detour>) =
+        decode(&mut rest)?;
     let (tokens, views) =
         rest.split_at_checked(tokens).ok_or_else(|| corrupt("an entry's tokens"))?;
-    let blocks = holds.len().checked_sub(queues).ok_or_else(|| corrupt("an entry's queues"))?;
+    let blocks = holds.len().checked_sub(queues.saturating_add(files));
+    let blocks = blocks.ok_or_else(|| corrupt("an entry's queues"))?;
+    let (mut file_holds, mut open_files) = (Vec::new(), Vec::new());
+    if files > 0 {
+        file_holds.extend(holds.drain(blocks + queues..).rev());
+        open_files = arena.member.open_files(&file_holds, wait.with_timeout(None))?;
+    }
     let queues = match queues {
         0 => Vec::new(),
         _ => holds.drain(blocks..).map(Queue::from_hold).collect::<Result<_>>()?,
     };
-    let storages = arena.member.unload(holds, &detours, wait)?;
-    Ok(Reader { arena, tokens, views, storages, queues, queues_read: 0, overlay: None })
+    let storages = arena.member.unload(holds, &detours, storage, wait)?;
+    Ok(Reader {
+        arena,
+        tokens,
+        views,
+        storages,
+        queues,
+        queues_read: 0,
+        files: open_files,
+        _file_holds: file_holds,
+        is_stored: false,
+    })
 }

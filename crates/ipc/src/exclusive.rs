@@ -67,7 +67,13 @@ impl AsMut<[u8]> for Exclusive {
 }
 
 impl Hold {
-    fn is_the_only_one(&self) -> bool {
+    /// Whether nothing else, in any process, holds or names the block.
+    pub fn is_the_only_one(&self) -> bool {
+        self.is_ours_alone() && self.is_only()
+    }
+
+    /// Whether no other process holds the block, and no message or version names it.
+    pub fn is_ours_alone(&self) -> bool {
         let member = &self.member;
         let Ok(block) = member.region.block(self.block) else { return false };
         // Under the lock, the block cannot pass from a queue to a holder between the two looks.
@@ -76,9 +82,6 @@ impl Hold {
         };
         let grants = &member.region.header().seldom.grants;
         let before = grants.observe();
-        block.queued.get() == 0
-            && block.holders().eq([ledger.slot])
-            && grants.observe() == before
-            && self.is_only()
+        block.queued.get() == 0 && block.holders().eq([ledger.slot]) && grants.observe() == before
     }
 }

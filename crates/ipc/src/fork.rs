@@ -1,7 +1,8 @@
 //! Making a forked child a member, with a hold on all that it inherits.
 //!
 //! The parent leases the slot and copies its holder bits *before* the fork. Done in the child, it
-//! would race with the parent dropping those very tensors.
+//! would race with the parent dropping those very tensors. It freezes its windows then too, so that
+//! neither sees the other's writes to what they did not ask to share.
 
 use std::cell::Cell;
 use std::mem;
@@ -17,6 +18,7 @@ use crate::hold::Holds;
 use crate::liveness::Description;
 use crate::member::{Member, Members};
 use crate::roster::{Name, Role, Roster, STRAY_SLOT};
+use crate::window::{Window, Windows};
 
 /// The child's place in one arena.
 struct Lease {
@@ -26,9 +28,12 @@ struct Lease {
     name: Option<Name>,
 }
 
-/// Both locks are kept across the fork, so that the child gets whole tables.
+/// The locks are kept across the fork, so that the child gets whole tables.
 struct Forking {
     holds: MutexGuard<'static, Holds>,
+    windows: MutexGuard<'static, Windows>,
+    /// Windows in use that could not be frozen, as when the arena's descriptor was closed.
+    unfrozen: Vec<Arc<Window>>,
     leases: Vec<Lease>,
     _members: MutexGuard<'static, Members>,
 }
@@ -60,20 +65,29 @@ extern "C" fn prepare() {
         let blocks = holds.heritable(member).filter_map(|id| member.region.block(id).ok());
         blocks.for_each(|block| block.grant(slot));
     }
-    exchange(Some(Forking { holds, leases, _members: members }));
+    let mut windows = Windows::lock();
+    let unfrozen = leases.iter().flat_map(|it| windows.freeze_used(&it.member)).collect();
+    exchange(Some(Forking { holds, windows, unfrozen, leases, _members: members }));
 }
 
 /// Also runs if the fork failed. Closing the description then leaves a dead slot to be reaped.
 extern "C" fn in_parent() {
-    let Some(Forking { holds, leases, _members }) = exchange(None) else { return };
-    drop(holds);
+    let Some(Forking { holds, windows, leases, _members, .. }) = exchange(None) else { return };
+    drop((holds, windows));
     leases.into_iter().for_each(Lease::close);
 }
 
 extern "C" fn in_child() {
-    let Some(Forking { mut holds, leases, _members }) = exchange(None) else { return };
+    let Some(Forking { mut holds, mut windows, unfrozen, leases, _members }) = exchange(None)
+    else {
+        return;
+    };
     holds.keep_heritable();
-    drop(holds);
+    for window in unfrozen {
+        // This fails only with no memory left, and a `fork` cannot be failed from here.
+        let _ = windows.copy_whole(&window);
+    }
+    drop((holds, windows));
     for mut lease in leases {
         let member = &lease.member;
         member.rename(lease.name);

@@ -6,6 +6,8 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use tensorferry_core::process::{generation, locked};
@@ -72,6 +74,7 @@ impl Hold {
         let mut holds = Holds::lock();
         let held = holds.0.entry((member.key(), start)).or_insert_with(|| {
             set_bit();
+            member.count_held(only_in, len as i64);
             Held { block: block.id, len, count: 0, only_in }
         });
         held.add(member, start)
@@ -99,6 +102,14 @@ impl Hold {
         let hold = Self::covering(member, place, span.len())?;
         let offset = (place - hold.start) as usize + (tensor.data_ptr() as Address - span.start);
         Some((hold, offset))
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn places(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.len as u64)
     }
 
     /// Whether this process has no other hold on the block.
@@ -156,12 +167,20 @@ impl Drop for Hold {
         held.get_mut().count -= 1;
         if held.get().count == 0 {
             held.remove();
+            self.member.count_held(self.only_in, -(self.len as i64));
             self.member.release(self.block);
         }
     }
 }
 
 impl Member {
+    fn count_held(&self, only_in: Option<u32>, change: i64) {
+        if only_in.is_none() {
+            self.held_bytes
+                .store(self.held_bytes.load(Relaxed).wrapping_add_signed(change), Relaxed);
+        }
+    }
+
     /// Clears this member's holder bit. It never blocks.
     pub fn release(&self, block: u32) {
         if let (Some(slot), Ok(block)) = (self.slot(), self.region.block(block)) {

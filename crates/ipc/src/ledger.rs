@@ -40,7 +40,11 @@ pub struct Allocated<'a> {
 
 impl Drop for Ledger<'_> {
     fn drop(&mut self) {
-        self.region.header().lock.release();
+        // A panic may have left anything half done, as a kill would.
+        match std::thread::panicking() {
+            true => self.region.header().lock.leave_to(Name::NOBODY.0),
+            false => self.region.header().lock.release(),
+        }
     }
 }
 
@@ -77,12 +81,20 @@ impl<'a> Ledger<'a> {
         }
         self.clear_shelf();
         self.collect()?;
+        self.close_unused_files();
         let mut pools = self.region.header().pools.iter().take_while(|it| it.limit.get() != 0);
         if pools.any(|pool| pool.quarantined.get() != 0) {
             let waiting = self.region.blocks().filter(|it| it.kind() == Kind::Quarantined);
             waiting.filter(|it| !it.is_tainted()).try_for_each(|block| self.free(block))?;
         }
         Ok(())
+    }
+
+    /// A number that the arena has not given out before.
+    pub fn next_serial(&self) -> u64 {
+        let last = &self.region.header().seldom.last_serial;
+        last.add(1);
+        last.get()
     }
 
     pub fn free(&self, block: Block<'a>) -> Result<()> {
@@ -221,7 +233,8 @@ impl<'a> Ledger<'a> {
     ) -> Result<Option<Allocated<'a>>> {
         let heap = Heap::new(self.region, place.pool)?;
         // A released queue may still have entries, which only `collect` lets go of.
-        if kind != Kind::Queue
+        // A released file's block must not come back as another file's.
+        if !matches!(kind, Kind::Queue | Kind::File)
             && let Some(block) = self.reusable(kind, place.pool, heap.footprint(payload))?
         {
             heap.refill(block, payload);
@@ -239,6 +252,9 @@ impl<'a> Ledger<'a> {
         }
         let Some(extent) = extent else { return Ok(None) };
         let Some(block) = heap.carve(extent, kind, payload)? else { return Ok(None) };
+        if kind == Kind::File {
+            block.next_entry.set(0);
+        }
         if kind == Kind::Queue {
             // Before the holder bit, from when on a sweep walks the queue.
             let state =

@@ -12,15 +12,16 @@
 //! | `liveness`, `roster` | Who is a member, and who is dead |
 //! | `free_list`, `heap`, `segments`, `rebuild`, `ledger`, `directory` | All that happens under the lock |
 //! | `member`, `hold`, `reserve`, `shortage`, `upkeep` | This process's part in an arena |
+//! | `window`, `sharing`, `pressure` | Whose a write is, and keeping room for everybody |
 //! | `identity`, `growth`, `mapping`, `fence`, `loan`, `pinning` | The same for its devices |
 //! | `fork`, `ticket`, `command` | Bringing children in |
-//! | `address`, `door`, `meeting` | Bringing in whoever knows the name |
-//! | `message`, `value`, `placement`, `squeeze`, `cargo`, `entry` | What travels, and what is copied |
-//! | `edition`, `claim`, `overlay` | Writing and reading what is under a key |
+//! | `address`, `door`, `meeting`, `linger` | Bringing in whoever knows the name |
+//! | `message`, `value`, `placement`, `squeeze`, `cargo`, `files`, `entry` | What travels, and what is copied |
+//! | `edition`, `claim` | Writing and reading what is under a key |
 //! | `arena`, `queue`, `receipt`, `store`, `survey` | The public face |
 //!
 //! Locks are taken in this order: the list of members, an arena's lock, the table of loans,
-//! the table of holds. No driver is called under any of them.
+//! the table of holds, the table of windows. No driver is called under any of them.
 //!
 //! This crate is an implementation detail. Only what the `tensorferry` crate re-exports is stable.
 
@@ -38,6 +39,7 @@ mod edition;
 mod entry;
 mod exclusive;
 mod fence;
+mod files;
 mod fork;
 mod free_list;
 mod futex;
@@ -47,6 +49,7 @@ mod hold;
 mod identity;
 mod ledger;
 mod limit;
+mod linger;
 mod liveness;
 mod loan;
 mod lock;
@@ -54,9 +57,9 @@ mod mapping;
 mod meeting;
 mod member;
 mod message;
-mod overlay;
 mod pinning;
 mod placement;
+mod pressure;
 mod queue;
 mod rebuild;
 mod receipt;
@@ -65,6 +68,7 @@ mod reserve;
 mod roster;
 mod schema;
 mod segments;
+mod sharing;
 mod shelf;
 mod shortage;
 mod signal;
@@ -76,6 +80,7 @@ mod tests;
 mod ticket;
 mod upkeep;
 mod value;
+mod window;
 mod word;
 
 pub use arena::{Arena, Stats, default_arena};
@@ -84,11 +89,13 @@ pub use edition::Edition;
 pub use exclusive::Exclusive;
 pub use fence::drain_fences;
 pub use growth::can_share;
-pub use loan::{lend, lend_as, lent_flavor};
+pub use linger::{run_keeper, set_keeper_command};
+pub use loan::{end_loans, lend, lend_as, lent_flavor};
 pub use message::{Draft, Flavor, Reader, Token};
 pub use pinning::pin_memory;
 pub use placement::Copying;
 pub use queue::Queue;
+pub use sharing::{Sharing, Spill};
 pub use store::{Store, Turn};
 pub use survey::Survey;
 pub use ticket::{Admission, Ticket};

@@ -4,8 +4,10 @@
 //! any other; the lender keeps the memory until it finds itself the block's only holder.
 
 use std::collections::BTreeMap;
-use std::slice;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::time::{Duration, Instant};
+use std::{slice, thread};
 
 use serde::{Deserialize, Serialize};
 use tensorferry_core::process::{PerProcess, locked};
@@ -14,11 +16,17 @@ use tensorferry_core::{Abilities, Address, Device, Error, Loan, Result, Storage,
 use crate::block::{Block, Kind};
 use crate::hold::Hold;
 use crate::identity::Identity;
-use crate::member::Member;
+use crate::member::{Member, Members};
 use crate::message::{Bytes, decode, encode};
 use crate::reserve::Request;
 use crate::roster::{Name, Roster};
 use crate::{Arena, Flavor};
+
+/// How long a lender that is exiting waits for an unread loan to be taken.
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long it waits for borrowers before it says so.
+const QUIET_WAIT: Duration = Duration::from_millis(500);
 
 /// The owner of a storage that [`lend`] made.
 struct Lent {
@@ -57,8 +65,8 @@ fn loans() -> MutexGuard<'static, Loans> {
 
 /// A view of a device tensor that travels by reference although it is not in an arena.
 ///
-/// This process keeps the memory until every receiver has dropped it or died, and must itself live
-/// that long. A tensor that is in an arena needs no loan, and is returned as it is.
+/// This process keeps the memory until every receiver has dropped it or died, and a normal exit
+/// waits for that. A tensor that is in an arena needs no loan, and is returned as it is.
 pub fn lend(tensor: &Tensor) -> Result<Tensor> {
     lend_as(tensor, Flavor::Native)
 }
@@ -123,6 +131,59 @@ impl Drop for Borrowed {
     }
 }
 
+/// For a process that is exiting: waits until nobody has what it lent, and says so if that takes
+/// long.
+pub fn end_loans(wait: Wait) -> Result<()> {
+    if loans().given.is_empty() {
+        return Ok(());
+    }
+    let members = Members::lock().living();
+    // Two lenders may each have the other's tensor.
+    let borrowed: Vec<_> = loans().taken.keys().copied().collect();
+    for (key, device, _, start) in borrowed {
+        wait.run(|| device.synchronize())?;
+        let member = members.iter().find(|member| member.key() == key);
+        if let Some(hold) = member.and_then(|member| Hold::covering(member, start, 0)) {
+            hold.member.release(hold.block);
+        }
+    }
+    let (started, mut has_told) = (Instant::now(), false);
+    for member in members.iter().filter(|member| member.slot().is_some()) {
+        loop {
+            let (mut pids, is_unread) =
+                member.close_loans(started.elapsed() > UNREAD_TIMEOUT, wait)?;
+            if pids.is_empty() && !is_unread {
+                break;
+            }
+            if !has_told && !pids.is_empty() && started.elapsed() > QUIET_WAIT {
+                pids.sort_unstable();
+                pids.dedup();
+                let ours = std::process::id();
+                let _ = writeln!(
+                    io::stderr(),
+                    "tensorferry: process {ours} is waiting to exit until the processes {pids:?} \
+                     have dropped the tensors that it lent"
+                );
+                has_told = true;
+            }
+            wait.sleep(|| thread::sleep(Duration::from_millis(5)))?;
+        }
+    }
+    Ok(())
+}
+
+/// Handlers run last first, so a driver's own comes after this one.
+fn end_loans_at_exit() {
+    static REGISTERED: Once = Once::new();
+    extern "C" fn end() {
+        let _ = end_loans(Wait::FOREVER);
+    }
+    // SAFETY: the handler is a plain function that stays loaded.
+    REGISTERED.call_once(|| unsafe {
+        libc::atexit(end);
+    });
+}
+
 impl Member {
     /// The loan of a tensor that [`lend`] made, and the offset of its first element in it.
     pub fn offer(self: &Arc<Self>, tensor: &Tensor, wait: Wait) -> Result<Option<(Hold, usize)>> {
@@ -142,11 +203,13 @@ impl Member {
         let (Loan { handle, offset: start }, mut terms) = (*loan, Bytes::new());
         encode(&mut terms, &Terms { lender, device, handle, offset: start, len: storage.nbytes() });
         let pending = self.reserve(&[Request::host(Kind::Loan, terms.len())], wait)?;
+        pending.blocks[0].next_entry.set(0);
         let (address, len) = pending.blocks[0].bytes()?;
         // SAFETY: the block is ours alone, and has that many bytes.
         unsafe { slice::from_raw_parts_mut(address as *mut u8, len) }.copy_from_slice(&terms);
         let hold = pending.into_hold();
         self.start_janitor();
+        end_loans_at_exit();
         let kept =
             loans().given.entry(key).or_insert_with(|| (hold.clone(), storage.clone())).0.clone();
         Ok(Some((kept, offset)))
@@ -177,7 +240,8 @@ impl Member {
                 Storage::wrap(own.device(), own.address(), own.nbytes(), Returned(hold, own))
             });
         }
-        let check_lender = || match Roster(&self.region).lives(Name(terms.lender)) {
+        let is_open = self.region.block(hold.block)?.next_entry.get() == 0;
+        let check_lender = || match is_open && Roster(&self.region).lives(Name(terms.lender)) {
             true => Ok(()),
             false => {
                 Err(Error::PeerDied("a tensor is lost: the process that lent it has ended".into()))
@@ -193,8 +257,33 @@ impl Member {
         // SAFETY: the lender exported this range, and keeps it while we hold the loan.
         let storage = unsafe { Storage::wrap(device, window.2, terms.len, owner) };
         // Giving back may block, so it must happen on the device's own thread.
-        storage.record_unseen_use(device);
+        storage.record_stream(&device.current_stream());
+        storage.release_in_background();
         Ok(storage)
+    }
+
+    /// Closes the loans that no other process has, so that a later receiver gets an error. Returns
+    /// the pids of the borrowers, and whether a loan that is left is still unread.
+    fn close_loans(&self, with_unread: bool, wait: Wait) -> Result<(Vec<u32>, bool)> {
+        let ledger = self.ledger(wait)?;
+        ledger.reap()?;
+        let (roster, loans) = (Roster(&self.region), loans());
+        let (mut borrowers, mut is_unread) = (Vec::new(), false);
+        for (hold, _) in loans.given.values().filter(|it| it.0.member.key() == self.key()) {
+            let block = self.region.block(hold.block)?;
+            if block.has_holder_besides(Some(ledger.slot)) {
+                let others = block.holders().filter(|&slot| slot != ledger.slot);
+                borrowers.extend(others.map(|slot| roster.pid(slot)));
+            } else if block.queued.get() == 0
+                || with_unread
+                || !roster.has_living_besides(ledger.slot)
+            {
+                block.next_entry.set(1);
+            } else {
+                is_unread = true;
+            }
+        }
+        Ok((borrowers, is_unread))
     }
 
     /// Lets go of the memory that nobody borrows any more.

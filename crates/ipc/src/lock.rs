@@ -71,8 +71,14 @@ impl<F: Futex> Lock<F> {
 
     #[inline]
     pub fn release(&self) {
+        self.leave_to(FREE);
+    }
+
+    /// Leaves the lock to another owner. If that is dead, the next to come inherits it.
+    #[inline]
+    pub fn leave_to(&self, owner: u32) {
         // Waking just one would strand the rest if that one then timed out or was killed.
-        if self.0.swap(FREE) & SLEEPERS != 0 {
+        if self.0.swap(owner) & SLEEPERS != 0 {
             self.0.wake(EVERYONE);
         }
     }

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use rustix::process::geteuid;
 use tensorferry_core::{Error, Result, Wait};
 
 use crate::address::{Address, Knock, name_of};
-use crate::door::{await_input, user_of};
+use crate::door::{await_input, check_user};
 use crate::limit::default_limit;
+use crate::linger::Linger;
 use crate::member::Members;
 use crate::region::{check_layout, check_limit};
 use crate::{Admission, Arena, courier};
@@ -29,8 +29,9 @@ impl Arena {
     /// Joins the arena that has this name, or creates it with the default limit.
     ///
     /// Any process of the same user and network namespace can join. A name with a slash is the path
-    /// of a socket instead, for containers that share a volume. The arena and all that is stored in
-    /// it end with the last handle, queue and tensor of its last member.
+    /// of a socket instead, for containers that share a volume. The arena ends with the last handle,
+    /// queue and tensor of its last member. But what was queued or stored before a second program
+    /// came and read waits ten minutes for one; see [`Self::set_linger`].
     pub fn open(name: &str) -> Result<Self> {
         Self::meet(name, None, true, Wait::FOREVER)
     }
@@ -43,6 +44,15 @@ impl Arena {
     /// Joins the arena that has this name, or fails with [`Error::NotFound`].
     pub fn join(name: &str) -> Result<Self> {
         Self::meet(name, None, false, Wait::FOREVER)
+    }
+
+    /// Makes a named arena outlast its last member by `time`, however that ends. Zero ends it at
+    /// once, even with messages that nobody has read. The last call by any member counts.
+    pub fn set_linger(&self, time: Duration) -> Result<()> {
+        if self.member.region.door.get().is_none() {
+            return Err(Error::Invalid("only an arena that has a name can linger".into()));
+        }
+        self.member.set_linger(time, Wait::FOREVER)
     }
 
     #[doc(hidden)]
@@ -93,20 +103,15 @@ fn found(address: &Address, limit: Option<u64>) -> Result<Option<Arena>> {
     let Some(door) = address.take()? else { return Ok(None) };
     let member = members.create(limit.unwrap_or_else(default_limit))?;
     member.region.header().seldom.stated_limit.set(limit.unwrap_or(0));
+    member.change_linger(Linger::Never, Linger::UntilJoined);
     member.keep_door(door)?;
     Ok(Some(Arena { member }))
 }
 
 /// Joins with the ticket that a member sends, if one does in time.
 fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
-    let owner = user_of(socket.as_fd()).map_err(Error::os("learn whose an arena is"))?;
-    if owner != geteuid().as_raw() {
-        return Err(Error::Denied(format!(
-            "the arena {name:?} belongs to user {owner}, and this process to user {}; run as that \
-             user, or choose another name",
-            geteuid().as_raw()
-        )));
-    }
+    check_user(socket.as_fd())
+        .map_err(|owner| Error::Denied(format!("the arena {name:?} belongs to {owner}")))?;
     loop {
         let Some(timeout) = wait.next_sleep() else { return Ok(None) };
         if wait.sleep(|| await_input([socket.as_raw_fd()], timeout))? {
@@ -126,5 +131,11 @@ fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
     })?;
     let envelope = answer.descriptors.pop();
     let envelope = envelope.ok_or_else(|| Error::os("take a ticket to an arena")(Errno::MFILE))?;
-    Ok(Some(Admission::new(envelope, ticket as u32)?.arena().clone()))
+    let known = Members::lock().living();
+    let arena = Admission::new(envelope, ticket as u32)?.arena().clone();
+    if !known.iter().any(|member| member.key() == arena.member.key()) {
+        arena.member.change_linger(Linger::UntilJoined, Linger::UntilRead);
+    }
+    arena.member.forget_dead_keeper();
+    Ok(Some(arena))
 }

@@ -1,7 +1,7 @@
 //! This process's membership of one arena.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use crate::ledger::Ledger;
 use crate::liveness::{Description, Pin};
 use crate::region::Region;
 use crate::roster::{Name, Role, Roster, STRAY_SLOT};
+use crate::window::Windows;
 
 /// The arenas of this process.
 pub struct Members {
@@ -32,6 +33,8 @@ pub struct Member {
     /// Locked only while the list of members is.
     pub seat: Mutex<Seat>,
     pub has_janitor: AtomicBool,
+    /// The host blocks in the table of holds. Written only while that is locked.
+    pub held_bytes: AtomicU64,
 }
 
 pub struct Seat {
@@ -85,6 +88,7 @@ impl Members {
             name: name.0.into(),
             seat: Mutex::new(Seat { pin, spare, doorman: None }),
             has_janitor: false.into(),
+            held_bytes: 0.into(),
         });
         self.all.retain(|member| member.strong_count() > 0);
         self.all.push(Arc::downgrade(&member));
@@ -96,6 +100,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.unmap(true);
         self.unpin(true);
+        Windows::lock().forget(self);
     }
 }
 

@@ -2,15 +2,17 @@
 //!
 //! Rust and Python write and read the same tokens, each from and into values of its own.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use tensorferry_core::{Device, Dims, Error, Layout, Result, Storage, Stream, Tensor};
+use tensorferry_core::{Device, Dims, Error, Layout, Result, Storage, Stream, Tensor, Wait};
 
 use crate::cargo::Storages;
-use crate::overlay::Overlay;
+use crate::hold::Hold;
 use crate::region::corrupt;
 use crate::{Arena, Queue};
 
@@ -35,6 +37,8 @@ pub enum Token<'a> {
     Arena,
     /// A Python pickle, followed by this many tokens for the buffers lifted out of it.
     Pickle(#[serde(with = "serde_bytes")] &'a [u8], usize),
+    /// Stands for the next of the message's open files.
+    File,
 }
 
 /// What a Python receiver makes of a tensor.
@@ -48,14 +52,25 @@ pub enum Flavor {
     Buffer,
 }
 
+impl Flavor {
+    /// Whether pickle would give the receiver a copy of its own. torch shares what it sends.
+    pub fn is_by_value(self) -> bool {
+        matches!(self, Self::NumPy | Self::Buffer)
+    }
+}
+
 /// A message being written.
 pub struct Draft<'a> {
     pub(crate) arena: &'a Arena,
     pub(crate) tokens: Bytes,
     pub(crate) tensors: SmallVec<[Tensor; 1]>,
+    pub(crate) flavors: SmallVec<[Flavor; 16]>,
     pub(crate) queues: Vec<Queue>,
+    pub(crate) files: Vec<Hold>,
     /// Streams besides our own current ones, whose work so far the message comes after.
     pub streams: Vec<Stream>,
+    /// How long to wait for room even if the queue has nothing to be read.
+    pub grace: Duration,
 }
 
 pub(crate) type Bytes = SmallVec<[u8; 128]>;
@@ -67,8 +82,11 @@ impl<'a> Draft<'a> {
             arena,
             tokens: Bytes::new(),
             tensors: SmallVec::new(),
+            flavors: SmallVec::new(),
             queues: Vec::new(),
+            files: Vec::new(),
             streams: Vec::new(),
+            grace: Duration::ZERO,
         }
     }
 
@@ -91,6 +109,27 @@ impl<'a> Draft<'a> {
     pub fn push_tensor(&mut self, tensor: Tensor, flavor: Flavor) {
         self.push(&Token::Tensor(flavor));
         self.tensors.push(tensor);
+        self.flavors.push(flavor);
+    }
+
+    /// The torch tensors so far that lie outside the arena's host memory.
+    pub fn outside_torch_tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let region = &self.arena.member.region;
+        let all = self.tensors.iter().zip(&self.flavors).filter(|it| *it.1 == Flavor::Torch);
+        all.map(|it| it.0).filter(|it| region.place_in_heap(it.data_ptr() as usize).is_none())
+    }
+
+    /// Has the whole of some memory copied, so that the views of it keep their places. It comes
+    /// after the last tensor, and the receiver does not see it.
+    pub fn include(&mut self, whole: Tensor) {
+        self.tensors.push(whole);
+        self.flavors.push(Flavor::Torch);
+    }
+
+    /// Keeps the files that the message's [`Token::File`]s stand for.
+    pub fn set_files(&mut self, files: &[OwnedFd], wait: Wait) -> Result<()> {
+        self.files = self.arena.member.keep_files(files, wait)?;
+        Ok(())
     }
 
     /// Appends a queue of the message's own arena.
@@ -118,8 +157,12 @@ pub struct Reader<'a> {
     pub(crate) storages: Storages,
     pub(crate) queues: Vec<Queue>,
     pub(crate) queues_read: usize,
-    /// For a stored version, which no reader may change.
-    pub(crate) overlay: Option<Box<Overlay>>,
+    /// Those that are still to be read, last first.
+    pub(crate) files: Vec<OwnedFd>,
+    /// Keeps the files' blocks, as the storages and queues keep theirs.
+    pub(crate) _file_holds: Vec<Hold>,
+    /// A stored version's tensors are read-only.
+    pub(crate) is_stored: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -131,8 +174,13 @@ impl<'a> Reader<'a> {
     /// What a [`Token::Tensor`] stands for.
     #[inline]
     pub fn tensor(&mut self) -> Result<Tensor> {
-        let mut view = View::read(&mut self.views)?;
-        view.read_only |= self.overlay.is_some();
+        Ok(self.unguarded_tensor()?.with_read_only(self.is_stored))
+    }
+
+    /// The same, for a library that has no read-only tensors.
+    #[inline]
+    pub fn unguarded_tensor(&mut self) -> Result<Tensor> {
+        let view = View::read(&mut self.views)?;
         let storage = match view.block {
             None => Some(Storage::empty(Device::cpu())),
             Some(index) => self.storages.get(index as usize).cloned(),
@@ -140,14 +188,9 @@ impl<'a> Reader<'a> {
         view.over(storage.ok_or_else(|| corrupt("a tensor in a block that its message lacks"))?)
     }
 
-    /// The same, for a library that ignores whether a tensor is read-only.
-    #[inline]
-    pub fn unguarded_tensor(&mut self) -> Result<Tensor> {
-        let tensor = self.tensor()?;
-        match &mut self.overlay {
-            None => Ok(tensor),
-            Some(overlay) => overlay.cover(tensor),
-        }
+    /// What a [`Token::File`] stands for.
+    pub fn file(&mut self) -> Result<OwnedFd> {
+        self.files.pop().ok_or_else(|| corrupt("a message that lacks a file"))
     }
 
     /// Whether a tensor is still to be read.

@@ -1,13 +1,15 @@
 //! Deciding which tensors of a message are copied into the arena, and to where.
 //!
 //! A tensor from outside gets a block with only its own elements. Tensors that share elements
-//! share a block, laid out as they were, so that what was tied stays tied.
+//! share a block, laid out as they were, so that what was tied stays tied. NumPy arrays that are
+//! sent are the exception: as with pickle, each arrives on its own and with no gaps.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
-use tensorferry_core::{Abilities, Device, Error, Result, Tensor, Wait};
+use tensorferry_core::{Abilities, Device, Error, Layout, Result, Tensor, Wait};
 
 use crate::block::Kind;
 use crate::cargo::Detour;
@@ -15,9 +17,10 @@ use crate::growth::can_share;
 use crate::hold::Hold;
 use crate::identity::Identity;
 use crate::member::Member;
-use crate::message::{Bytes, View};
+use crate::message::{Bytes, Draft, Flavor, View};
 use crate::region::ALIGNMENT;
-use crate::reserve::{Place, Request};
+use crate::reserve::{LARGE, Place, Request};
+use crate::sharing::Sharing;
 use crate::squeeze::squeeze;
 
 /// Whether sending may copy a tensor.
@@ -31,6 +34,18 @@ pub enum Copying {
     Always,
     /// A tensor that would be copied is an error.
     Never,
+    /// Only a whole block that no other process has travels by reference, so that the receiver
+    /// cannot write to anybody's data.
+    #[doc(hidden)]
+    IfShared,
+}
+
+/// What a message's tensors are placed for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Send,
+    Share,
+    Store,
 }
 
 /// The contents of one new block.
@@ -40,6 +55,7 @@ pub(crate) struct Cargo {
     pub device: Device,
     /// That device's pool, or the host's if the device cannot share its memory.
     pub place: Place,
+    pub sharing: Sharing,
     /// The tensors to copy, by their place in the message. Each goes where its view says.
     pub sources: SmallVec<[usize; 1]>,
 }
@@ -54,35 +70,40 @@ pub(crate) struct Placement<'a> {
     pub detours: Vec<Detour>,
     /// All that the tensors are on, but the host.
     pub devices: Vec<Device>,
+    /// Of the blocks for tensors that are not sent by value.
+    sharing: Sharing,
 }
 
 /// Tensors, each with its place in the message.
 type Group<'a> = [(usize, &'a Tensor)];
 
 impl<'a> Placement<'a> {
-    pub fn plan(
-        member: &Arc<Member>,
-        tensors: &'a [Tensor],
-        copying: Copying,
-        wait: Wait,
-    ) -> Result<Self> {
+    pub fn plan(draft: &'a Draft, purpose: Purpose, copying: Copying, wait: Wait) -> Result<Self> {
+        let (member, tensors) = (&draft.arena.member, &draft.tensors[..]);
         let (views, shared, cargo) = (smallvec![], smallvec![], smallvec![]);
-        let mut plan =
-            Self { tensors, views, shared, cargo, detours: Vec::new(), devices: Vec::new() };
-        let mut foreign = SmallVec::<[_; 1]>::new();
-        for (index, tensor) in tensors.iter().enumerate() {
+        let sharing = match purpose {
+            Purpose::Send => Sharing::Implicit,
+            Purpose::Share => Sharing::Explicit,
+            Purpose::Store => Sharing::Frozen,
+        };
+        let (detours, devices) = Default::default();
+        let mut plan = Self { tensors, views, shared, cargo, detours, devices, sharing };
+        let (mut foreign, mut by_value) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
+        for (index, (tensor, &flavor)) in tensors.iter().zip(&draft.flavors).enumerate() {
             let device = tensor.device();
             if !device.is_host() && !plan.devices.contains(&device) {
                 device.driver()?;
                 plan.devices.push(device);
             }
-            let found = match copying {
-                Copying::Always => None,
-                _ if device.is_host() => Hold::of(member, tensor),
-                _ => member.offer(tensor, wait)?.or_else(|| Hold::of(member, tensor)),
-            };
-            if let Some((hold, offset)) = found {
-                plan.views.push(View::within(plan.shared.len() as u32, offset, tensor));
+            let is_by_value = purpose == Purpose::Send && flavor.is_by_value();
+            if let Some((hold, offset)) =
+                block_of(member, (tensor, flavor), purpose, copying, wait)?
+            {
+                let mut view = View::within(plan.shared.len() as u32, offset, tensor);
+                if is_by_value && member.region.block(hold.block)?.sharing() == Sharing::Frozen {
+                    view.read_only = false;
+                }
+                plan.views.push(view);
                 plan.shared.push(hold);
                 continue;
             }
@@ -90,13 +111,23 @@ impl<'a> Placement<'a> {
                 tensor.layout().to_contiguous()
             } else if copying == Copying::Never {
                 return Err(copy_required(tensor));
+            } else if is_by_value {
+                by_value.push(index);
+                pickled(tensor.layout())
             } else {
                 foreign.push((index, tensor));
                 tensor.layout().compact()
             };
             plan.views.push(View { block: None, offset: 0, layout, read_only: false });
         }
+        for index in by_value {
+            plan.views[index].block = plan.next_block();
+            let (len, sources) = (tensors[index].nbytes(), SmallVec::from_buf([index]));
+            let (device, place, sharing) = (Device::cpu(), Place::HOST, Sharing::Owned);
+            plan.cargo.push(Cargo { len, device, place, sharing, sources });
+        }
         match foreign.as_mut_slice() {
+            [] => {}
             alone @ [_] => plan.place_compact(alone),
             several => plan.place_by_overlap(several),
         }
@@ -213,7 +244,7 @@ impl<'a> Placement<'a> {
 
     fn add_cargo(&mut self, len: usize, sources: SmallVec<[usize; 1]>) {
         let device = self.tensors[sources[0]].device();
-        self.cargo.push(Cargo { len, device, place: Place::HOST, sources });
+        self.cargo.push(Cargo { len, device, place: Place::HOST, sharing: self.sharing, sources });
     }
 
     pub fn write_views(&self, bytes: &mut Bytes) {
@@ -238,8 +269,57 @@ fn copy_required(tensor: &Tensor) -> Error {
         format!("make it with empty() or share() first, {lend}or allow the copy")
     };
     Error::CopyRequired(format!(
-        "{tensor:?} is not in the queue's arena, so sending it needs a copy; {remedy}"
+        "{tensor:?} is not shared in the queue's arena, so sending it needs a copy; {remedy}"
     ))
+}
+
+/// The layout that pickle gives an array: column-major if it is, and otherwise row-major.
+fn pickled(layout: &Layout) -> Layout {
+    if layout.is_column_major() { layout.clone() } else { layout.to_contiguous() }
+}
+
+/// The block that a tensor can travel in with no copy, and the offset of its first element there.
+#[inline]
+fn block_of(
+    member: &Arc<Member>,
+    (tensor, flavor): (&Tensor, Flavor),
+    purpose: Purpose,
+    copying: Copying,
+    wait: Wait,
+) -> Result<Option<(Hold, usize)>> {
+    let found = match copying {
+        Copying::Always => return Ok(None),
+        _ if tensor.device().is_host() => Hold::of(member, tensor),
+        _ => member.offer(tensor, wait)?.or_else(|| Hold::of(member, tensor)),
+    };
+    let Some((hold, offset)) = found else {
+        // Views of one block each get a mapping of their own, which would untie writable tensors.
+        let may_untie = flavor.is_by_value() || tensor.is_read_only();
+        let is_worth_it = tensor.nbytes() >= LARGE || copying == Copying::Never;
+        let layout = tensor.layout();
+        let may_freeze = is_worth_it
+            && match purpose {
+                Purpose::Send => may_untie && (layout.is_contiguous() || layout.is_column_major()),
+                Purpose::Store => true,
+                Purpose::Share => false,
+            };
+        return Ok(may_freeze.then(|| Hold::freeze(member, tensor)).flatten());
+    };
+    let block = member.region.block(hold.block)?;
+    let is_fit = match purpose {
+        Purpose::Send if copying == Copying::IfShared => {
+            hold.len() / 2 <= tensor.nbytes() && hold.is_ours_alone() && !flavor.is_by_value()
+        }
+        Purpose::Send => !flavor.is_by_value() || block.sharing() == Sharing::Explicit,
+        Purpose::Store => true,
+        Purpose::Share => {
+            if block.sharing() == Sharing::Implicit {
+                block.set_sharing(Sharing::Explicit);
+            }
+            true
+        }
+    };
+    Ok(is_fit.then_some((hold, offset)))
 }
 
 /// A tensor of the group that has every byte of the span.
@@ -249,7 +329,8 @@ fn whole_span<'a>(group: &Group<'a>, span: &Range<usize>) -> Option<(usize, &'a 
 
 /// Whether any byte belongs to two elements. Two columns of a matrix interleave, but share none.
 fn overlap(group: &Group, span: &Range<usize>) -> bool {
-    let mut taken = vec![0u64; span.len().div_ceil(64)];
+    // A bit for each byte, by word. The span may be far larger than the elements.
+    let mut taken = HashMap::<usize, u64>::new();
     let mut found = false;
     for (_, tensor) in group {
         let first = tensor.data_ptr() as usize - span.start;
@@ -259,8 +340,9 @@ fn overlap(group: &Group, span: &Range<usize>) -> bool {
             while at < end {
                 let count = (end - at).min(64 - at % 64);
                 let mask = u64::MAX >> (64 - count) << (at % 64);
-                found |= taken[at / 64] & mask != 0;
-                taken[at / 64] |= mask;
+                let word = taken.entry(at / 64).or_default();
+                found |= *word & mask != 0;
+                *word |= mask;
                 at += count;
             }
         });

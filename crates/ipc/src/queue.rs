@@ -1,12 +1,13 @@
 //! A queue of messages in an arena. The queue is a block, and so is each entry.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{fmt, ptr};
 
 use smallvec::SmallVec;
-use tensorferry_core::{Address, Error, Result, Wait};
+use tensorferry_core::{Address, Error, Result, Wait, release_parked};
 
 use crate::block::Kind;
 use crate::entry::{self, Manifest};
@@ -14,10 +15,10 @@ use crate::fence::{self, Verdict, drain_fences_at_exit};
 use crate::hold::Hold;
 use crate::ledger::Ledger;
 use crate::member::Member;
-use crate::placement::Placement;
-use crate::receipt::Watch;
+use crate::placement::{Placement, Purpose};
 use crate::reserve::{Pending, Request};
 use crate::schema::QueueState;
+use crate::sharing::Spill;
 use crate::signal::{Signal, Spinner};
 use crate::word::Word32;
 use crate::{Arena, Copying, Draft, Reader, Value};
@@ -39,7 +40,8 @@ struct Handle {
     state: Address,
     reading: Spinner,
     writing: Spinner,
-    watch: Watch,
+    /// Bytes that may be sent before the queue's backlog is measured again.
+    allowance: AtomicU64,
 }
 
 impl Queue {
@@ -120,16 +122,16 @@ impl Queue {
     pub(crate) fn from_hold(hold: Hold) -> Result<Self> {
         let state = ptr::from_ref(hold.member.region.block(hold.block)?.queue_state()?) as Address;
         let arena = Arena { member: hold.member.clone() };
-        let (reading, writing, watch) = Default::default();
-        Ok(Self(Arc::new(Handle { arena, hold, state, reading, writing, watch })))
+        let (reading, writing, allowance) = Default::default();
+        Ok(Self(Arc::new(Handle { arena, hold, state, reading, writing, allowance })))
     }
 
     pub(crate) fn hold(&self) -> &Hold {
         &self.0.hold
     }
 
-    pub(crate) fn watch(&self) -> &Watch {
-        &self.0.watch
+    pub(crate) fn allowance(&self) -> &AtomicU64 {
+        &self.0.allowance
     }
 
     pub(crate) fn member(&self) -> &Arc<Member> {
@@ -152,7 +154,9 @@ impl Queue {
     pub fn send(&self, draft: &Draft, copying: Copying, wait: Wait) -> Result<bool> {
         self.0.arena.check_owns(draft.arena)?;
         let (member, state) = (self.member(), self.state());
-        let placement = Placement::plan(member, &draft.tensors, copying, wait)?;
+        member.ensure_keeper(wait)?;
+        let placement = Placement::plan(draft, Purpose::Send, copying, wait)?;
+        release_parked(false, wait);
         let manifest = Manifest::new(draft, &placement);
         let mut requests = SmallVec::<[Request; 2]>::new();
         placement.requests().for_each(|request| requests.push(request));
@@ -162,7 +166,7 @@ impl Queue {
         if self.maxsize() != 0 && self.is_full() {
             self.lock_when_not_full(wait)?;
         }
-        let mut pending = self.reserve(&requests, wait)?;
+        let mut pending = self.reserve(&requests, &placement.shared, draft.grace, wait)?;
         let (copies, entry) = pending.blocks.split_at(requests.len() - 1);
         let entry = entry[0];
         manifest.write(entry, copies.iter().map(|block| block.id))?;
@@ -203,30 +207,46 @@ impl Queue {
     }
 
     /// Waits for room as long as reading this queue could make some.
-    fn reserve(&self, requests: &[Request], wait: Wait) -> Result<Pending<'_>> {
+    fn reserve(
+        &self,
+        requests: &[Request],
+        shared: &[Hold],
+        grace: Duration,
+        wait: Wait,
+    ) -> Result<Pending<'_>> {
         let member = self.member();
         let (region, header) = (&member.region, member.region.header());
-        let mut hope = None;
+        let (mut hope, mut had_backlog) = (None, false);
         // Once the room signal is armed, the epoch from before the last attempt.
         let mut armed = None;
         loop {
             // Look first, or a receiver could empty the queue between the failure and the look.
             let backlog = !self.is_empty();
-            let shortage = match member.try_reserve(requests, wait)? {
-                Ok(pending) => return Ok(pending),
-                Err(shortage) => shortage,
+            let excess = if backlog { self.check_backlog(requests, shared, wait)? } else { None };
+            let shortage = match excess {
+                Some(shortage) => shortage,
+                None => match member.try_reserve(requests, wait)? {
+                    Ok(pending) => return Ok(pending),
+                    Err(shortage) => shortage,
+                },
             };
             if shortage.is_hopeless(region) {
                 return Err(shortage.into_error(region, false));
             }
             if backlog {
                 hope = Some(Wait::at_most(LINGER));
+            } else if hope.is_none() {
+                // What a receiver has dropped on a device comes back a little later.
+                hope =
+                    Some(Wait::at_most(shortage.place.device.map_or(grace, |_| grace.max(LINGER))));
             }
+            had_backlog |= backlog;
             if let Some(seen) = armed {
                 let Some(timeout) = hope.and_then(|hope| hope.next_sleep()) else {
                     return Err(shortage.into_error(region, false));
                 };
-                let left = wait.next_sleep().ok_or_else(|| shortage.into_error(region, true))?;
+                let left =
+                    wait.next_sleep().ok_or_else(|| shortage.into_error(region, had_backlog))?;
                 wait.sleep(|| header.room.sleep(seen, timeout.min(left)))?;
             }
             armed = Some(header.room.epoch());
@@ -237,13 +257,14 @@ impl Queue {
     /// Takes the oldest message and lets `read` rebuild it. If that fails, the message is gone.
     #[doc(hidden)]
     pub fn receive<T>(&self, wait: Wait, read: impl FnOnce(&mut Reader) -> T) -> Result<T> {
-        self.receive_or_return(wait, read, |_| false)
+        self.receive_or_return(Spill::Private, wait, read, |_| false)
     }
 
     /// The same, but the message is the oldest again if `was_interrupted` holds for the outcome.
     #[doc(hidden)]
     pub fn receive_or_return<T>(
         &self,
+        spill: Spill,
         wait: Wait,
         read: impl FnOnce(&mut Reader) -> T,
         was_interrupted: impl FnOnce(&T) -> bool,
@@ -251,6 +272,7 @@ impl Queue {
         let readable = &self.state().readable;
         self.member().name()?;
         let (taken, holds) = loop {
+            release_parked(self.state().head.get() == 0, wait);
             let seen = readable.epoch();
             match self.take(wait)? {
                 Some(taken) => break taken,
@@ -258,9 +280,14 @@ impl Queue {
             }
         };
         self.member().keep_tidy();
+        self.member().note_read();
         let entry = taken.blocks[0];
-        // The reader holds every block for as long as it lives.
-        let mut reader = entry::open(&self.0.arena, &entry, holds, wait)?;
+        let spill = self.member().should_spill(&holds, wait).then_some(spill);
+        // The reader holds every block for as long as it lives, but for those that are copied out.
+        let mut copied_out = Vec::new();
+        let storage = |hold: Hold| hold.into_received(spill, &mut copied_out, wait);
+        let mut reader = entry::open(&self.0.arena, &entry, holds, storage, wait)?;
+        let had_files = !reader.files.is_empty();
         let outcome = read(&mut reader);
         if was_interrupted(&outcome) {
             let ledger = self.member().ledger(wait.with_timeout(None))?;
@@ -268,6 +295,10 @@ impl Queue {
             taken.hand_over(&ledger);
             drop(ledger);
             readable.notify_one();
+        } else if had_files {
+            // The other end of a connection is not to stay open behind its receiver's back.
+            drop(reader);
+            let _ = self.member().ledger(wait).and_then(|ledger| ledger.reap());
         }
         Ok(outcome)
     }

@@ -1,31 +1,31 @@
 //! Receiving without blocking a thread.
 //!
 //! A message is taken only inside `poll`, which returns it. A future that is dropped therefore has
-//! nothing to lose. One thread for each handle sleeps on the queue and wakes the futures.
+//! nothing to lose. One thread for each queue sleeps on it and wakes the futures.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::mem;
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
+use std::{mem, ptr};
 
-use tensorferry_core::process::{generation, locked, spawn_quiet};
+use tensorferry_core::process::{PerProcess, locked, spawn_quiet};
 use tensorferry_core::{Error, Result, Wait};
 
 use crate::{Queue, Value};
 
+/// The wakers of each queue that has a thread. A forked child has none of those threads, and one
+/// of them may have had the lock, so it starts afresh.
 #[derive(Default)]
-pub(crate) struct Watch {
-    state: Mutex<State>,
+pub(crate) struct Watches {
+    pub wakers: Mutex<Wakers>,
     wanted: Condvar,
 }
 
-#[derive(Default)]
-struct State {
-    wakers: Vec<Weak<Waker>>,
-    /// The process in which the thread runs, or zero.
-    running_in: u32,
-}
+type Wakers = BTreeMap<usize, Vec<Weak<Waker>>>;
+
+pub(crate) static WATCHES: PerProcess<Watches> = PerProcess::new();
 
 impl Queue {
     /// Takes the oldest message, once there is one. Dropping the future loses no message.
@@ -40,29 +40,33 @@ impl Queue {
         })
     }
 
+    fn key(&self) -> usize {
+        ptr::from_ref(self.state()) as usize
+    }
+
     fn wake_on_message(&self, waker: &Arc<Waker>) -> Result<()> {
-        let mut state = locked(&self.watch().state);
-        if state.running_in != generation() {
+        let mut wakers = locked(&WATCHES.get().wakers);
+        if !wakers.contains_key(&self.key()) {
             let queue = self.clone();
             spawn_quiet(move || queue.wake_futures()).map_err(Error::os("start a thread"))?;
-            state.running_in = generation();
         }
-        state.wakers.push(Arc::downgrade(waker));
-        self.watch().wanted.notify_one();
+        wakers.entry(self.key()).or_default().push(Arc::downgrade(waker));
+        WATCHES.get().wanted.notify_all();
         Ok(())
     }
 
     fn wake_futures(&self) {
-        let Watch { state, wanted } = self.watch();
+        let Watches { wakers, wanted } = WATCHES.get();
+        let is_idle = |wakers: &mut Wakers| {
+            let ours = wakers.entry(self.key()).or_default();
+            ours.retain(|waker| waker.strong_count() > 0);
+            ours.is_empty()
+        };
         loop {
-            let is_idle = |state: &mut State| {
-                state.wakers.retain(|waker| waker.strong_count() > 0);
-                state.wakers.is_empty()
-            };
-            drop(wanted.wait_timeout_while(locked(state), Wait::LONGEST_SLEEP, is_idle));
-            let mut guard = locked(state);
+            drop(wanted.wait_timeout_while(locked(wakers), Wait::LONGEST_SLEEP, is_idle));
+            let mut guard = locked(wakers);
             if is_idle(&mut guard) {
-                guard.running_in = 0;
+                guard.remove(&self.key());
                 return;
             }
             drop(guard);
@@ -70,8 +74,8 @@ impl Queue {
                 self.await_message(Wait::at_most(Wait::LONGEST_SLEEP)),
                 Err(Error::Timeout(_))
             ) {
-                let wakers = mem::take(&mut locked(state).wakers);
-                wakers.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
+                let ours = mem::take(locked(wakers).entry(self.key()).or_default());
+                ours.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
             }
         }
     }

@@ -18,7 +18,11 @@ pub enum Role {
     Proxy,
     /// A proxy whose end cannot be seen. It is never reaped.
     Immortal,
+    /// A member that only keeps the arena for others.
+    Keeper,
 }
+
+const MORTAL: [Role; 3] = [Role::Member, Role::Proxy, Role::Keeper];
 
 /// A slot and its generation, in the 31 bits that the lock has for its owner. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +30,9 @@ pub struct Name(pub u32);
 
 impl Name {
     const SLOT_BITS: u32 = 11;
+
+    /// The name of no slot, which is therefore always dead.
+    pub const NOBODY: Self = Self(1 << Self::SLOT_BITS);
 
     fn new(slot: usize, generation: u32) -> Self {
         Self((generation << Self::SLOT_BITS | (slot as u32 + 1)) & u32::MAX >> 1)
@@ -94,13 +101,19 @@ impl<'a> Roster<'a> {
         })
     }
 
+    pub fn has_living_besides(&self, slot: usize) -> bool {
+        let slots = self.slots().iter().enumerate();
+        let mut taken = slots.filter(|(_, slot)| slot.role.get() != Role::Vacant as u32);
+        taken.any(|(index, _)| index != slot && is_locked(&self.0.file, index))
+    }
+
     pub fn pid(&self, slot: usize) -> u32 {
         self.0.header().slots[slot].pid.get()
     }
 
     /// The slots whose owner is gone.
     pub fn dead(&self) -> Vec<usize> {
-        let mortal = [Role::Member as u32, Role::Proxy as u32];
+        let mortal = MORTAL.map(|role| role as u32);
         (self.slots().iter().enumerate())
             .filter(|(index, slot)| {
                 mortal.contains(&slot.role.get()) && !is_locked(&self.0.file, *index)
@@ -112,7 +125,6 @@ impl<'a> Roster<'a> {
     /// Frees a dead slot that holds nothing any more. The caller has the arena's lock.
     pub fn vacate(&self, slot: usize) {
         let role = &self.0.header().slots[slot].role;
-        let _ = role.replace(Role::Member as u32, Role::Vacant as u32)
-            || role.replace(Role::Proxy as u32, Role::Vacant as u32);
+        MORTAL.into_iter().any(|mortal| role.replace(mortal as u32, Role::Vacant as u32));
     }
 }

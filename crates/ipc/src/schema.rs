@@ -8,7 +8,7 @@ use crate::lock::Lock;
 use crate::signal::Signal;
 use crate::word::{Line, Shared, Word32, Word64};
 
-pub const LAYOUT_VERSION: u64 = 2;
+pub const LAYOUT_VERSION: u64 = 3;
 
 /// A block has one holder bit for each member slot, in this many words.
 pub const HOLDER_WORDS: usize = 17;
@@ -63,10 +63,17 @@ pub struct Seldom {
     pub trims: Word64,
     /// *Truth.* The limit that the arena was given, which holds for each device too. Zero for none.
     pub stated_limit: Word64,
-    /// *Truth.* Numbers the segments, and the editions of the shelf.
+    /// *Truth.* Numbers the segments, the editions of the shelf, and files.
     pub last_serial: Word64,
     /// *Truth.* The shelf may have a descriptor that the segment table does not name.
     pub shelf_is_stale: Word32,
+    /// *Truth.* The descriptor of a `File` block may be waiting in the arena's socket.
+    pub has_files: Word32,
+    /// *Truth.* A [`Linger`](crate::linger::Linger), and the time that the arena was given.
+    pub linger: Word32,
+    pub linger_ms: Word64,
+    /// *Truth.* The name of the process that keeps the arena, or zero.
+    pub keeper: Word32,
 }
 
 #[repr(C)]
@@ -158,7 +165,9 @@ pub struct Record {
     pub after: Word32,
     pub previous_free: Word32,
     pub next_free: Word32,
-    /// *Truth.* For an entry, the next one in its queue or its chain of keys.
+    /// *Truth.* For an entry, the next one in its queue or its chain of keys. For data, its
+    /// [`Sharing`](crate::Sharing). For a file, its serial number. For a loan, whether its
+    /// lender has closed it.
     pub next_entry: Word32,
     /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in
     /// milliseconds. Zero for neither.

@@ -105,10 +105,8 @@ impl<'a> Ledger<'a> {
 
     /// Returns the edition, which is also the serial number of the new segment.
     fn restock(&self, new: Option<BorrowedFd<'_>>) -> Result<u64> {
-        let seldom = &self.region.header().seldom;
-        seldom.shelf_is_stale.set(1);
-        seldom.last_serial.add(1);
-        let edition = seldom.last_serial.get();
+        self.region.header().seldom.shelf_is_stale.set(1);
+        let edition = self.next_serial();
         let kept: Vec<_> = self.region.segments().map(|(_, it)| it.serial.get()).collect();
         self.region.shelf.restock(edition, &kept, new.map(|it| (edition, it))).map(|()| edition)
     }

@@ -78,6 +78,9 @@ impl Arena {
     fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<Edition>> {
         let ledger = self.member.ledger(wait)?;
         let listed = ledger.look_up(key)?.filter(|&(_, version)| version > newer_than);
+        if listed.is_some() && key.space == Space::Store {
+            self.member.note_read();
+        }
         listed.map(|listed| Edition::hold(&self.member, &ledger, key, listed)).transpose()
     }
 }

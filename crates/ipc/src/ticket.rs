@@ -5,6 +5,7 @@
 //! descriptor, the shelf's and the door's wait in a socket, so that there is only one to pass on.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -15,7 +16,7 @@ use crate::courier;
 use crate::descriptor::Descriptor;
 use crate::hold::Hold;
 use crate::liveness::Description;
-use crate::member::Members;
+use crate::member::{Member, Members};
 use crate::message::{Bytes, View};
 use crate::region::Region;
 use crate::roster::{Name, Role, Roster};
@@ -89,6 +90,22 @@ pub struct Admission {
 impl Admission {
     /// Joins the ticket's arena.
     pub fn new(envelope: OwnedFd, number: u32) -> Result<Self> {
+        Self::join(envelope, number, Member::keep_door)
+    }
+
+    /// For a process that answers to the arena's name by itself.
+    pub(crate) fn without_doorman(envelope: OwnedFd, number: u32) -> Result<Self> {
+        Self::join(envelope, number, |member, door| {
+            let _ = member.region.door.set(Descriptor::new(door)?);
+            Ok(())
+        })
+    }
+
+    fn join(
+        envelope: OwnedFd,
+        number: u32,
+        keep_door: impl FnOnce(&Arc<Member>, OwnedFd) -> Result<()>,
+    ) -> Result<Self> {
         // A child forked meanwhile would keep the arena's name, and not answer to it.
         let mut members = Members::lock();
         let parcel = courier::receive(envelope, RecvFlags::empty()).ok();
@@ -101,7 +118,7 @@ impl Admission {
         let name = Name(number);
         let slot = name.slot().filter(|_| Roster(&region).lives(name)).ok_or_else(used_up)?;
         let member = members.join(region, name)?;
-        door.map(|door| member.keep_door(door)).transpose()?;
+        door.map(|door| keep_door(&member, door)).transpose()?;
         Ok(Self { arena: Arena { member }, description: Description(ticket), slot })
     }
 

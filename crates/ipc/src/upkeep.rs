@@ -27,6 +27,7 @@ impl Member {
     /// Reaps the dead, frees what was released, and gives back what has been idle.
     pub fn tidy(self: &Arc<Self>, wait: Wait) -> Result<()> {
         self.ledger(wait)?.reap()?;
+        self.forget_dead_keeper();
         self.recall_loans(wait)?;
         let ledger = self.ledger(wait)?;
         let mut idle = Vec::new();

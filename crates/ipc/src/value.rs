@@ -112,7 +112,7 @@ impl Value {
             Token::Tensor(_) => Self::Tensor(reader.tensor()?),
             Token::Queue => Self::Queue(reader.queue()?),
             Token::Arena => Self::Arena(reader.arena()),
-            Token::Pickle(..) => {
+            Token::Pickle(..) | Token::File => {
                 let text = "the message is a Python pickle, which Rust cannot read; send plain \
                             tensors, numbers, strings, bytes, lists, tuples and dicts, each once";
                 return Err(Error::Invalid(text.into()));

@@ -10,12 +10,12 @@ use pyo3::exceptions::{PyOverflowError, PyRuntimeWarning, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tensorferry_core::{Device, Layout};
-use tensorferry_ipc::{Arena, Draft, can_share, lend_as, lent_flavor};
+use tensorferry_ipc::{Arena, Copying, Draft, Sharing, can_share, lend_as, lent_flavor};
 
 use crate::arguments;
 use crate::blocking::blocking;
 use crate::decode::decode;
-use crate::encode::encode;
+use crate::encode::{Allowed, encode};
 use crate::errors::{OrRaise, invalid};
 use crate::framework::plain;
 use crate::lazy::helper;
@@ -87,21 +87,33 @@ impl PyArena {
     /// `create=False` raises `FileNotFoundError`.
     ///
     /// Any process of the same user and network namespace can join. A path, or a name with a slash,
-    /// is a socket file instead, for containers that share a volume. Keep the result: the arena and
-    /// all that is stored in it end with the last handle, queue and tensor of its last member.
+    /// is a socket file instead, for containers that share a volume.
+    ///
+    /// The arena ends with its last member, or `linger` seconds later if any member gave that. By
+    /// default, what was queued or stored before a second program came and read waits ten minutes
+    /// for one.
     #[staticmethod]
-    #[pyo3(signature = (name, limit = None, create = true))]
+    #[pyo3(signature = (name, limit = None, create = true, *, linger = None))]
     fn open<'py>(
         name: &Bound<'py, PyAny>,
         limit: Option<&Bound<PyAny>>,
         create: bool,
+        linger: Option<f64>,
     ) -> PyResult<Bound<'py, Self>> {
         let (py, limit) = (name.py(), limit.map(bytes).transpose()?);
         // A `Path` is a path even with no slash.
         let base = Path::new(if name.is_instance_of::<PyString>() { "" } else { "." });
         let name = base.join(name.extract::<PathBuf>()?).into_os_string().into_string();
         let name = name.map_err(|_| invalid(py, "what is not UTF-8 cannot name an arena"))?;
-        Self::object(py, blocking(py, None, |wait| Arena::meet(&name, limit, create, wait))?)
+        if linger.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
+            return Err(invalid(py, "linger is a number of seconds, and not negative"));
+        }
+        let arena = blocking(py, None, |wait| Arena::meet(&name, limit, create, wait))?;
+        if let Some(seconds) = linger {
+            let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+            py.detach(|| arena.set_linger(time)).or_raise(py)?;
+        }
+        Self::object(py, arena)
     }
 
     /// The arena's name, which is a fresh one if it had none.
@@ -124,6 +136,15 @@ impl PyArena {
     #[getter]
     fn store(&self) -> PyStore {
         PyStore(self.0.store())
+    }
+
+    /// This process's slot among the members, and its id.
+    fn _member(&self, py: Python) -> PyResult<(usize, u32)> {
+        self.0.member_id().or_raise(py)
+    }
+
+    fn _member_lives(&self, id: u32) -> bool {
+        self.0.member_lives(id)
     }
 
     /// The rows of `tensorferry top`: members, queues and the store's keys.
@@ -194,12 +215,41 @@ pub fn empty(
     device: Option<&Bound<PyAny>>,
     arena: Option<&PyArena>,
 ) -> PyResult<PyTensor> {
+    allocate(shape, dtype, device, arena, Sharing::Explicit)
+}
+
+/// A host tensor for a batch, which the program did not ask to share. One that `is_private` is this
+/// process's own, as any other of its tensors is.
+#[pyfunction]
+pub fn empty_unasked(
+    shape: &Bound<PyAny>,
+    dtype: &Bound<PyAny>,
+    arena: Option<&PyArena>,
+    is_private: bool,
+) -> PyResult<PyTensor> {
+    let sharing = if is_private { Sharing::Owned } else { Sharing::Implicit };
+    allocate(shape, Some(dtype), None, arena, sharing)
+}
+
+fn allocate(
+    shape: &Bound<PyAny>,
+    dtype: Option<&Bound<PyAny>>,
+    device: Option<&Bound<PyAny>>,
+    arena: Option<&PyArena>,
+    sharing: Sharing,
+) -> PyResult<PyTensor> {
     let py = shape.py();
     let layout = Layout::contiguous(&arguments::dims("shape", shape)?, arguments::dtype(dtype)?);
     let (layout, device) = (layout.or_raise(py)?, arguments::device(device)?);
     let arena = PyArena::or_default(py, arena)?;
     warn_if_private(py, [device].into_iter())?;
-    blocking(py, None, |wait| arena.allocate(layout, device, wait)).map(PyTensor)
+    blocking(py, None, |wait| arena.allocate(layout, device, sharing, wait)).map(PyTensor)
+}
+
+/// Makes this process the keeper of a named arena. It does not return.
+#[pyfunction]
+pub fn run_keeper() {
+    tensorferry_ipc::run_keeper()
 }
 
 /// An object of the same structure and types as `obj`, with its tensors in the arena. Those that
@@ -210,7 +260,7 @@ pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<
     let py = obj.py();
     let arena = PyArena::or_default(py, arena)?;
     let mut draft = Draft::new(&arena);
-    encode(obj, &mut draft, true)?;
+    encode(obj, &mut draft, Allowed::no_files(Copying::IfNeeded))?;
     warn_if_private(py, draft.devices())?;
     blocking(py, None, |wait| arena.place(&draft, wait, |it| decode(py, it)))?
 }
@@ -218,8 +268,8 @@ pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<
 /// A `Tensor` over a device tensor's own memory, which a queue sends with no copy although it is
 /// not in the arena. It arrives as what `tensor` is, and can be sent on.
 ///
-/// This process keeps the memory until every receiver has dropped it or died, and must itself live
-/// that long. Memory that cannot be lent raises `DeviceError`. A tensor that is in an arena needs no
+/// This process keeps the memory until every receiver has dropped it or died, and a normal exit
+/// waits for that. Memory that cannot be lent raises `DeviceError`. A tensor that is in an arena needs no
 /// loan, and is returned as it is.
 #[pyfunction]
 pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
@@ -231,5 +281,9 @@ pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
         )));
     };
     let lent = py.detach(|| lend_as(&view, flavor)).or_raise(py)?;
-    if lent_flavor(&lent).is_some() { PyTensor(lent).into_bound_py_any(py) } else { Ok(tensor) }
+    if lent_flavor(&lent).is_none() {
+        return Ok(tensor);
+    }
+    helper(py, "note_loan")?.call0()?;
+    PyTensor(lent).into_bound_py_any(py)
 }

@@ -84,6 +84,12 @@ impl From<Bound<'_, PyAny>> for Reference {
     }
 }
 
+impl Reference {
+    pub fn get<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        self.0.as_ref().map(|object| object.bind(py).clone())
+    }
+}
+
 impl Drop for Reference {
     fn drop(&mut self) {
         with_python(|_| drop(self.0.take()));

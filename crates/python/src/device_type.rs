@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tensorferry_core::{Abilities, DeviceType, Properties, Tensor};
+use tensorferry_core::{Abilities, DeviceType, Properties, Tensor, release_parked};
 
 use crate::adapter::Adapter;
 use crate::arguments;
@@ -107,7 +107,11 @@ impl PyDeviceType {
 
     #[staticmethod]
     fn synchronize(py: Python, device: &PyDevice) -> PyResult<()> {
-        py.detach(|| device.0.synchronize()).or_raise(py)
+        py.detach(|| device.0.synchronize()).or_raise(py)?;
+        blocking(py, None, |wait| {
+            release_parked(true, wait);
+            Ok(())
+        })
     }
 
     #[staticmethod]

@@ -106,12 +106,12 @@ impl<M: Managed> Owned<M> {
     }
 
     /// The deleter is pure Rust: torch calls it without the GIL, and maybe after Python has gone.
+    /// The caller records on the storage which streams its consumer may use.
     pub fn export(tensor: Tensor, mut flags: DlpackFlags) -> Self {
         unsafe extern "C" fn delete<M>(managed: *mut M) {
             // SAFETY: `managed` is the first field of an `Export` that was boxed below.
             drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
         }
-        tensor.storage().record_unseen_use(tensor.device());
         flags.set(DlpackFlags::READ_ONLY, tensor.is_read_only());
         let (code, bits, lanes) = tensor.dtype().to_dlpack();
         let export = Box::leak(Box::new(Export::<M> {
@@ -185,12 +185,25 @@ impl<M: Managed> Owned<M> {
 
 /// Consumes a capsule of either generation.
 pub fn consume(capsule: &Bound<PyAny>) -> PyResult<Result<Tensor>> {
-    let versioned = Owned::<DLManagedTensorVersioned>::from_capsule(capsule);
-    (versioned.map(|it| it.into_tensor(None)))
-        .or_else(|| Owned::<DLManagedTensor>::from_capsule(capsule).map(|it| it.into_tensor(None)))
-        .ok_or_else(|| {
-            invalid(capsule.py(), format!("{capsule:?} is not an unused DLPack capsule"))
-        })
+    consume_with(capsule, None)
+}
+
+/// Like [`consume`], and the tensor keeps `also` too.
+pub fn consume_with(capsule: &Bound<PyAny>, also: Option<Reference>) -> PyResult<Result<Tensor>> {
+    if let Some(versioned) = Owned::<DLManagedTensorVersioned>::from_capsule(capsule) {
+        return Ok(versioned.into_tensor(also));
+    }
+    Owned::<DLManagedTensor>::from_capsule(capsule).map(|it| it.into_tensor(also)).ok_or_else(
+        || invalid(capsule.py(), format!("{capsule:?} is not an unused DLPack capsule")),
+    )
+}
+
+/// What [`Owned::into_tensor`] was given to keep.
+pub fn also_kept(tensor: &Tensor) -> Option<&Reference> {
+    fn of<M: Managed>(tensor: &Tensor) -> Option<&Reference> {
+        tensor.storage().owner::<(Owned<M>, Option<Reference>)>()?.1.as_ref()
+    }
+    of::<DLManagedTensorVersioned>(tensor).or_else(|| of::<DLManagedTensor>(tensor))
 }
 
 fn layout_of(described: &DLTensor) -> Result<Layout> {

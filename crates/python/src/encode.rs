@@ -4,6 +4,8 @@
 //! Anything else is pickled whole, with its tensors lifted out.
 
 use std::collections::HashSet;
+use std::mem;
+use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
@@ -11,14 +13,16 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 use tensorferry_core::Tensor;
-use tensorferry_ipc::{Arena, Draft, Flavor, Queue, Token};
+use tensorferry_ipc::{Arena, Copying, Draft, Flavor, Queue, Token};
 
 use crate::arena::PyArena;
-use crate::buffer;
+use crate::blocking::blocking;
 use crate::errors::OrRaise;
+use crate::file::PyFile;
 use crate::framework::{is_composite, plain, take_apart, their_streams};
 use crate::lazy::{helper, once};
 use crate::queue::PyQueue;
+use crate::{buffer, torch_storage};
 
 const DEEPEST: usize = 32;
 
@@ -27,11 +31,40 @@ const DEEPEST: usize = 32;
 const LONG_TEXT: usize = 32;
 const MUCH_REPEATED: usize = 64 << 10;
 
-/// Fills an empty draft. Unless `may_copy`, a tensor that only pickle could carry is an error.
-pub fn encode(message: &Bound<PyAny>, draft: &mut Draft, may_copy: bool) -> PyResult<()> {
-    if !(Direct { draft, seen: Seen::default(), repeated: 0 }).write(message, 0)? {
+/// What the caller allows a message.
+#[derive(Clone, Copy)]
+pub struct Allowed {
+    /// If not, a tensor that only pickle could carry is an error.
+    pub copies: bool,
+    /// Connections and sockets travel in the arena.
+    pub files: bool,
+    /// So do the files of torch's shared memory, which is otherwise copied.
+    pub torch_sharing: bool,
+}
+
+impl Allowed {
+    /// For `share` and the store, whose results are the arena's alone.
+    pub fn no_files(copying: Copying) -> Self {
+        Self { copies: copying != Copying::Never, files: false, torch_sharing: false }
+    }
+
+    pub fn for_a_queue(copying: Copying) -> Self {
+        let torch_sharing = matches!(copying, Copying::IfNeeded | Copying::Never);
+        Self { files: true, torch_sharing, ..Self::no_files(copying) }
+    }
+}
+
+/// Fills an empty draft.
+pub fn encode(message: &Bound<PyAny>, draft: &mut Draft, allowed: Allowed) -> PyResult<()> {
+    let py = message.py();
+    if !(Direct { draft, seen: Seen::default(), repeated: 0 }).write(message, 0)?
+        || allowed.torch_sharing && torch_storage::has_shared(py, draft)?
+    {
         draft.clear();
-        pickle(message, draft, may_copy)?;
+        pickle(message, draft, allowed)?;
+    }
+    if allowed.copies {
+        torch_storage::include_whole(py, draft)?;
     }
     if draft.devices().next().is_some() {
         draft.streams = their_streams(message.py(), draft.devices())?;
@@ -44,6 +77,8 @@ enum Attachment {
     Tensor(Tensor, Flavor),
     Queue(Queue),
     Arena(Arena),
+    /// The next of the lifter's files.
+    File,
 }
 
 impl Attachment {
@@ -58,10 +93,18 @@ impl Attachment {
         Ok(plain(object)?.map(|(tensor, flavor)| Self::Tensor(tensor, flavor)))
     }
 
+    fn tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Tensor(tensor, Flavor::Torch) => Some(tensor),
+            _ => None,
+        }
+    }
+
     fn push(self, py: Python, draft: &mut Draft) -> PyResult<()> {
         match self {
             Self::Tensor(tensor, flavor) => draft.push_tensor(tensor, flavor),
             Self::Queue(queue) => draft.push_queue(queue).or_raise(py)?,
+            Self::File => draft.push(&Token::File),
             Self::Arena(arena) => draft.push_arena(&arena).or_raise(py)?,
         }
         Ok(())
@@ -163,13 +206,17 @@ impl Direct<'_, '_> {
     }
 }
 
-fn pickle(message: &Bound<PyAny>, draft: &mut Draft, may_copy: bool) -> PyResult<()> {
+fn pickle(message: &Bound<PyAny>, draft: &mut Draft, allowed: Allowed) -> PyResult<()> {
     let py = message.py();
-    let lifter = Bound::new(py, Lifter { attachments: Vec::new(), may_copy })?;
-    let pickled = helper(py, "dumps").and_then(|dumps| dumps.call1((message, &lifter)));
+    let lifter = Bound::new(py, Lifter { attachments: Vec::new(), files: Vec::new(), allowed })?;
+    let pickled = helper(py, "dumps").and_then(|it| it.call1((message, &lifter, allowed.files)));
     // Taken even on failure: the traceback keeps the lifter, and must not keep the tensors.
-    let attachments = std::mem::take(&mut lifter.borrow_mut().attachments);
+    let attachments = mem::take(&mut lifter.borrow_mut().attachments);
+    let files = mem::take(&mut lifter.borrow_mut().files);
     draft.push(&Token::Pickle(pickled?.cast::<PyBytes>()?.as_bytes(), attachments.len()));
+    if !files.is_empty() {
+        blocking(py, None, |wait| draft.set_files(&files, wait))?;
+    }
     attachments.into_iter().try_for_each(|attachment| attachment.push(py, draft))
 }
 
@@ -178,7 +225,8 @@ fn pickle(message: &Bound<PyAny>, draft: &mut Draft, may_copy: bool) -> PyResult
 #[pyclass]
 struct Lifter {
     attachments: Vec<Attachment>,
-    may_copy: bool,
+    files: Vec<OwnedFd>,
+    allowed: Allowed,
 }
 
 /// The function and the buffer in every attachment's `__reduce__` value.
@@ -195,9 +243,26 @@ impl Lifter {
         this: &Bound<'py, Self>,
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let Some(attachment) = Attachment::of(object)? else {
-            if !this.borrow().may_copy && is_composite(object)? {
-                helper(this.py(), "refuse_pickled_copy")?.call1((object,))?;
+        let (py, allowed) = (this.py(), this.borrow().allowed);
+        let attachment = match object.cast_exact::<PyFile>() {
+            Ok(file) => {
+                let file = file.get().take(py)?;
+                this.borrow_mut().files.push(file);
+                Some(Attachment::File)
+            }
+            Err(_) => Attachment::of(object)?,
+        };
+        if allowed.torch_sharing
+            && torch_storage::is_shared(object, attachment.as_ref().and_then(Attachment::tensor))?
+        {
+            let parts = helper(py, "shared_parts")?.call1((object,))?;
+            if !parts.is_none() {
+                return Ok(parts);
+            }
+        }
+        let Some(attachment) = attachment else {
+            if !allowed.copies && is_composite(object)? {
+                helper(py, "refuse_pickled_copy")?.call1((object,))?;
             }
             return take_apart(object);
         };

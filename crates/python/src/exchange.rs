@@ -14,7 +14,7 @@ use crate::errors::OrRaise;
 use crate::framework::their_streams;
 use crate::lazy::helper;
 use crate::tensor::PyTensor;
-use crate::torch::Torch;
+use crate::torch::{Torch, record_use_by_torch};
 
 pub fn dlpack_device(device: Device) -> (u32, i32) {
     let device = dlpack_device::describe(device);
@@ -48,6 +48,10 @@ pub fn to_capsule<'py>(
     };
     if !device.is_host() {
         py.detach(|| order_consumer(device, stream)).or_raise(py)?;
+        match helper(py, "is_called_by_torch")?.call0()?.is_truthy()? {
+            true => record_use_by_torch(py, tensor.storage(), device)?,
+            false => tensor.storage().record_unseen_use(device),
+        }
     }
     match max_version {
         Some((1.., _)) => Owned::<DLManagedTensorVersioned>::export(tensor, flags).into_capsule(py),

@@ -8,7 +8,7 @@ use pyo3::types::{PyString, PyTraceback, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 use tensorferry_core::future::{Completion, Readiness, check_devices, run_flat};
 use tensorferry_core::process::locked;
-use tensorferry_core::{Device, StreamGuard};
+use tensorferry_core::{Device, StreamGuard, release_parked};
 
 use crate::arguments;
 use crate::attach::{keep_interrupt, report};
@@ -209,8 +209,10 @@ impl PyFuture {
     /// wait for its tensors, without blocking on the device, and returns its value.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let outcome =
-            blocking(py, arguments::timeout(py, timeout)?, |it| self.completion.wait(it))?;
+        let outcome = blocking(py, arguments::timeout(py, timeout)?, |wait| {
+            release_parked(!self.done(), wait);
+            self.completion.wait(wait)
+        })?;
         outcome.order(py, None)?;
         outcome.get(py)
     }

@@ -42,5 +42,6 @@ pub fn load_helpers(py: Python) -> PyResult<()> {
     tensorferry_core::set_discovery(crate::device_type::discover);
     let at_exit = wrap_pyfunction!(crate::attach::shut_out_guests, py)?;
     py.import("atexit")?.call_method1("register", (at_exit,))?;
-    helper(py, "Error").map(drop)
+    tensorferry_ipc::set_keeper_command(helper(py, "keeper_command")?.call0()?.extract()?);
+    Ok(())
 }

@@ -20,6 +20,7 @@ mod encode;
 mod errors;
 mod event;
 mod exchange;
+mod file;
 mod flavor;
 mod framework;
 mod future;
@@ -32,6 +33,7 @@ mod stream;
 mod tensor;
 mod ticket;
 mod torch;
+mod torch_storage;
 mod workers;
 
 use pyo3::prelude::*;
@@ -42,24 +44,25 @@ use tensorferry_cuda as _;
 mod _native {
     #[pymodule_export]
     use crate::{
-        arena::{PyArena, default_arena, empty, lend, share},
+        arena::{PyArena, default_arena, empty, empty_unasked, lend, run_keeper, share},
         blob::{device_of, from_blob},
         device::PyDevice,
         device_type::{PyDeviceType, registered},
         event::PyEvent,
         exchange::from_dlpack,
+        file::PyFile,
         flavor::{as_plain, dress},
         framework::take_apart_unless_plain,
         future::PyFuture,
         lazy::load_helpers,
         ndarray::{array_bytes, array_over},
-        queue::{PyQueue, drain_fences},
+        queue::{PyQueue, drain_fences, end_loans},
         serving::{Engine, Exchange, Inference, PyLink, PyOutcall, serve, serving_schema},
         store::PyStore,
         stream::PyStream,
         tensor::{PyTensor, tensor_from_bytes},
-        ticket::{PyAdmission, PyTicket, arena_of},
-        workers::{atomic_add, forsake},
+        ticket::{PyAdmission, PyTicket, arena_of, is_in_arena, keeps_arena_memory},
+        workers::{atomic_add, atomic_replace, forsake, mark_background_thread},
     };
 
     #[pymodule_export]

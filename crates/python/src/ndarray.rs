@@ -125,24 +125,27 @@ fn wrap(array: &Bound<PyUntypedArray>, layout: Layout) -> Tensor {
     }
 }
 
-/// Any array as a `uint8` tensor, with one more dimension for the bytes of an element.
+/// Any array as one of `uint8`, with one more dimension for the bytes of an element.
 #[pyfunction]
-pub fn array_bytes(array: &Bound<PyUntypedArray>) -> PyResult<PyTensor> {
-    let shape = [array.shape(), &[array.dtype().itemsize()]].concat();
+pub fn array_bytes<'py>(array: &Bound<'py, PyUntypedArray>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, shape) = (array.py(), [array.shape(), &[array.dtype().itemsize()]].concat());
     let layout = Layout::strided(&shape, &[array.strides(), &[1]].concat(), DType::UInt8);
-    Ok(PyTensor(wrap(array, layout.or_raise(array.py())?)))
+    NumPy::import(py)?.array(Bound::new(py, PyTensor(wrap(array, layout.or_raise(py)?)))?)
 }
 
 /// The inverse of `array_bytes`.
 #[pyfunction]
 pub fn array_over<'py>(
-    bytes: &Bound<'py, PyTensor>,
+    bytes: &Bound<'py, PyAny>,
     dtype: Bound<'py, PyArrayDescr>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (py, inner) = (bytes.py(), bytes.get().on_host(bytes.py())?);
+    let py = bytes.py();
+    let view = NumPy::import(py)?.view(bytes).ok_or_else(|| invalid(py, "not a plain array"))?;
+    let bytes = &Bound::new(py, PyTensor(view))?;
+    let inner = &bytes.get().0;
     let fits = inner.dtype() == DType::UInt8
         && inner.shape().last() == Some(&dtype.itemsize())
-        && inner.strides().last() == Some(&1);
+        && (inner.strides().last() == Some(&1) || inner.nbytes() == 0 || dtype.itemsize() == 1);
     if !fits || dtype.has_object() {
         return Err(invalid(py, format!("{inner:?} is not the bytes of an array of {dtype}")));
     }

@@ -6,19 +6,24 @@ use std::time::Duration;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use tensorferry_core::{Error, Result, Wait};
-use tensorferry_ipc::{Copying, Queue};
+use tensorferry_ipc::{Copying, Queue, Spill};
 
 use crate::arena::PyArena;
 use crate::arguments;
 use crate::blocking::{Blocking, blocking};
 use crate::decode::decode;
-use crate::encode::encode;
+use crate::encode::{Allowed, encode};
 use crate::errors::{OrRaise, exception, invalid};
 use crate::lazy::helper;
 
+const RESULT_GRACE: Duration = Duration::from_secs(5);
+
+/// The `block` and `timeout` of a call.
+type Patience = (bool, Option<f64>);
+
 /// A queue between processes, with the methods and exceptions of `multiprocessing.Queue`.
 ///
-/// It takes any picklable object. Tensors that are in its arena travel by reference; others are
+/// It takes any picklable object. What was shared travels by reference; other tensors are
 /// copied once, during `put`. A `put` that returned is delivered whether or not the sender lives.
 #[pyclass(name = "Queue", module = "tensorferry", frozen, weakref, generic)]
 pub struct PyQueue(Mutex<Option<Queue>>);
@@ -44,7 +49,7 @@ impl PyQueue {
     fn wait<T>(
         &self,
         py: Python,
-        (block, timeout): (bool, Option<f64>),
+        (block, timeout): Patience,
         expired: &str,
         call: impl FnOnce(Wait) -> Result<T>,
     ) -> PyResult<T> {
@@ -55,6 +60,40 @@ impl PyQueue {
             Error::Timeout(reason) => exception(py, expired, reason),
             error => blocking.raise(error),
         })
+    }
+
+    fn send(
+        &self,
+        obj: &Bound<PyAny>,
+        patience: Patience,
+        copying: Copying,
+        grace: Duration,
+    ) -> PyResult<()> {
+        let py = obj.py();
+        let queue = self.open(py)?;
+        let mut draft = queue.draft();
+        encode(obj, &mut draft, Allowed::for_a_queue(copying))?;
+        draft.grace = grace;
+        if self.wait(py, patience, "Full", |wait| queue.send(&draft, copying, wait))? {
+            helper(py, "note_fence")?.call0()?;
+        }
+        Ok(())
+    }
+
+    fn receive<'py>(
+        &self,
+        py: Python<'py>,
+        patience: Patience,
+        spill: Spill,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let queue = self.open(py)?;
+        // Ctrl-C during a slow import or unpickling says nothing against the message.
+        let was_interrupted = |outcome: &PyResult<_>| {
+            outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
+        };
+        self.wait(py, patience, "Empty", |wait| {
+            queue.receive_or_return(spill, wait, |it| decode(py, it), was_interrupted)
+        })?
     }
 }
 
@@ -87,19 +126,22 @@ impl PyQueue {
         timeout: Option<f64>,
         copy: Option<bool>,
     ) -> PyResult<()> {
-        let py = obj.py();
-        let queue = self.open(py)?;
         let copying = match copy {
             None => Copying::IfNeeded,
             Some(true) => Copying::Always,
             Some(false) => Copying::Never,
         };
-        let mut draft = queue.draft();
-        encode(obj, &mut draft, copying != Copying::Never)?;
-        if self.wait(py, (block, timeout), "Full", |wait| queue.send(&draft, copying, wait))? {
-            helper(py, "note_fence")?.call0()?;
-        }
-        Ok(())
+        self.send(obj, (block, timeout), copying, Duration::ZERO)
+    }
+
+    /// `put` for a batch: a write to what arrives reaches nothing that anybody else has.
+    fn _put_unshared(&self, obj: &Bound<PyAny>) -> PyResult<()> {
+        self.send(obj, (true, None), Copying::IfShared, Duration::ZERO)
+    }
+
+    /// `put` for a result, which waits a while for other workers' results to be read.
+    fn _put_result(&self, obj: &Bound<PyAny>) -> PyResult<()> {
+        self.send(obj, (true, None), Copying::IfNeeded, RESULT_GRACE)
     }
 
     /// Takes the oldest message, or raises `queue.Empty` if none comes in time.
@@ -110,14 +152,17 @@ impl PyQueue {
         #[pyo3(from_py_with = truth)] block: bool,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let queue = self.open(py)?;
-        // Ctrl-C during a slow import or unpickling says nothing against the message.
-        let was_interrupted = |outcome: &PyResult<_>| {
-            outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
-        };
-        self.wait(py, (block, timeout), "Empty", |wait| {
-            queue.receive_or_return(wait, |it| decode(py, it), was_interrupted)
-        })?
+        self.receive(py, (block, timeout), Spill::Private)
+    }
+
+    /// `get` for results and batches, which a program may keep more of than the arena holds.
+    #[pyo3(signature = (timeout = None))]
+    fn _get_result<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.receive(py, (true, timeout), Spill::Unasked)
     }
 
     /// A `Future` of the next message. It takes that from the queue only when it is waited for,
@@ -202,4 +247,10 @@ fn truth(value: &Bound<PyAny>) -> PyResult<bool> {
 #[pyfunction]
 pub fn drain_fences(py: Python) -> PyResult<()> {
     blocking(py, None, tensorferry_ipc::drain_fences)
+}
+
+/// For the end of the process: waits until nobody has what it lent.
+#[pyfunction]
+pub fn end_loans(py: Python) -> PyResult<()> {
+    blocking(py, None, tensorferry_ipc::end_loans)
 }

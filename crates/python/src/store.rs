@@ -10,7 +10,7 @@ use crate::arena::PyArena;
 use crate::arguments;
 use crate::blocking::{Blocking, blocking};
 use crate::decode::decode;
-use crate::encode::encode;
+use crate::encode::{Allowed, encode};
 use crate::errors::{exception, invalid};
 
 /// Objects under keys, for any number of readers in any number of processes.
@@ -29,7 +29,7 @@ impl PyStore {
             Some(false) => Copying::Never,
         };
         let mut draft = Draft::new(self.0.arena());
-        encode(obj, &mut draft, copying != Copying::Never)?;
+        encode(obj, &mut draft, Allowed::no_files(copying))?;
         Ok((draft, copying))
     }
 }
@@ -66,7 +66,7 @@ impl PyStore {
 
     /// The key's newest version, or `KeyError`.
     ///
-    /// Its arrays are read-only. torch has no such tensors, so on the host a write to one is seen by
+    /// Its arrays are read-only. torch ignores that, so on the host a write through torch is seen by
     /// nobody else; on a device, clone a tensor before writing to it.
     fn get<'py>(&self, py: Python<'py>, key: &str) -> PyResult<Bound<'py, PyAny>> {
         read(py, keyed(py, |wait| self.0.newest(key, wait))?)

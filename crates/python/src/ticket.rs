@@ -1,9 +1,9 @@
-//! The two ends of a ticket, for `_spawning.py`.
+//! The two ends of a ticket, for `_reduction.py`.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use pyo3::prelude::*;
-use tensorferry_core::Stream;
+use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
 use tensorferry_ipc::{Admission, Arena, Flavor, Ticket, default_arena, lent_flavor};
 
 use crate::arena::PyArena;
@@ -13,12 +13,26 @@ use crate::queue::PyQueue;
 
 const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flavor::CuPy];
 
-/// The arena that a plain tensor of any library is in. A loan can be made in any.
+/// The arena in which a plain tensor of any library is shared. A loan can be made in any.
 #[pyfunction]
 pub fn arena_of(object: &Bound<PyAny>) -> Option<PyArena> {
-    let tensor = plain(object).ok()??.0;
+    let (tensor, flavor) = plain(object).ok()??;
     let for_a_loan = || lent_flavor(&tensor).and_then(|_| default_arena().ok());
-    Arena::containing(&tensor).or_else(for_a_loan).map(PyArena)
+    Arena::sharing(&tensor, flavor).or_else(for_a_loan).map(PyArena)
+}
+
+/// Whether some bytes of the host are shared in an arena.
+#[pyfunction]
+pub fn is_in_arena(address: usize, len: usize) -> bool {
+    // SAFETY: the tensor is only looked up by its address, and never read.
+    let bytes = |layout| unsafe { Tensor::wrap(Device::cpu(), address, layout, ()) };
+    Layout::contiguous(&[len], DType::UInt8).is_ok_and(|it| Arena::containing(&bytes(it)).is_some())
+}
+
+/// Whether a plain tensor of any library keeps some of an arena's memory, shared or not.
+#[pyfunction]
+pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
+    plain(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
 }
 
 #[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]

@@ -10,20 +10,25 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 use tensorferry_core::process::locked;
-use tensorferry_core::{DType, DeviceType, Error, Result, Tensor};
+use tensorferry_core::{
+    DType, Device, DeviceType, Error, RawStream, Result, Storage, Stream, Tensor,
+};
 
 use crate::dlpack::{self, Owned};
 use crate::errors::to_exception;
-use crate::lazy::{imported, once};
+use crate::lazy::{helper, imported, once};
 
 pub struct Torch {
     module: Py<PyAny>,
     tensor_type: Py<PyAny>,
+    storage_type: Py<PyAny>,
     /// A tuple of the types that `_torch_parts.py` takes apart.
     composite_types: Py<PyAny>,
     /// Gives a dict that is empty unless a tensor is a negative or a conjugate view. `is_neg` would
     /// give up the GIL, which is slow beside a busy thread and aborts a daemon thread at exit.
     hidden_bits: Py<PyAny>,
+    /// Whether a storage is in torch's own shared memory. `is_shared` says yes to ours too.
+    is_shared: Py<PyAny>,
     exchange: Option<Exchange>,
 }
 
@@ -45,7 +50,13 @@ impl Torch {
             let storages = (module.getattr("UntypedStorage")?, module.getattr("TypedStorage")?);
             Ok(Self {
                 hidden_bits: module.getattr("_C")?.getattr("_get_tensor_metadata")?.unbind(),
+                is_shared: module
+                    .getattr("_C")?
+                    .getattr("StorageBase")?
+                    .getattr("is_shared")?
+                    .unbind(),
                 exchange: exchange_table(&tensor_type),
+                storage_type: storages.0.clone().unbind(),
                 composite_types: (&tensor_type, storages).into_pyobject(py)?.into_any().unbind(),
                 tensor_type: tensor_type.unbind(),
                 module: module.unbind(),
@@ -63,6 +74,14 @@ impl Torch {
 
     pub fn is_tensor(&self, object: &Bound<PyAny>) -> PyResult<bool> {
         object.is_instance(self.tensor_type.bind(object.py()))
+    }
+
+    pub fn is_storage(&self, object: &Bound<PyAny>) -> bool {
+        object.get_type_ptr().cast() == self.storage_type.as_ptr()
+    }
+
+    pub fn is_shared(&self, storage: &Bound<PyAny>) -> PyResult<bool> {
+        self.is_shared.bind(storage.py()).call1((storage,))?.is_truthy()
     }
 
     /// The object as a tensor, if it is an exact `torch.Tensor` that DLPack can describe in full.
@@ -98,13 +117,14 @@ impl Torch {
     /// Any tensor that DLPack takes, with no check and no ordering of streams.
     pub fn export(&self, object: &Bound<PyAny>) -> PyResult<Result<Tensor>> {
         let py = object.py();
+        // The export keeps only the tensor, which another thread may point at other memory.
+        let storage = object.call_method0(intern!(py, "untyped_storage"))?.into();
         let Some(export) = self.exchange.and_then(|it| it.0.managed_tensor_from_py_object_no_sync)
         else {
             let alias = object.call_method0("detach")?;
-            return dlpack::consume(&self.module.bind(py).call_method1("to_dlpack", (alias,))?);
+            let capsule = self.module.bind(py).call_method1("to_dlpack", (alias,))?;
+            return dlpack::consume_with(&capsule, Some(storage));
         };
-        // The export keeps only the tensor, which another thread may point at other memory.
-        let storage = object.call_method0(intern!(py, "untyped_storage"))?.into();
         let mut managed = ptr::null_mut();
         // SAFETY: the object is of the table's type, and on success the result is ours to delete.
         unsafe {
@@ -117,6 +137,16 @@ impl Torch {
 
     /// A torch tensor over the tensor's own memory.
     pub fn tensor<'py>(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
+        if tensor.device().is_host() {
+            return self.wrap(py, tensor);
+        }
+        // Afterwards, since wrapping may be what starts torch on the device.
+        let storage = tensor.storage().clone();
+        let object = self.wrap(py, tensor)?;
+        record_use_by_torch(py, &storage, storage.device()).map(|()| object)
+    }
+
+    fn wrap<'py>(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
         // Only the capsule's route starts torch's runtime for a device, such as `torch.cuda`, or
         // says why it cannot. This is locked only with the GIL held, so never at a `fork`.
         static STARTED: Mutex<Vec<DeviceType>> = Mutex::new(Vec::new());
@@ -136,6 +166,26 @@ impl Torch {
             Bound::from_owned_ptr_or_err(py, object.cast())
         }
     }
+}
+
+/// The torch storage of a tensor that [`Torch::export`] made.
+pub fn storage_of<'py>(py: Python<'py>, tensor: &Tensor) -> Option<Bound<'py, PyAny>> {
+    dlpack::also_kept(tensor)?.get(py)
+}
+
+/// Keeps memory that torch is given until each of torch's streams on `device` has passed its drop.
+pub fn record_use_by_torch(py: Python, storage: &Storage, device: Device) -> PyResult<()> {
+    if device.library_streams().is_none() {
+        let name = device.device_type().backend().torch_name();
+        let all = helper(py, "all_torch_streams")?.call1((name, device.index()))?;
+        if let Some(handles) = all.extract::<Option<Vec<RawStream>>>()? {
+            // SAFETY: torch never destroys the streams of its pool.
+            let wrap = |raw| unsafe { Stream::from_raw(device, raw, ()) };
+            device.set_library_streams(handles.into_iter().map(wrap).collect());
+        }
+    }
+    storage.record_library_use(device);
+    Ok(())
 }
 
 /// The type's exchange table of our major version, if it has one.

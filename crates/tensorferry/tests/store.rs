@@ -16,9 +16,19 @@ fn a_name_gives_one_arena_for_as_long_as_it_is_held() {
     drop(arena);
     let again = Arena::join(&name).unwrap();
     assert_eq!((again.limit(), again.queue("frames", 0).unwrap().len()), (1 << 20, 1));
+    again.set_linger(Duration::ZERO).unwrap();
     drop((again, queue));
     assert!(matches!(Arena::join(&name), Err(Error::NotFound(_))));
     assert!(matches!(Arena::open(""), Err(Error::Invalid(_))));
+}
+
+#[test]
+fn a_message_waits_for_a_reader_after_its_sender_has_left() {
+    let name = format!("rust linger {}", process::id());
+    Arena::open(&name).unwrap().queue("frames", 0).unwrap().put(7).unwrap();
+    let message = Arena::join(&name).unwrap().queue("frames", 0).unwrap().get().unwrap();
+    assert!(matches!(message, Value::Int(7)));
+    assert!(matches!(Arena::join(&name), Err(Error::NotFound(_))));
 }
 
 #[test]

@@ -9,7 +9,9 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -18,10 +20,10 @@ from tensorferry._executor.post import Post
 from tensorferry._executor.task import Call, Task, TaskFuture
 from tensorferry._executor.worker import Terms
 from tensorferry._inheritance import leave_behind
-from tensorferry._native import Arena, Future
+from tensorferry._native import Arena, Future, mark_background_thread
 
 # Ahead of `multiprocessing`'s own finalizers, and of its wait for our workers.
-_EXIT_PRIORITY = 20
+EXIT_PRIORITY = 20
 
 _IDLE_GLANCE = 0.5
 _NAP = 0.002
@@ -49,6 +51,7 @@ class Crew:
         # A finalizer or a signal handler may dismiss the crew on a thread that has the lock.
         self._lock = threading.RLock()
         self._threads: list[threading.Thread] = []
+        self._posts: list[Post] = []
         self._open_posts: set[Post] = set()
         self._busy_posts: set[Post] = set()
         # Whoever waits for room in the arena has this, so that no other task takes the room.
@@ -56,7 +59,7 @@ class Crew:
         self._is_dismissed = False
         self._breakage: BrokenProcessPool | None = None
 
-    def accept(self, call: Call) -> TaskFuture[Any]:
+    def accept(self, call: Call, on_sent: Callable[[], None] | None = None) -> TaskFuture[Any]:
         if os.getpid() != self._owner:
             raise RuntimeError("an executor takes tasks only from the process that made it")
         with self._lock:
@@ -65,20 +68,21 @@ class Crew:
             if self._is_dismissed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if not self._threads:
-                self._start()
-            task = Task(TaskFuture(), Future())
+                self.start()
+            task = Task(TaskFuture(), Future(), on_sent)
             task.call.set_result(call)
             self._tasks.put(task)
         return task.future
 
-    def _start(self) -> None:
+    def start(self) -> None:
         with contextlib.ExitStack() as undo:
             posts = []
             for _ in range(self._size):
                 posts.append(post := Post(self._context, self._arena, self._terms))
                 undo.callback(post.close, at_once=True)
             undo.pop_all()
-        self._at_exit = Finalize(None, self._finish, exitpriority=_EXIT_PRIORITY)
+        self._at_exit = Finalize(None, self._finish, exitpriority=EXIT_PRIORITY)
+        self._posts = posts
         self._open_posts.update(posts)
         # Only now: a fork copies the locks that other threads have, but not those threads.
         for post in posts:
@@ -98,6 +102,15 @@ class Crew:
         for task in waiting:
             task.future.cancel()
             task.future.set_running_or_notify_cancel()
+
+    def abort(self) -> None:
+        """Ends the workers in the middle of their tasks."""
+        self.dismiss(cancel=True)
+        for post in self._posts:
+            post.abort()
+
+    def processes(self) -> list[BaseProcess]:
+        return [post.process for post in self._posts]
 
     def join(self) -> None:
         for thread in self._threads:
@@ -123,6 +136,7 @@ class Crew:
         return error
 
     def _attend(self, post: Post) -> None:
+        mark_background_thread()
         try:
             while self._attend_once(post):
                 pass
@@ -150,6 +164,8 @@ class Crew:
             return True
         try:
             refusal = self._send(post, task)
+            if task.on_sent:
+                task.on_sent()
             del task
             returned, value = (False, refusal) if refusal is not None else post.receive()
         except BaseException as error:

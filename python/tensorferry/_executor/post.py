@@ -1,10 +1,12 @@
 """One worker's place in an executor, seen from the parent. Only one thread uses it at a time."""
 
 import contextlib
+import math
 import os
 import queue
 import signal
 import sys
+import time
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Pipe
 from multiprocessing.process import BaseProcess
@@ -24,6 +26,13 @@ _MOST_FALSE_STARTS = 5
 
 # The same for workers that end before they take a given task. Unpickling it may be what ends them.
 _MOST_REFUSALS = 3
+
+# How long an idle worker has to end by itself, and flush its output, when its pool is terminated.
+_ABORT_TIMEOUT = 1.0
+
+
+class WorkerDiedError(PeerDiedError, BrokenProcessPool):
+    """Also what `ProcessPoolExecutor` raises, so that a program's `except` still catches it."""
 
 
 def _ending(code: int | None) -> str:
@@ -60,6 +69,7 @@ class Post:
         self._pid: int | None = None
         self._served = 0
         self._number = 0
+        self._aborted_at = math.inf
         self._script = getattr(sys.modules["__main__"], "__file__", None)
         self._launch()
 
@@ -72,27 +82,35 @@ class Post:
         process = worker_process(self._context, keep if self._has_keeper else serve, arguments)
         with theirs:
             process.start()
-        self._process: BaseProcess = process
+        self.process: BaseProcess = process
 
     def _notice(self, timeout: float = 0) -> tuple[str | None, Any]:
         # Asked first, so that the last words of the dead are not missed.
-        has_ended = _has_ended(self._process)
+        has_ended = _has_ended(self.process)
         try:
             if self._notices.poll(0 if has_ended else timeout):
                 notice: tuple[str, Any] = self._notices.recv()
                 return notice
         except (EOFError, ConnectionError):
-            self._process.join(timeout)
-        return ("ended", self._process.exitcode) if has_ended else (None, None)
+            self.process.join(timeout)
+        return ("ended", self.process.exitcode) if has_ended else (None, None)
 
     def _await_notice(self, *kinds: str) -> tuple[str | None, Any]:
         while (notice := self._notice(GLANCE))[0] not in kinds:
-            pass
+            self._check_not_aborted(_ABORT_TIMEOUT if kinds == ("ended",) else 0)
         return notice
+
+    def abort(self) -> None:
+        """Makes the thread that uses this post stop waiting for its worker. Any thread may call."""
+        self._aborted_at = time.monotonic()
+
+    def _check_not_aborted(self, grace: float = 0) -> None:
+        if time.monotonic() > self._aborted_at + grace:
+            raise BrokenProcessPool("the pool was terminated")
 
     def _tell_keeper(self, wants_another: bool) -> bool:
         """False if there is no keeper to tell."""
-        if self._has_keeper and self._process.is_alive():
+        if self._has_keeper and self.process.is_alive():
             with contextlib.suppress(ConnectionError):
                 self._notices.send(wants_another)
                 return True
@@ -100,9 +118,10 @@ class Post:
 
     def _replace(self) -> None:
         """For a worker that has ended. The next one is not ready yet."""
+        self._check_not_aborted()
         self._pid, self._served = None, 0
         if not self._tell_keeper(True):
-            self._process.join()
+            self.process.join()
             try:
                 self._launch()
             except Exception as error:
@@ -138,13 +157,14 @@ class Post:
         """Whether the call that was sent returned, and its result or exception."""
         refusals = 0
         while (outcome := self._reply(GLANCE)) is None:
+            self._check_not_aborted()
             kind, detail = self._notice()
             if kind == "full":
                 outcome = False, caused_by(ArenaFullError(detail[0]), detail[1])
                 break
             if kind != "ended":
                 continue
-            death = PeerDiedError(f"the task's worker, pid {self._pid}, {_ending(detail)}")
+            death = WorkerDiedError(f"the task's worker, pid {self._pid}, {_ending(detail)}")
             if self._calls.empty():
                 outcome = self._reply(0) or (False, death)
                 self._replace()
@@ -152,8 +172,8 @@ class Post:
             if (refusals := refusals + 1) == _MOST_REFUSALS:
                 # The only way to be rid of a message without unpickling it.
                 self._calls = Queue(0, self._calls.arena)
-                self._process.kill()
-                self._process.join()
+                self.process.kill()
+                self.process.join()
                 self._replace()
                 return False, death
             self._replace()
@@ -163,7 +183,7 @@ class Post:
 
     def _reply(self, timeout: float) -> tuple[bool, Any] | None:
         try:
-            number, returned, value = self._replies.get(True, timeout)
+            number, returned, value = self._replies._get_result(timeout)
         except queue.Empty:
             return None
         except Exception as error:
@@ -178,7 +198,7 @@ class Post:
             self._calls.put(None)
         except ArenaFullError:
             # Not by way of its keeper, which must live to say when the worker is gone.
-            if self._pid is not None and self._process.is_alive() and not self._notices.poll():
+            if self._pid is not None and self.process.is_alive() and not self._notices.poll():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._pid, signal.SIGKILL)
         self._await_notice("ended")
@@ -188,10 +208,10 @@ class Post:
 
     def close(self, *, at_once: bool = False) -> None:
         if at_once:
-            self._process.kill()
+            self.process.kill()
         else:
             self._stop_worker()
             self._tell_keeper(False)
-        self._process.join()
+        self.process.join()
         for line in (self._calls, self._replies, self._notices):
             line.close()

@@ -74,6 +74,7 @@ class Task(NamedTuple):
     future: TaskFuture[Any]
     # Done from the start. Waiting for it puts the sender's streams behind the submitter's.
     call: Future[Call]
+    on_sent: Callable[[], None] | None
 
 
 class RemoteTraceback(Exception):

@@ -8,6 +8,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 from tensorferry._errors import ArenaFullError
@@ -23,6 +24,8 @@ class Terms(NamedTuple):
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
     most_tasks: int | None
+    # The worker is to look like one of `multiprocessing.Pool`.
+    is_pool: bool = False
 
 
 class Lines(NamedTuple):
@@ -37,6 +40,9 @@ class Lines(NamedTuple):
 
 
 def serve(lines: Lines, terms: Terms) -> None:
+    if terms.is_pool:
+        process = multiprocessing.current_process()
+        process.name, process.daemon = process.name.replace("Process", "PoolWorker"), True
     # Ctrl-C reaches every process of the terminal, and the parent has enough to say about it.
     with contextlib.suppress(KeyboardInterrupt):
         try:
@@ -46,17 +52,17 @@ def serve(lines: Lines, terms: Terms) -> None:
             lines.notices.send(("unfit", traceback.format_exc()[-_LONGEST_TEXT:]))
             return
         lines.notices.send(("ready", os.getpid()))
-        while _serve_one(lines):
+        while _serve_one(lines, terms):
             pass
 
 
-def _serve_one(lines: Lines) -> bool:
+def _serve_one(lines: Lines, terms: Terms) -> bool:
     """False when told to stop."""
     # Not in the `try`: what a signal handler raises in an idle worker is no task's failure.
     lines.calls._await_message(math.inf)
     number = None
     try:
-        if (message := lines.calls.get()) is None:
+        if (message := lines.calls._get_result()) is None:
             return False
         number, call = message
         result = perform(call)
@@ -69,10 +75,11 @@ def _serve_one(lines: Lines) -> bool:
         failure = pack(error)
     else:
         try:
-            lines.replies.put((number, True, result))
+            lines.replies._put_result((number, True, result))
             return True
         except Exception as error:
-            failure = pack(error)
+            is_encoding = terms.is_pool and not isinstance(error, ArenaFullError)
+            failure = pack(MaybeEncodingError(error, result) if is_encoding else error)
     try:
         lines.replies.put((number, False, failure))
     except ArenaFullError as error:
@@ -86,6 +93,7 @@ def keep(lines: Lines, terms: Terms) -> None:
     Forked from the parent, a replacement would pin the results that the parent had by then, and
     inherit its taken locks and started drivers. This process stays as it was at the first task.
     """
+    keeper: Any = multiprocessing.current_process()
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def work() -> None:
@@ -94,6 +102,8 @@ def keep(lines: Lines, terms: Terms) -> None:
 
     while True:
         worker = worker_process(multiprocessing.get_context("fork"), work, (), sheds=False)
+        # Programs take a worker's number from these.
+        worker.name, worker._identity = keeper.name, keeper._identity  # type: ignore[attr-defined]
         worker.start()
         worker.join()
         lines.notices.send(("ended", worker.exitcode))

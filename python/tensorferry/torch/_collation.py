@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torchs
 
 from tensorferry._errors import ArenaFullError, InvalidError
-from tensorferry._native import Arena, empty
+from tensorferry._native import Arena, empty_unasked
 
 _NUMBERS = (torchs.collate_int_fn, torchs.collate_float_fn, torchs.collate_numpy_scalar_fn)
 
@@ -42,7 +42,7 @@ def _stack_if_large(samples: Any, **_: Any) -> Any:
     # From four dimensions on, torch keeps a channels-last layout.
     if is_large and (first.dim() < 4 or first.is_contiguous()):
         with contextlib.suppress(ArenaFullError):
-            return _stack(None, samples)
+            return _stack(None, samples, is_private=True)
     return torchs.collate_tensor_fn(samples)
 
 
@@ -52,10 +52,10 @@ def _ours(fn: Callable[..., Any], arena: Arena | None) -> Callable[..., Any]:
     return functools.partial(_gather, arena, fn) if fn in _NUMBERS else fn
 
 
-def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None) -> Any:
+def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None, is_private: bool = False) -> Any:
     """`None` for a type of element that the arena does not know."""
     try:
-        return torch.from_dlpack(empty(shape, dtype, arena=arena))
+        return torch.from_dlpack(empty_unasked(shape, dtype, arena, is_private))
     except InvalidError:
         return None
 
@@ -66,7 +66,7 @@ def _gather(arena: Arena | None, fn: Callable[..., Any], numbers: Any, **_: Any)
     return private if shared is None else shared.copy_(private)
 
 
-def _stack(arena: Arena | None, samples: Any, **_: Any) -> Any:
+def _stack(arena: Arena | None, samples: Any, is_private: bool = False, **_: Any) -> Any:
     first = samples[0]
     if first.is_nested or first.layout != torch.strided:
         # It has the words for what cannot be collated.
@@ -74,7 +74,8 @@ def _stack(arena: Arena | None, samples: Any, **_: Any) -> Any:
     is_wrapper = type(first).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or not first.is_cpu or first.is_quantized or _needs_plain_stack(samples):
         return torch.stack(samples)
-    return torch.stack(samples, out=_empty((len(samples), *first.shape), first.dtype, arena))
+    shape = (len(samples), *first.shape)
+    return torch.stack(samples, out=_empty(shape, first.dtype, arena, is_private))
 
 
 def _needs_plain_stack(samples: Any) -> bool:

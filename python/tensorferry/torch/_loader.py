@@ -92,7 +92,7 @@ class _Queue:
 
     def put(self, message: Any) -> None:
         try:
-            self._queue.put(message)
+            self._queue._put_unshared(message)
         except Exception:
             if (worker := get_worker_info()) is None:
                 raise
@@ -101,7 +101,7 @@ class _Queue:
             self._queue.put((message[0], failure))
 
     def get(self, timeout: float | None = None) -> Any:
-        return self._queue.get(timeout=timeout)
+        return self._queue._get_result(timeout)
 
     def close(self) -> None:
         self._queue.close()

@@ -36,6 +36,7 @@ codes! {
     NOT_SUPPORTED = 801,
     STREAM_CAPTURE_UNSUPPORTED = 900,
     STREAM_CAPTURE_INVALIDATED = 901,
+    CAPTURED_EVENT = 907,
 }
 
 /// Exports functions whose bodies give an [`Outcome`].

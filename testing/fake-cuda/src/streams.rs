@@ -35,6 +35,8 @@ struct Event {
     device: u32,
     has_timing: bool,
     mark: Option<Mark>,
+    /// The capture in which it was last recorded.
+    capture: Option<usize>,
 }
 
 /// By device and handle.
@@ -160,7 +162,8 @@ exports!(
         let device = current()?.ordinal;
         require(flags & !DISABLE_TIMING == 0, NOT_SUPPORTED)?;
         *handle = new_handle();
-        locked(&EVENTS).insert(*handle, Event { device, has_timing: flags == 0, mark: None });
+        locked(&EVENTS)
+            .insert(*handle, Event { device, has_timing: flags == 0, mark: None, capture: None });
         Ok(())
     }
 
@@ -174,16 +177,18 @@ exports!(
         let event = event(handle)?;
         require(event.device == current()?.ordinal, INVALID_HANDLE)?;
         let mark = Some(lane(stream)?.mark());
-        locked(&EVENTS).insert(handle, Event { mark, ..event });
+        locked(&EVENTS).insert(handle, Event { mark, capture: captures::of(stream)?, ..event });
         Ok(())
     }
 
     fn cuEventQuery(handle: usize) {
+        event(handle)?.capture.map_or(Ok(()), captures::refuse_event)?;
         let Some(mark) = event(handle)?.mark else { return Ok(()) };
         require(mark.reached().map_err(|_| ILLEGAL_ADDRESS)?.is_some(), NOT_READY)
     }
 
     fn cuEventSynchronize(handle: usize) {
+        event(handle)?.capture.map_or(Ok(()), captures::refuse_event)?;
         event(handle)?.mark.as_ref().map_or(Ok(()), wait)
     }
 

@@ -103,7 +103,8 @@ fn lists_and_counters_agree(region: &Region) {
             assert_eq!(sorted_ids(listed), sorted_ids(of_kind(kind)));
         }
         let bytes = |kind| of_kind(kind).map(|block| block.len()).sum::<u64>();
-        let used = [Kind::Data, Kind::Entry, Kind::Queue, Kind::Loan].map(bytes).iter().sum();
+        let used =
+            [Kind::Data, Kind::Entry, Kind::Queue, Kind::Loan, Kind::File].map(bytes).iter().sum();
         assert_eq!(pool.used.get(), used);
         assert_eq!(pool.trimming.get(), bytes(Kind::Trimming));
         assert_eq!(pool.quarantined.get(), bytes(Kind::Quarantined));

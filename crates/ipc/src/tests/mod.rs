@@ -7,6 +7,7 @@ mod invariants;
 mod kills;
 mod membership;
 mod model;
+mod recovery;
 mod tampering;
 mod versions;
 
