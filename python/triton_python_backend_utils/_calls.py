@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -86,6 +87,17 @@ def _start_listening() -> None:
     threading.Thread(target=_listen, name="async_exec", daemon=True).start()
 
 
+def _reset_in_child() -> None:
+    """A pool's process may be forked in `initialize`, and has none of its parent's threads."""
+    global allowed
+    allowed = True
+    _listeners.clear()
+    _start_listening.cache_clear()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
+
+
 def _arrival(call: Outcall) -> asyncio.Future[None]:
     """A future of the running loop, done once `take` would not wait."""
     bell, ring = doorbell()
@@ -122,7 +134,8 @@ class ResponseIterator:
         self._call, self._place, self._ended = call, place, False
 
     def cancel(self) -> None:
-        """Cancels the call. What was on its way still comes, and then a CANCELLED error."""
+        """Asks the model to stop. What it goes on to send still comes. A call that it has not begun
+        ends with a CANCELLED error."""
         self._call.cancel()
 
     def __iter__(self) -> Self:
