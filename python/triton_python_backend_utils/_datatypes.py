@@ -47,7 +47,7 @@ def triton_to_numpy_type(data_type: int) -> Any:
 def numpy_to_triton_type(data_type: Any) -> int | None:
     """Triton's number for a NumPy type, or None."""
     dtype = np.dtype(data_type)
-    return BYTES if dtype.kind == "S" else NUMBERS.get(dtype)
+    return BYTES if dtype.kind in "SUT" else NUMBERS.get(dtype)
 
 
 def pack_strings(array: NDArray[Any]) -> bytes:
@@ -60,10 +60,10 @@ def pack_strings(array: NDArray[Any]) -> bytes:
 
 
 def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes | tuple[()]:
-    """The wire form of an array of objects or bytes. As in Triton, `()` if it is empty."""
+    """The wire form of an array of objects, bytes or text. As in Triton, `()` if it is empty."""
     if input_tensor.size == 0:
         return ()
-    if input_tensor.dtype.kind not in "OS":
+    if input_tensor.dtype.kind not in "OSUT":
         raise TritonModelException("cannot serialize bytes tensor: invalid datatype")
     return pack_strings(input_tensor)
 

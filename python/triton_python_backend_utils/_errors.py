@@ -1,6 +1,12 @@
-"""An error as a value, and as an exception."""
+"""An error as a value and as an exception, and the checks of arguments that Triton makes."""
 
+import operator
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+E = TypeVar("E", bound=IntEnum)
 
 
 class TritonModelException(Exception):
@@ -40,7 +46,7 @@ class TritonError:
 
     def __init__(self, message: str | bytes, code: int = ErrorCode.INTERNAL) -> None:
         self._message = text(message, "an error's message")
-        self._code = ErrorCode(code)
+        self._code = member(code, ErrorCode, "an error's code")
 
     def message(self) -> str:
         """What went wrong."""
@@ -61,3 +67,29 @@ def text(value: object, what: str) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+
+
+def integer(value: Any, what: str, low: int, high: int) -> int:
+    """Triton raises `TypeError` for a number out of range too."""
+    if not hasattr(value, "__index__") or not low <= (number := operator.index(value)) < high:
+        raise TypeError(f"{what} must be an integer from {low} to {high - 1}, not {value!r}")
+    return number
+
+
+def member(value: Any, kind: type[E], what: str) -> E:
+    """One of an enumeration's constants, or its number."""
+    return kind(integer(value, what, 0, len(kind)))
+
+
+def instance(value: object, kind: type[T], what: str) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{what} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def items(values: Iterable[T], what: str) -> list[T]:
+    if type(values) is not list and (
+        isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    ):
+        raise TypeError(f"{what} must be a list, not {type(values).__name__}")
+    return list(values)

@@ -9,7 +9,7 @@ from typing import Any
 from tensorferry import Device
 from tensorferry._native import Link
 
-from ._errors import TritonModelException, text
+from ._errors import TritonModelException, instance, text
 
 
 class LogLevel(IntEnum):
@@ -17,6 +17,10 @@ class LogLevel(IntEnum):
     WARNING = 1
     ERROR = 2
     VERBOSE = 3
+
+
+# Inside `Logger`, the name is that of its attribute.
+_Level = LogLevel
 
 
 def _log_alone(level: LogLevel, message: str) -> None:
@@ -60,9 +64,9 @@ class Logger:
     LogLevel = LogLevel
 
     @staticmethod
-    def log(message: str, level: int = INFO) -> None:
+    def log(message: str, level: _Level = INFO) -> None:
         """Writes one entry, if its level is on."""
-        log(LogLevel(level), text(message, "a log message"))
+        log(instance(level, LogLevel, "level"), text(message, "a log message"))
 
     @staticmethod
     def log_info(message: str) -> None:

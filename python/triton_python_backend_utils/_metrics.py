@@ -12,9 +12,11 @@ from enum import IntEnum
 from typing import SupportsFloat
 
 from . import _host
-from ._errors import TritonModelException, text
+from ._errors import TritonModelException, member, text
 
 _numbers = itertools.count()
+# With no server to compare them.
+_families: "weakref.WeakSet[MetricFamily]" = weakref.WeakSet()
 
 
 class MetricKind(IntEnum):
@@ -39,20 +41,37 @@ def _release(number: int, owner: int) -> None:
         _tell(release=number)
 
 
+def _hold(holder: object, what: str, action: str, *description: object) -> int:
+    """Has the server keep a family or a series while `holder` lives, and returns its number."""
+    number = next(_numbers)
+    if _host.link is not None:
+        _host.ask(what, {"metric": {action: [number, *description]}})
+        weakref.finalize(holder, _release, number, os.getpid()).atexit = False
+    return number
+
+
 class MetricFamily:
-    """The metrics of one name on the server's `/metrics` page, told apart by their labels."""
+    """The metrics of one name on the server's `/metrics` page, told apart by their labels.
+
+    Families of one name must be of one kind, and have the first one's description.
+    """
 
     COUNTER = MetricKind.COUNTER
     GAUGE = MetricKind.GAUGE
     HISTOGRAM = MetricKind.HISTOGRAM
 
     def __init__(self, name: str, description: str, kind: int) -> None:
-        self._name, self._help = text(name, "name"), text(description, "description")
-        self._kind = MetricKind(kind)
+        self._name, description = text(name, "name"), text(description, "description")
+        self._kind = member(kind, MetricKind, "kind")
         if not re.fullmatch(r"(?!__)[a-zA-Z_:][a-zA-Z0-9_:]*", self._name):
             raise TritonModelException(f"Invalid metric name {name!r}: use letters, digits, _ or :")
-        if _host.link is not None:
-            _host.ask("MetricFamily()", {"metric": {"check": [self._name, self._kind.name]}})
+        _hold(self, "MetricFamily()", "declare", self._name, description, self._kind.name)
+        if _host.link is None:
+            if any(it._name == self._name and it._kind != self._kind for it in _families):
+                raise TritonModelException(
+                    f"Family name already exists with different type: '{self._name}'"
+                )
+            _families.add(self)
 
     def Metric(
         self,
@@ -78,8 +97,6 @@ class MetricFamily:
                 raise TritonModelException(f"the label {key} is {value!r}, a non-string")
         definition = {
             "name": self._name,
-            "help": self._help,
-            "kind": self._kind.name,
             # To Prometheus, an empty label is no label.
             "labels": {key: value for key, value in labels.items() if value},
             "bounds": [_bits(bound) for bound in bounds],
@@ -94,10 +111,8 @@ class Metric:
     """
 
     def __init__(self, kind: MetricKind, definition: Mapping[str, object]) -> None:
-        self._kind, self._number, self._value = kind, next(_numbers), 0.0
-        if _host.link is not None:
-            _host.ask("Metric()", {"metric": {"hold": [self._number, definition]}})
-            weakref.finalize(self, _release, self._number, os.getpid()).atexit = False
+        self._kind, self._value = kind, 0.0
+        self._number = _hold(self, "Metric()", "hold", definition)
 
     def _require(self, action: str, *kinds: MetricKind) -> None:
         if self._kind not in kinds:

@@ -13,7 +13,7 @@ from tensorferry._native import Exchange, Outcall
 
 from . import _calls, _host
 from ._calls import ResponseIterator
-from ._errors import TritonModelException, text
+from ._errors import TritonModelException, instance, integer, items, member, text
 from ._response import InferenceResponse, Parameter, checked_parameters, checked_tensors
 from ._sender import InferenceResponseSender
 from ._tensor import Tensor
@@ -43,6 +43,10 @@ class PreferredMemory:
     preferred_memory_type: MemoryType
     preferred_device_id: int = 0
 
+    def __post_init__(self) -> None:
+        member(self.preferred_memory_type, MemoryType, "preferred_memory_type")
+        integer(self.preferred_device_id, "preferred_device_id", -(2**63), 2**63)
+
     def _place(self, tensor: Tensor) -> None:
         if self.preferred_memory_type == TRITONSERVER_MEMORY_CPU:
             return tensor._move(ferry.Device("cpu"))
@@ -57,6 +61,11 @@ class InferenceTrace:
 
     def get_context(self) -> None:
         return None
+
+
+# Triton refuses `None` for these two, so their defaults are known by identity.
+_NO_PREFERENCE = PreferredMemory(TRITONSERVER_MEMORY_CPU)
+_NO_TRACE = InferenceTrace()
 
 
 @dataclass(frozen=True)
@@ -105,21 +114,29 @@ class InferenceRequest:
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
-        preferred_memory: PreferredMemory | None = None,
-        trace: InferenceTrace | None = None,
+        preferred_memory: PreferredMemory = _NO_PREFERENCE,
+        trace: InferenceTrace = _NO_TRACE,
         parameters: Mapping[str, Parameter] | None = None,
     ) -> None:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name")
+        if correlation_id is None:
+            raise TypeError("correlation_id must be an integer or a string, not None")
         if not isinstance(correlation_id, int | str):
             raise TritonModelException("Correlation ID must be integer or string")
         self._id, self._correlation_id = text(request_id, "request_id"), correlation_id
         self._inputs = checked_tensors(inputs, "Input tensor for request")
-        self._outputs = set(requested_output_names)
-        self._parameters = json.dumps(checked_parameters(parameters)) if parameters else "{}"
-        self._flags, self._timeout = flags, timeout
-        self._target = text(model_name, "model_name"), str(model_version)
-        self._place = None if preferred_memory is None else preferred_memory._place
+        names = items(requested_output_names, "requested_output_names")
+        self._outputs = {text(name, "an output's name") for name in names}
+        checked = {} if parameters is None else checked_parameters(parameters)
+        self._parameters = json.dumps(checked) if checked else "{}"
+        self.set_flags(flags)
+        self._timeout = integer(timeout, "timeout", 0, 2**64)
+        version = integer(model_version, "model_version", -(2**63), 2**63)
+        self._target = text(model_name, "model_name"), str(version)
+        instance(preferred_memory, PreferredMemory, "preferred_memory")
+        self._place = None if preferred_memory is _NO_PREFERENCE else preferred_memory._place
+        instance(trace, InferenceTrace, "trace")
         self._sender = InferenceResponseSender()
 
     @classmethod
@@ -160,7 +177,7 @@ class InferenceRequest:
 
     def set_flags(self, flags: int, /) -> None:
         """Replaces the flags that `exec` sends."""
-        self._flags = flags
+        self._flags = integer(flags, "flags", 0, 2**32)
 
     def timeout(self) -> int:
         """In microseconds, or zero for none."""
@@ -190,6 +207,7 @@ class InferenceRequest:
 
     def set_release_flags(self, flags: int, /) -> None:
         """With RESCHEDULE, a later call of `execute` gets the request again, inputs unchanged."""
+        flags = integer(flags, "flags", 0, 2**32)
         if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(f"{flags!r} is not a release flag")
         if not hasattr(self, "_served"):
@@ -206,12 +224,14 @@ class InferenceRequest:
                 "iterative_sequence"
             )
 
-    def _call(self, stream: bool) -> Outcall:
+    def _call(self, stream: bool | None) -> Outcall:
+        if stream is None:
+            raise TypeError("decoupled must be a bool, not None")
         parameters = None if self._parameters == "{}" else json.loads(self._parameters)
         inputs = [tensor._parts() for tensor in self._inputs]
         sequence = self._correlation_id or None, self._flags
         parts = self._id, inputs, list(self._outputs), parameters, *sequence, self._timeout
-        return _calls.start(self._target, parts, stream)
+        return _calls.start(self._target, parts, bool(stream))
 
     @overload
     def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
@@ -222,7 +242,7 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """Calls the model that the request names. A failure is a response with an error."""
-        call = self._call(bool(decoupled))
+        call = self._call(decoupled)
         if decoupled:
             return ResponseIterator(call, self._place)
         return _calls.only_response(call, self._place)
@@ -241,7 +261,7 @@ class InferenceRequest:
         import asyncio
 
         future = asyncio.get_running_loop().create_future()
-        call = self._call(bool(decoupled))
+        call = self._call(decoupled)
         _calls.resolve(
             future, call, ResponseIterator if decoupled else _calls.only_response, self._place
         )

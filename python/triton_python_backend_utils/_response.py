@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 
-from ._errors import TritonError, TritonModelException
+from ._errors import TritonError, TritonModelException, items
 from ._tensor import Tensor
 
 Parameter = bool | int | float | str
@@ -50,7 +50,7 @@ class InferenceResponse:
 
 
 def checked_tensors(tensors: Iterable[Tensor], what: str) -> list[Tensor]:
-    checked = list(tensors)
+    checked = items(tensors, "the tensors")
     for tensor in checked:
         if not isinstance(tensor, Tensor):
             if tensor is None:
@@ -60,6 +60,8 @@ def checked_tensors(tensors: Iterable[Tensor], what: str) -> list[Tensor]:
 
 
 def checked_parameters(parameters: Mapping[str, Parameter]) -> dict[str, Parameter]:
+    if not isinstance(parameters, Mapping):
+        raise TritonModelException(f"Expect parameters to be a dict, got {type(parameters)}")
     checked = dict(parameters)
     for key, value in checked.items():
         if not isinstance(key, str):

@@ -31,11 +31,11 @@ class Tensor:
     _written: "ferry.Future[ferry.Tensor] | None"
 
     def __init__(self, name: str, array: NDArray[Any], /) -> None:
-        self._name = name if type(name) is str and name else _checked_name(name)
         if type(array) is not np.ndarray:
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
             array = np.asarray(array)
+        self._name = name if type(name) is str and name else _checked_name(name)
         dtype = array.dtype
         number = NUMBERS.get(dtype)
         if number is None or DTYPES[number] is not dtype:
@@ -172,11 +172,10 @@ def _checked_name(name: object) -> str:
 
 
 def _with_plain_dtype(array: NDArray[Any]) -> tuple[NDArray[Any], int]:
-    """For fixed-width bytes, the other byte order, and NumPy's several names for one type."""
-    if array.dtype.kind in "OS":
+    """For NumPy's own strings, the other byte order, and NumPy's several names for one type."""
+    if array.dtype.kind in "OSUT":
         return array, BYTES
     number = NUMBERS.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
     if number is None:
-        hint = "; for text, use dtype=object" if array.dtype.kind in "UT" else ""
-        raise TritonModelException(f"NumPy dtype is not supported. It is {array.dtype}{hint}")
+        raise TritonModelException(f"NumPy dtype is not supported. It is {array.dtype}")
     return array.astype(DTYPES[number], copy=False).view(DTYPES[number]), number

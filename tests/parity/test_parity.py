@@ -231,7 +231,7 @@ SCRIPTS = [
     ("a = np.zeros(2, np.uint8); r = blob(a); a[0] = 1; return [r]", None),
     (SENDER + "s.send(text('a'), FINAL)", None),
     (SENDER + "threading.Timer(0.05, s.send, [text('a'), FINAL]).start()", None),
-    ("return [blob(np.array(['a']))]", "NumPy dtype is not supported."),
+    ("return [blob(np.array([1j]))]", "NumPy dtype is not supported."),
     ("1 / 0", "Failed to process the request(s) for model 'script_0', message: ZeroDivisionError"),
     ("raise pb.TritonModelException('no')", "TritonModelException: no\n\nAt:\n"),
     ("return (text(''),)", "Expected a list in the execute return, found type '<class 'tuple'>'."),

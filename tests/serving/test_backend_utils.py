@@ -51,6 +51,8 @@ def test_bf16_travels_by_dlpack_only():
         (lambda: pb.Tensor.from_dlpack("x", [1]), "does not support DLPack"),
         (lambda: pb.InferenceResponse([None]), "should not be empty"),
         (lambda: pb.InferenceResponse(parameters={"a": []}), "values to have type"),
+        (lambda: pb.InferenceResponse(parameters=[]), "got <class 'list'>"),
+        (lambda: request(parameters=""), "got <class 'str'>"),
         (lambda: request().get_response_sender().send(), "must be provided"),
         (lambda: request().get_response_sender().send(flags=2), "Unsupported flag"),
         (lambda: pb.deserialize_bytes_tensor(b"\5\0\0\0ab"), "cut short"),
@@ -60,6 +62,58 @@ def test_bf16_travels_by_dlpack_only():
 def test_misuse_raises_with_the_cause(make, cause):
     with pytest.raises(pb.TritonModelException, match=cause):
         make()
+
+
+@pytest.mark.parametrize(
+    ("argument", "wrong"),
+    {
+        "request_id": [1],
+        "correlation_id": [],
+        "inputs": ["", {}, [1]],
+        "requested_output_names": ["y", [None], [1]],
+        "model_name": [1],
+        "model_version": ["1", 1.0, 2**63],
+        "flags": ["1", -1, 2**32],
+        "timeout": [1.5, -1],
+        "preferred_memory": [1],
+        "trace": [1],
+    }.items(),
+)
+def test_an_argument_of_the_wrong_type_raises_as_in_triton(argument, wrong):
+    right = {"inputs": [], "requested_output_names": [], "model_name": "m", "flags": np.int8(1)}
+    assert pb.InferenceRequest(**right).flags() == 1
+    for value in (None, *wrong):
+        with pytest.raises(TypeError):
+            pb.InferenceRequest(**right | {argument: value})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pb.Tensor("", None),
+        lambda: pb.Logger.log("a", None),
+        lambda: pb.Logger.log("a", 1),
+        lambda: pb.TritonError("a", None),
+        lambda: pb.TritonError("a", 99),
+        lambda: pb.InferenceResponse(""),
+        lambda: pb.PreferredMemory(None),
+        lambda: pb.MetricFamily("a", "a", None),
+        lambda: request().set_flags(None),
+        lambda: request().set_release_flags(None),
+        lambda: request().exec(None),
+    ],
+)
+def test_other_calls_check_their_types_too(make):
+    with pytest.raises(TypeError):
+        make()
+
+
+def test_families_of_one_name_are_of_one_kind():
+    first = pb.MetricFamily("one_kind", "first", pb.MetricFamily.COUNTER)
+    with pytest.raises(pb.TritonModelException, match="different type"):
+        pb.MetricFamily("one_kind", "second", pb.MetricFamily.GAUGE)
+    del first
+    assert pb.MetricFamily("one_kind", "second", pb.MetricFamily.GAUGE).Metric().value() == 0
 
 
 def test_a_test_can_make_requests_and_read_what_was_sent():

@@ -29,12 +29,12 @@ pub enum Kind {
 #[derive(Clone, Copy, Deserialize)]
 pub struct Number(u64);
 
-/// What a worker says of a metric. The first field is its own number for the series.
+/// What a worker says of a metric. The first field is its own number for the family or series.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum News {
-    /// A family's name and kind, to learn early whether it clashes.
-    Check(String, Kind),
+    /// A family's name, description and kind. The first description stays.
+    Declare(u64, String, String, Kind),
     Hold(u64, Definition),
     Release(u64),
     Add(u64, Number),
@@ -45,9 +45,8 @@ pub enum News {
 /// The worker has checked that Prometheus takes these names and bounds.
 #[derive(Deserialize)]
 pub struct Definition {
+    /// That of a family which the worker holds.
     name: String,
-    help: String,
-    kind: Kind,
     labels: Labels,
     /// The buckets' upper bounds, rising.
     bounds: Vec<Number>,
@@ -57,6 +56,8 @@ pub struct Definition {
 pub struct Custom(Mutex<BTreeMap<String, Family>>);
 
 struct Family {
+    /// How many declarations and series of it are held.
+    holders: usize,
     help: String,
     kind: Kind,
     series: BTreeMap<Labels, Series>,
@@ -111,10 +112,10 @@ impl Series {
     }
 }
 
-/// The series that one worker holds. Dropping it lets go of them.
+/// The families and series that one worker holds. Dropping it lets go of them.
 pub struct Holdings {
     custom: Arc<Custom>,
-    held: HashMap<u64, (String, Labels)>,
+    held: HashMap<u64, (String, Option<Labels>)>,
 }
 
 impl Holdings {
@@ -125,7 +126,7 @@ impl Holdings {
     /// Returns the bits of the value that is read.
     pub fn hear(&mut self, news: News) -> Result<Value> {
         match news {
-            News::Check(name, kind) => check(&locked(&self.custom.0), &name, kind)?,
+            News::Declare(number, name, help, kind) => self.declare(number, name, help, kind)?,
             News::Hold(number, definition) => self.hold(number, definition)?,
             News::Release(number) => self.release(number),
             News::Add(number, it) => self.with(number, |series| series.add(it.into()))?,
@@ -135,12 +136,21 @@ impl Holdings {
         Ok(Value::Null)
     }
 
-    fn hold(&mut self, number: u64, definition: Definition) -> Result<()> {
-        let Definition { name, help, kind, labels, bounds } = definition;
+    fn declare(&mut self, number: u64, name: String, help: String, kind: Kind) -> Result<()> {
         let mut families = locked(&self.custom.0);
         check(&families, &name, kind)?;
-        let family = Family { help, kind, series: BTreeMap::new() };
-        let family = families.entry(name.clone()).or_insert(family);
+        let family = Family { holders: 0, help, kind, series: BTreeMap::new() };
+        families.entry(name.clone()).or_insert(family).holders += 1;
+        self.held.insert(number, (name, None));
+        Ok(())
+    }
+
+    fn hold(&mut self, number: u64, definition: Definition) -> Result<()> {
+        let Definition { name, labels, bounds } = definition;
+        let mut families = locked(&self.custom.0);
+        let deleted = || Code::NotFound.because("the metric family has been deleted");
+        let family = families.get_mut(&name).ok_or_else(deleted)?;
+        family.holders += 1;
         let series = family.series.entry(labels.clone()).or_default();
         let bounds = || bounds.iter().map(|&bound| f64::from(bound));
         // A reloaded model may bring other buckets, which the old counts do not fit.
@@ -149,15 +159,16 @@ impl Holdings {
             *series = Series { holders: series.holders, buckets, ..<_>::default() };
         }
         series.holders += 1;
-        self.held.insert(number, (name, labels));
+        self.held.insert(number, (name, Some(labels)));
         Ok(())
     }
 
     fn with<T>(&self, number: u64, work: impl FnOnce(&mut Series) -> T) -> Result<T> {
         let mut families = locked(&self.custom.0);
-        let series = self.held.get(&number).and_then(|(name, labels)| {
-            families.get_mut(name).and_then(|family| family.series.get_mut(labels))
-        });
+        let series = self
+            .held
+            .get(&number)
+            .and_then(|(name, labels)| families.get_mut(name)?.series.get_mut(labels.as_ref()?));
         series.map(work).ok_or_else(|| Code::NotFound.because("the metric has been deleted"))
     }
 
@@ -165,12 +176,16 @@ impl Holdings {
         let Some((name, labels)) = self.held.remove(&number) else { return };
         let mut families = locked(&self.custom.0);
         let Some(family) = families.get_mut(&name) else { return };
-        let Some(series) = family.series.get_mut(&labels) else { return };
-        series.holders -= 1;
-        if series.holders == 0 {
-            family.series.remove(&labels);
+        if let Some(labels) = labels
+            && let Some(series) = family.series.get_mut(&labels)
+        {
+            series.holders -= 1;
+            if series.holders == 0 {
+                family.series.remove(&labels);
+            }
         }
-        if family.series.is_empty() {
+        family.holders -= 1;
+        if family.holders == 0 {
             families.remove(&name);
         }
     }
