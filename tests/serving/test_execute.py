@@ -4,6 +4,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from serving_support import JSON_LENGTH, SCRIPTED_CONFIG, add_model, binary, script
 from support import MIB, eventually
@@ -28,13 +29,51 @@ def blob(server, code, data=b""):
         ("return [1]", "Expected an 'InferenceResponse' object"),
         ("return [None]", "dropped the request's response sender"),
         ("return None", "dropped the request's response sender"),
-        ("return [blob(np.array(['a']))]", "NumPy dtype is not supported"),
+        ("return [blob(np.array([1j]))]", "NumPy dtype is not supported"),
         ("request.get_response_sender().send(flags=FINAL)", "before sending a response"),
     ],
 )
 def test_a_models_mistake_fails_its_request_with_the_cause(server, code, cause):
     status, answer = server.ask("script/infer", script(code))
     assert status == 500 and cause in answer["error"]
+
+
+@pytest.mark.parametrize("dtype", ["U", ">U2", "T"])
+def test_numpys_own_text_is_sent_as_utf8(server, dtype):
+    if dtype == "T" and not hasattr(np.dtypes, "StringDType"):
+        pytest.skip("NumPy 1 has no StringDType")
+    code = f"return [pb.InferenceResponse([pb.Tensor('text', np.array(['é', 'bc'], '{dtype}'))])]"
+    assert server.output(code) == ["é", "bc"]
+
+
+def test_generate_gives_a_model_lists_and_objects_among_its_parameters(server):
+    nested = {"stop": ["\n", "é"], "format": {"type": None, "of": [1.5, {}]}}
+    body = {"code": "return [text(request.parameters())]", "tools": [], "top_k": None}
+    body["parameters"] = nested | {"seed": None, "data": None, "n": 1}
+    status, answer = server.ask("script/generate", body)
+    assert status == 200 and json.loads(answer["text"]) == {"tools": [], **nested, "n": 1}
+
+
+def test_no_line_end_of_unicode_cuts_an_event(server):
+    sent = "é\u2028\u2029\x85\x1c\f"
+    code = f"request.get_response_sender().send(text({sent!r}), FINAL)"
+    body = server.fetch("/v2/models/stream/generate_stream", {"code": code}).data.decode()
+    event, _ = body.splitlines()
+    assert json.loads(event.removeprefix("data: "))["text"] == sent
+
+
+def test_families_of_one_name_have_one_kind_and_the_first_description(server):
+    server.run("""
+        self.first = pb.MetricFamily("twice", "the first", pb.MetricFamily.COUNTER)
+        return [text("")]""")
+    code = 'pb.MetricFamily("twice", "", pb.MetricFamily.GAUGE)'
+    assert "different type" in server.ask("stream/generate", {"code": code})[1]["error"]
+    server.run("""
+        self.second = pb.MetricFamily("twice", "the second", pb.MetricFamily.COUNTER).Metric()
+        return [text("")]""")
+    assert b"# HELP twice the first\n" in server.fetch("/metrics", address=server.metrics).data
+    server.run("del self.first, self.second; return [text('')]")
+    assert server.run(f"{code}; return [text('free')]") == "free"
 
 
 def test_the_worker_looks_to_a_model_as_tritons_does(server):

@@ -5,12 +5,12 @@ use bytes::Bytes;
 use crate::elements::{self, Elements};
 use crate::json::{Reader, Writer};
 use crate::message::push_item;
-use crate::{Origin, Request, Response, Result, Signature, invalid};
+use crate::{Origin, Parameter, Request, Response, Result, Signature, invalid};
 
 const OWN_MEMBERS: [&str; 3] = ["id", "model_name", "model_version"];
 
 /// Reads a request. A member that names an input is that input, and any other is a parameter,
-/// whether or not it is inside `parameters`.
+/// whether or not it is inside `parameters`. One that is `null` counts as left out.
 pub fn decode(signature: &Signature, json: &[u8], deepest: usize) -> Result<Request<Bytes>> {
     let mut request = Request::default();
     Reader::document(json, deepest, |key, reader| match key {
@@ -29,8 +29,14 @@ fn member(
     key: &str,
     reader: &mut Reader,
 ) -> Result<()> {
+    if reader.skip_null()? {
+        return Ok(());
+    }
     let Some(port) = signature.input(key) else {
-        let value = reader.parameter(key)?;
+        let value = match reader.peek() {
+            Some(b'[' | b'{') => Parameter::Json(reader.raw()?.into()),
+            _ => reader.parameter(key)?,
+        };
         return push_item(&mut request.parameters, "parameters", (key.into(), value));
     };
     let (elements, mut count) = (Elements(*reader), 0);
@@ -55,7 +61,7 @@ pub fn encode(origin: Origin, response: &Response<Bytes>) -> Result<Bytes> {
     write(&mut writer, origin, response).map(|()| writer.0.into())
 }
 
-/// A response or an error as one server-sent event. JSON has no raw line break to end it early.
+/// A response or an error as one server-sent event.
 pub fn encode_event(origin: Origin, outcome: &Result<Response<Bytes>>) -> Bytes {
     let mut writer = Writer::default();
     writer.0.extend_from_slice(b"data: ");
@@ -69,7 +75,21 @@ pub fn encode_event(origin: Origin, outcome: &Result<Response<Bytes>>) -> Bytes 
             writer.0 = format!("data: {}\n\n", crate::http::encode_error(&failure.message)).into();
         }
     }
-    writer.0.into()
+    if writer.0.is_ascii() {
+        writer.0.into()
+    } else {
+        escape_line_ends(writer.into_string()).into()
+    }
+}
+
+/// JSON escapes ASCII's line ends. Clients that split lines, as Python does, cut at these too.
+fn escape_line_ends(mut json: String) -> String {
+    for (end, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
+        if json.contains(end) {
+            json = json.replace(end, escape);
+        }
+    }
+    json
 }
 
 fn write(writer: &mut Writer, origin: Origin, response: &Response<Bytes>) -> Result<()> {

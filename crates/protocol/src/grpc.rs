@@ -134,7 +134,7 @@ fn parameter(value: Parameter) -> InferParameter {
         Parameter::Int(value) => ParameterChoice::Int64Param(value),
         Parameter::UInt(value) => ParameterChoice::Uint64Param(value),
         Parameter::Float(value) => ParameterChoice::DoubleParam(value),
-        Parameter::Text(value) => ParameterChoice::StringParam(value),
+        Parameter::Text(value) | Parameter::Json(value) => ParameterChoice::StringParam(value),
     };
     InferParameter { parameter_choice: Some(choice) }
 }

@@ -182,6 +182,13 @@ impl<'a> Reader<'a> {
         Ok(self.peek() == Some(b'n') && matches!(self.scalar()?, Scalar::Null))
     }
 
+    /// The text of a value, once its syntax is checked.
+    pub fn raw(&mut self) -> Result<&'a str> {
+        self.peek();
+        let start = self.at;
+        self.skip().map(|()| &self.text[start..self.at])
+    }
+
     /// Passes over a value, checking its syntax.
     pub fn skip(&mut self) -> Result<()> {
         match self.peek() {
@@ -261,6 +268,10 @@ impl Writer {
             Parameter::UInt(value) => self.value(value),
             Parameter::Float(value) => self.float(*value),
             Parameter::Text(value) => self.value(value),
+            Parameter::Json(json) => {
+                self.separate();
+                self.0.extend_from_slice(json.as_bytes());
+            }
         }
     }
 

@@ -14,6 +14,8 @@ pub enum Parameter {
     UInt(u64),
     Float(f64),
     Text(String),
+    /// A list or an object, which only `generate` takes.
+    Json(String),
 }
 
 /// Names and values, in order.

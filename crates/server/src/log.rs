@@ -98,7 +98,7 @@ impl Log {
                 Parameter::Int(number) => number.into(),
                 Parameter::UInt(number) => number.into(),
                 Parameter::Float(number) => number.into(),
-                Parameter::Text(text) => text.into(),
+                Parameter::Text(text) | Parameter::Json(text) => text.into(),
             };
             changed =
                 serde_json::from_value(all).map_err(|it| invalid!("setting '{key}': {it}"))?;

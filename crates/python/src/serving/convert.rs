@@ -107,7 +107,7 @@ pub fn parameter<'py>(py: Python<'py>, value: &Parameter) -> PyResult<Bound<'py,
         Parameter::Int(value) => value.into_bound_py_any(py),
         Parameter::UInt(value) => value.into_bound_py_any(py),
         Parameter::Float(value) => value.into_bound_py_any(py),
-        Parameter::Text(value) => value.into_bound_py_any(py),
+        Parameter::Text(value) | Parameter::Json(value) => value.into_bound_py_any(py),
     }
 }
 
