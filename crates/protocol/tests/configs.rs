@@ -35,12 +35,25 @@ fn every_way_to_write_a_config_gives_the_same_one() {
         usual.replace('\n', "\r"),
         usual.replace("the end", &String::from_utf8_lossy(b"caf\xe9")),
         usual.replace("  ", "\t"),
+        format!("backend: \"Python\" {usual}"),
         usual.replace("  ", "\u{a0}"),
     ];
     for text in saved {
         assert_eq!(check(&text), Ok(check(CLEAN).unwrap()), "{text}");
     }
     assert!(check(CLEAN).unwrap().contains(r#""x [y] # \"z [""#));
+}
+
+#[test]
+fn a_parameter_may_be_any_text() {
+    for (written, meant) in [
+        (r"a\ud83d\uDE00\u00e9\u00e9", "a😀éé"),
+        (r"\\ud83d\\ude00\\\ud83d\ude00", r"\ud83d\ude00\😀"),
+        ("${unfilled} {{ “–\u{200b}” }}", "${unfilled} {{ “–\u{200b}” }}"),
+    ] {
+        let text = format!(r#"parameters {{ key: "k" value {{ string_value: "{written}" }} }}"#);
+        assert_eq!(Config::parse("m", &text).unwrap().parameter("k"), Some(meant));
+    }
 }
 
 #[test]
@@ -61,6 +74,15 @@ fn an_error_gives_its_line_and_cause() {
         ("# backend\nbackend: \"onnxruntime\"".into(), 2, "'onnxruntime' is not supported"),
         (String::from_utf8_lossy(b"\nname: \"caf\xe9\"").into(), 2, "not UTF-8"),
         (String::from_utf8_lossy(b"\xff\xfen\0a\0").into(), 1, "not UTF-8"),
+        ("\nname: “m”".into(), 2, "U+201C (“) is no quote here; use \" (column 7 of `name: “m”`)"),
+        ("name: \"m”".into(), 1, "U+201D"),
+        ("input [{ dims: [–1] }]".into(), 1, "U+2013 (–) is no minus sign here; use - (column 17"),
+        ("max_\u{200b}batch_size: 1".into(), 1, "U+200B is invisible; delete it (column 5"),
+        (port("").replace('y', "y\u{200b}"), 2, "U+200B is invisible"),
+        ("\nmax_batch_size: ${size}".into(), 2, "template"),
+        ("max_batch_size: {{ size }}".into(), 1, "template"),
+        ("max_batch_size = 1".into(), 1, "U+003D (=) is not allowed here (column 16"),
+        ("max_batch_size 1 2".into(), 1, "(in `max_batch_size 1 2`)"),
         ("\nmax_batch_size: -1".into(), 2, "negative"),
         ("instance_group {\ncount: 999 }".into(), 2, "from 1 to 256"),
         ("instance_group { kind: KIND_CPU\ngpus: 0 }".into(), 2, "cannot have gpus"),
@@ -93,7 +115,7 @@ proptest! {
 
     #[test]
     fn a_damaged_config_is_taken_or_refused_on_one_of_its_lines(
-        edits in prop::collection::vec((0..CLEAN.len(), 0..4usize, "[\\[\\]{}<>:,#\"'\\\\\n 0-9aé-]{0,3}"), 1..4),
+        edits in prop::collection::vec((0..CLEAN.len(), 0..4usize, "[\\[\\]{}<>:,#\"'\\\\\n 0-9aéu“$-]{0,3}"), 1..4),
     ) {
         let mut text = CLEAN.to_owned();
         for (at, len, with) in edits {

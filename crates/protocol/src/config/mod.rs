@@ -7,6 +7,7 @@
 //! assert_eq!(error.line, Some(2));
 //! ```
 
+mod characters;
 mod ensemble;
 mod scheduling;
 mod support;
@@ -67,16 +68,16 @@ impl Config {
     /// text is empty if there is no file. Inputs and outputs are checked by [`Self::signature`],
     /// since the model may yet complete them.
     pub fn parse(name: &str, text: &str) -> Result<Self, Remark> {
-        let text = text::tidy(text);
-        if let line @ Some(_) = text::find_undecoded(&text) {
-            return Err(Remark { line, cause: "this is not UTF-8; save the file as that".into() });
-        }
+        let written = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        characters::check(&written)?;
+        let text = text::tidy(&written);
         let parsed = DynamicMessage::parse_text_format(descriptor("ModelConfig"), &text);
         let parsed = parsed.map_err(|error| {
             let offset = error.labels().into_iter().flatten().map(|label| label.offset()).max();
             let before = &text.as_bytes()[..offset.unwrap_or(text.trim_end().len())];
             let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            Remark { line: Some(line), cause: error.to_string() }
+            let shown = characters::excerpt(written.lines().nth(line - 1).unwrap_or_default());
+            Remark { line: Some(line), cause: format!("{error} (in `{shown}`)") }
         })?;
         Self::checked(name, &parsed, text)
     }
@@ -94,6 +95,12 @@ impl Config {
     fn checked(name: &str, parsed: &DynamicMessage, text: String) -> Result<Self, Remark> {
         let settings = parsed.transcode_to().expect("both come from one schema");
         let mut config = Self { settings, text };
+        let ModelConfig { backend, platform, .. } = &mut config.settings;
+        for (field, known) in [(backend, &["python"][..]), (platform, &["python", "ensemble"])] {
+            if known.iter().any(|it| field.eq_ignore_ascii_case(it)) {
+                field.make_ascii_lowercase();
+            }
+        }
         config.check_supported()?;
         config.check_settings(name)?;
         config.check_ensemble()?;

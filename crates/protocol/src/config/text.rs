@@ -1,9 +1,10 @@
 //! Just enough of protobuf's text format to help the parser along, and to find a setting's line.
 
+use std::borrow::Cow;
 use std::iter;
 
 /// Comments, quoted strings, words, and single other characters. Together they are the text.
-fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+pub fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     iter::from_fn(move || {
         let first = text.chars().next()?;
         let len = match first {
@@ -26,16 +27,15 @@ fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn is_in_word(letter: char) -> bool {
+pub fn is_in_word(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "_-".contains(letter)
 }
 
 /// The same config on the same lines, in a form that prost-reflect takes. It wants a colon in
-/// `input [`, which Triton's own examples leave out, and knows only ASCII's spaces.
+/// `input [`, which Triton's own examples leave out, and knows only ASCII's spaces and no surrogates.
 pub fn tidy(text: &str) -> String {
     let (mut tidied, mut after_word) = (String::with_capacity(text.len()), false);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    for piece in pieces(text.trim_start_matches('\u{feff}')) {
+    for piece in pieces(text) {
         let is_blank = piece.trim().is_empty();
         if piece == "[" && after_word {
             tidied.push(':');
@@ -43,15 +43,34 @@ pub fn tidy(text: &str) -> String {
         if !is_blank && !piece.starts_with('#') {
             after_word = piece.starts_with(is_in_word);
         }
-        tidied += if is_blank && piece != "\n" { " " } else { piece };
+        tidied += &if is_blank && piece != "\n" { " ".into() } else { join_surrogates(piece) };
     }
     tidied
 }
 
-/// The first line where, outside a comment, there were bytes that are not UTF-8.
-pub fn find_undecoded(text: &str) -> Option<usize> {
-    let is_lost = |it: &str| !it.starts_with('#') && it.contains(char::REPLACEMENT_CHARACTER);
-    text.lines().position(|line| pieces(line).any(is_lost)).map(|index| index + 1)
+/// Writes each pair such as `\ud83d\ude00`, which is how JSON escapes an emoji, as one escape.
+fn join_surrogates(piece: &str) -> Cow<'_, str> {
+    if !piece.contains(r"\u") {
+        return piece.into();
+    }
+    let unit = |text: &str, at: usize| {
+        u16::from_str_radix(text.get(at..at + 6)?.strip_prefix(r"\u")?, 16).ok()
+    };
+    let (mut joined, mut rest) = (String::new(), piece);
+    while let Some(at) = rest.find('\\') {
+        let pair = unit(rest, at).zip(unit(rest, at + 6));
+        let letter = pair.and_then(|pair| char::decode_utf16(<[u16; 2]>::from(pair)).next()?.ok());
+        if let Some(letter) = letter.filter(|letter| letter.len_utf16() == 2) {
+            joined += &format!(r"{}\U{:08X}", &rest[..at], u32::from(letter));
+            rest = &rest[at + 12..];
+        } else {
+            // With what it escapes, which may be another backslash.
+            let (passed, after) = rest.split_at(rest.ceil_char_boundary(at + 2));
+            joined += passed;
+            rest = after;
+        }
+    }
+    (joined + rest).into()
 }
 
 /// The line of the last of `path` that is found. Its words and strings are looked for in order.
