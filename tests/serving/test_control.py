@@ -160,6 +160,9 @@ def test_a_failed_reload_leaves_the_old_version_serving(server, name, file, old,
     status, answer = control(server, "load", name)
     assert status == 400 and cause in answer["error"]
     assert server.evaluate("os.getpid()", name) == pid and server.is_ready()
+    assert rows(server, name) == [("1", "READY")] and cause in server.states()[name]
+    edit(file, new, old)
+    assert control(server, "load", name)[0] == 200 and server.states()[name] is None
 
 
 @pytest.mark.parametrize("left", [None, "", 'backend: "python"'])
@@ -322,6 +325,7 @@ def test_in_poll_mode_the_models_follow_their_folders(serve, repository, tmp_pat
     eventually(lambda: server.evaluate("self.mark", "first") == 2)
     (first / "config.pbtxt").write_text(SCRIPTED_CONFIG + parameter("k", "v") + "}")
     eventually(lambda: "goes on serving" in server.log)
+    assert "a reload failed" in server.states()["first"]
     assert server.evaluate("self.mark", "first") == 2
 
     repository.rename(tmp_path / "away")

@@ -47,6 +47,10 @@ def test_each_model_that_cannot_load_has_its_reason_and_the_others_are_served(re
         "typo": ("\n\nmax_batchsize: 1", "typo/config.pbtxt:3: field 'max_batchsize' not found"),
         "engine": ('\nbackend: "tensorrt"', "config.pbtxt:2: backend 'tensorrt' is not supported"),
         "stateful": ("sequence_batching { state {} }", "config.pbtxt:1: state is not supported"),
+        "warm": (
+            "max_batch_size: 2000000000 model_warmup { batch_size: 2000000000 }",
+            "its batch_size must be at most 16384",
+        ),
         "renamed": ('name: "other"', "'other' is not its folder's"),
         "escape": ('default_model_filename: "../../script/1/model.py"', "inside the version's"),
         "nameless": ('default_model_filename: "absent.py"', "Python model file not found"),
@@ -67,7 +71,8 @@ def test_each_model_that_cannot_load_has_its_reason_and_the_others_are_served(re
     for name, (code, _) in codes.items():
         add_model(repository, name, code=code)
     add_model(repository, "script")
-    (repository / ".git").mkdir()
+    for litter in (".git", "lost+found", "System Volume Information", "@eaDir"):
+        (repository / litter).mkdir()
     server = serve(KEEP_GOING)
     states = server.states()
     assert states.pop("script") is None and states.keys() == configs.keys() | codes.keys()
@@ -84,6 +89,32 @@ def test_by_default_a_model_that_cannot_load_stops_the_server(repository):
     add_model(repository, "script")
     output = refusal(serve_command(repository))
     assert "UNAVAILABLE" in output and KEEP_GOING in output
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("models/script", "models/script is a model's own folder"),
+        ("models/script/1", "models/script is a model's own folder"),
+        ("", "--model-repository is one level too high"),
+    ],
+)
+@pytest.mark.parametrize("flags", ["", "--model-control-mode=explicit --load-model=script"])
+def test_a_repository_at_the_wrong_level_is_called_that(repository, given, cause, flags):
+    add_model(repository, "script")
+    assert cause in refusal(serve_command(repository.parent / given, *flags.split()))
+
+
+def test_what_a_model_raises_at_load_is_one_entry_of_the_log(repository, serve, tmp_path):
+    add_model(repository, "exits", code="sys.exit('set HF_TOKEN')")
+    raising = "raise ValueError('a\\x1b[2J\\nE0101 forged') from KeyError('root')"
+    add_model(repository, "raises", code=SCRIPTED.replace("self.args = args", raising))
+    server = serve(KEEP_GOING, f"--log-file={tmp_path / 'entries'}")
+    lines = (tmp_path / "entries").read_text().splitlines()
+    (exits,), (raises,) = ([it for it in lines if word in it] for word in ("HF_TOKEN", "forged"))
+    assert "SystemExit: set HF_TOKEN" in exits and "Caused by KeyError: 'root'" in raises
+    assert r"ValueError: a\u{1b}[2J\nE0101 forged" in raises
+    assert "\x1b" not in server.log and "Traceback" not in server.log
 
 
 def test_the_version_policy_chooses_among_numbered_folders(repository, serve):

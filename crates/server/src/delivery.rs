@@ -1,11 +1,8 @@
 //! Outputs that a client wants in another form: in its shared memory, or as their top classes.
 
 use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
-use tensorferry_protocol::config::{Config, Remark};
 use tensorferry_protocol::{Delivery, Response, Result, classify};
 
 use crate::in_proportion;
@@ -15,22 +12,6 @@ use crate::regions::{Regions, Window};
 
 /// The names of the classes, for each output that has them.
 pub type Labels = HashMap<String, Arc<[String]>>;
-
-/// Reads each `label_filename` in the model's folder.
-pub fn labels(config: &Config, folder: &Path) -> Result<Labels, Remark> {
-    let labelled = config.settings.output.iter().filter(|it| !it.label_filename.is_empty());
-    let labels = labelled.map(|output| {
-        let file = folder.join(&output.label_filename);
-        let bytes = fs::read(&file).map_err(|error| {
-            let cause = format!("label file {}: {error}", file.display());
-            config.remark(&["label_filename", &output.label_filename], cause)
-        })?;
-        let text = String::from_utf8_lossy(&bytes);
-        let lines = text.trim_start_matches('\u{feff}').lines().map(String::from);
-        Ok((output.name.clone(), lines.collect()))
-    });
-    labels.collect()
-}
 
 /// Those of one request, by output.
 pub struct Deliveries(Vec<(String, Way)>);

@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -20,7 +19,7 @@ use tensorferry_protocol::{
 
 use crate::call::{Call, Caller, Event};
 use crate::calls::Place;
-use crate::delivery::{self, Labels};
+use crate::delivery::Labels;
 use crate::lanes::Ticket;
 use crate::loading::Versions;
 use crate::locked;
@@ -41,7 +40,7 @@ pub struct Ensemble {
 pub fn load(
     context: &Arc<Context>,
     mut config: Config,
-    folder: &Path,
+    own_labels: Labels,
     present: Vec<i64>,
 ) -> Result<Versions, Remark> {
     // Its folder would be empty, and git and many archives keep no such folder.
@@ -55,7 +54,7 @@ pub fn load(
     let ensemble = Arc::new(Ensemble { models: models.collect(), plan });
     let signature = config.signature()?;
     let mut labels = ensemble.labels();
-    labels.extend(delivery::labels(&config, folder)?);
+    labels.extend(own_labels);
     let load = |version: i64| {
         let described = (config.clone(), signature.clone());
         let mut model = Model::new(context.clone(), described, version.to_string(), 0, false);

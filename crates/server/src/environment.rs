@@ -4,16 +4,31 @@ use std::collections::HashMap;
 use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, TryLockError, Weak};
+use std::thread;
+use std::time::Duration;
 
 use flate2::bufread::MultiGzDecoder;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::loading::Wait;
 use crate::{Options, locked};
+
+/// The model's parameter that names its environment.
+pub const SETTING: &str = "EXECUTION_ENV_PATH";
+
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The path that a value of [`SETTING`] stands for.
+pub fn path(setting: &str, model_folder: &Path) -> PathBuf {
+    setting.replace("$$TRITON_MODEL_DIRECTORY", &model_folder.to_string_lossy()).into()
+}
 
 pub struct Environment {
     python: PathBuf,
@@ -34,30 +49,36 @@ type Known = (Weak<Environment>, (i64, i64));
 pub struct Environments(Mutex<HashMap<PathBuf, Arc<Mutex<Known>>>>);
 
 impl Environments {
-    pub fn open(&self, options: &Options, setting: Option<&str>, model_folder: &Path) -> Opened {
+    pub fn open(&self, options: &Options, path: Option<&Path>, wait: &Wait) -> Opened {
         let script = options.worker_script.clone();
-        let Some(setting) = setting else {
+        let Some(path) = path else {
             let python = options.python.clone();
             return Ok(Arc::new(Environment { python, script, prefix: None, _unpacked: None }));
         };
-        let path = setting.replace("$$TRITON_MODEL_DIRECTORY", &model_folder.to_string_lossy());
-        let explain = |cause: String| format!("EXECUTION_ENV_PATH {path} cannot be used: {cause}");
-        let path = fs::canonicalize(&path).map_err(|error| explain(error.to_string()))?;
+        let explain = |cause| format!("{SETTING} {} cannot be used: {cause}", path.display());
+        let path = fs::canonicalize(path).map_err(|error| explain(error.to_string()))?;
         let file = fs::metadata(&path).map_err(|error| explain(error.to_string()))?;
         let changed = (file.ctime(), file.ctime_nsec());
         let cell = locked(&self.0).entry(path.clone()).or_default().clone();
-        let mut known = locked(&cell);
+        let mut known = loop {
+            match cell.try_lock() {
+                Ok(known) => break known,
+                Err(TryLockError::Poisoned(known)) => break known.into_inner(),
+                Err(TryLockError::WouldBlock) => wait.check()?,
+            }
+            thread::sleep(POLL_INTERVAL);
+        };
         if let Some(environment) = known.0.upgrade().filter(|_| known.1 == changed) {
             return Ok(environment);
         }
-        let environment = Arc::new(Environment::open(path, script).map_err(explain)?);
+        let environment = Arc::new(Environment::open(path, script, wait).map_err(explain)?);
         *known = (Arc::downgrade(&environment), changed);
         Ok(environment)
     }
 }
 
 impl Environment {
-    fn open(path: PathBuf, script: PathBuf) -> Result<Self, String> {
+    fn open(path: PathBuf, script: PathBuf, wait: &Wait) -> Result<Self, String> {
         let unpacked = (!path.is_dir()).then(|| unpack(&path)).transpose().map_err(|error| {
             let source = std::error::Error::source(&error).map(|it| format!(": {it}"));
             format!("it cannot be unpacked as a .tar.gz: {error}{}", source.unwrap_or_default())
@@ -68,13 +89,38 @@ impl Environment {
             return Err("it has no bin/python".into());
         }
         let environment = Self { python, script, prefix: Some(prefix), _unpacked: unpacked };
-        let check = environment.command().arg("check").output();
-        let check = check.map_err(|error| format!("its bin/python does not start: {error}"))?;
-        if check.status.success() {
-            return Ok(environment);
+        environment.check(wait).map(|()| environment)
+    }
+
+    /// Has the environment's Python say whether it can be a worker.
+    fn check(&self, wait: &Wait) -> Result<(), String> {
+        let start = || {
+            // A pipe would have to be read while we wait.
+            let output = File::from(memfd_create("check", MemfdFlags::CLOEXEC)?);
+            let mut command = self.command();
+            command.arg("check").stdout(Stdio::null()).stderr(output.try_clone()?);
+            io::Result::Ok((command.spawn()?, output))
+        };
+        let (mut child, mut output) =
+            start().map_err(|error| format!("its bin/python does not start: {error}"))?;
+        let status = loop {
+            if let Some(status) = child.try_wait().map_err(|error| error.to_string())? {
+                break status;
+            }
+            if let Err(cause) = wait.check() {
+                let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+                let _ = child.wait();
+                return Err(cause);
+            }
+            thread::sleep(POLL_INTERVAL);
+        };
+        if status.success() {
+            return Ok(());
         }
-        let complaint = String::from_utf8_lossy(&check.stderr);
-        let silent = || format!("its bin/python ended with {}", check.status);
+        let mut complaint = Vec::new();
+        let _ = output.rewind().and_then(|()| output.read_to_end(&mut complaint));
+        let complaint = String::from_utf8_lossy(&complaint);
+        let silent = || format!("its bin/python ended with {status}");
         Err(complaint.trim().lines().last().map_or_else(silent, String::from))
     }
 

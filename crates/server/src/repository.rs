@@ -27,21 +27,33 @@ pub struct Repository(RwLock<Entries>);
 type Entries = BTreeMap<String, Entry>;
 
 enum Entry {
-    Wanted(Result<Versions, String>),
+    Wanted(Result<Versions, String>, Failures),
     /// Its last versions, and what its workers hold until they have ended.
     Unloaded(Vec<i64>, Vec<Weak<Source>>),
+}
+
+/// What has failed since a model was loaded, for the index.
+#[derive(Default)]
+struct Failures {
+    reload: Option<String>,
+    /// By version.
+    restarts: BTreeMap<String, String>,
 }
 
 impl Entry {
     fn versions(&self) -> &[(i64, Result<Arc<Model>, String>)] {
         match self {
-            Self::Wanted(Ok(versions)) => versions,
+            Self::Wanted(Ok(versions), _) => versions,
             _ => &[],
         }
     }
 
     fn loaded(&self) -> impl Iterator<Item = &Arc<Model>> {
         self.versions().iter().filter_map(|(_, model)| model.as_ref().ok())
+    }
+
+    fn has(&self, model: &Arc<Model>) -> bool {
+        self.loaded().any(|it| Arc::ptr_eq(it, model))
     }
 
     fn rows(&self, name: &str) -> Vec<ModelIndex> {
@@ -52,11 +64,16 @@ impl Entry {
             reason: reason.into(),
         };
         match self {
-            Self::Wanted(Err(reason)) => vec![row(None, UNAVAILABLE, reason)],
-            Self::Wanted(Ok(versions)) => {
-                let rows = versions.iter().map(|(version, model)| match fault(model) {
-                    None => row(Some(version), READY, ""),
-                    Some(reason) => row(Some(version), UNAVAILABLE, reason),
+            Self::Wanted(Err(reason), _) => vec![row(None, UNAVAILABLE, reason)],
+            Self::Wanted(Ok(versions), failures) => {
+                let reload = failures.reload.as_ref().map(|it| format!("a reload failed: {it}"));
+                let rows = versions.iter().map(|(version, model)| {
+                    let fault = fault(model);
+                    let restart = failures.restarts.get(&version.to_string()).map(String::as_str);
+                    let reasons: Vec<_> =
+                        [fault, restart, reload.as_deref()].into_iter().flatten().collect();
+                    let state = if fault.is_none() { READY } else { UNAVAILABLE };
+                    row(Some(version), state, &reasons.join("; "))
                 });
                 rows.collect()
             }
@@ -100,9 +117,41 @@ impl Repository {
 
     /// Puts a model in the place of any other of its name.
     pub fn install(&self, name: &str, versions: Result<Versions, String>) {
-        let old = self.write().insert(name.into(), Entry::Wanted(versions));
+        let old = self.write().insert(name.into(), Entry::Wanted(versions, <_>::default()));
         // Only now, with the lock released.
         drop(old);
+    }
+
+    /// Puts the cause of a failed reload in the index, or takes it out.
+    pub fn note_reload(&self, name: &str, cause: Option<&str>) {
+        if let Some(Entry::Wanted(_, failures)) = self.write().get_mut(name) {
+            failures.reload = cause.map(String::from);
+        }
+    }
+
+    /// Puts the cause of a failed restart in the index, or takes it out.
+    pub fn note_restart(&self, model: &Arc<Model>, cause: Option<&str>) {
+        let mut entries = self.write();
+        let entry = entries.get_mut(&model.signature.model).filter(|it| it.has(model));
+        if let Some(Entry::Wanted(_, Failures { restarts, .. })) = entry {
+            match cause {
+                Some(cause) => restarts.insert(model.version.clone(), cause.into()),
+                None => restarts.remove(&model.version),
+            };
+        }
+    }
+
+    /// The models that serve on after their last reload failed.
+    pub fn failed_reloads(&self) -> Vec<String> {
+        let failed = |(name, entry): (&String, &Entry)| {
+            matches!(entry, Entry::Wanted(_, it) if it.reload.is_some()).then(|| name.clone())
+        };
+        self.read().iter().filter_map(failed).collect()
+    }
+
+    /// Whether a model has been neither replaced nor unloaded.
+    pub fn is_current(&self, model: &Arc<Model>) -> bool {
+        self.read().get(&model.signature.model).is_some_and(|it| it.has(model))
     }
 
     /// The index lists the model as unloading while any of `held` lives.
@@ -149,7 +198,7 @@ impl Repository {
         let entries = self.read();
         let entry = entries.get(name).ok_or_else(|| unknown("is not found".into()))?;
         let unavailable = |reason| unknown(format!("has no available versions: {reason}"));
-        let Entry::Wanted(versions) = entry else {
+        let Entry::Wanted(versions, _) = entry else {
             return Err(unknown("has no available versions: it was unloaded".into()));
         };
         let versions = versions.as_ref().map_err(unavailable)?;
@@ -197,7 +246,7 @@ impl Repository {
     /// `could_return`.
     pub fn index(&self, could_return: impl Fn(&str) -> bool) -> Vec<ModelIndex> {
         let is_listed = |(name, entry): &(&String, &Entry)| {
-            matches!(entry, Entry::Wanted(_)) || entry.is_leaving() || could_return(name)
+            matches!(entry, Entry::Wanted(..)) || entry.is_leaving() || could_return(name)
         };
         self.read().iter().filter(is_listed).flat_map(|(name, entry)| entry.rows(name)).collect()
     }

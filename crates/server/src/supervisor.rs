@@ -9,7 +9,7 @@ use tensorferry_protocol::Code;
 
 use crate::Level;
 use crate::instances::Instance;
-use crate::loading::Recipe;
+use crate::loading::{Recipe, SLOW};
 use crate::model::Model;
 use crate::process::{Process, TICK};
 use crate::relay;
@@ -122,22 +122,41 @@ impl Supervisor {
             while Instant::now() < until && !self.life.is_over() {
                 thread::sleep(TICK);
             }
-            let outcome = match self.life.model.upgrade().filter(|_| !context.is_stopping()) {
-                Some(model) => {
-                    model.counters.count_restart();
-                    self.recipe.revive(&self.instance, &model)
-                }
-                None => Err("the server is stopping".into()),
-            };
+            let outcome = self.revive();
+            let outcome =
+                outcome.map_err(|it| format!("'{}' did not restart: {it}", self.instance.name));
+            if let Some(model) = self.life.model.upgrade() {
+                context.repository.note_restart(&model, outcome.as_ref().err().map(String::as_str));
+            }
             match outcome {
                 Ok(process) => return Some(process),
-                Err(cause) => report = format!("'{}' did not restart: {cause}", self.instance.name),
+                Err(cause) => report = cause,
             }
             self.scheduler.give_up_unless_staffed(&Code::Unavailable.because(&report));
             if self.life.is_over() {
                 return None;
             }
         }
+    }
+
+    /// It must not hold the model, or a restart that hangs would outlast an unload.
+    fn revive(&self) -> Result<Process, String> {
+        const OVER: &str = "the model is no longer served";
+        let model = self.life.model.upgrade().filter(|_| !self.life.is_over()).ok_or(OVER)?;
+        model.counters.count_restart();
+        let (config, signature) = (model.config.clone(), model.signature.clone());
+        drop(model);
+        let started = Instant::now();
+        let wanted = || {
+            let model = self.life.model.upgrade().ok_or(OVER)?;
+            // Requests that wait for this worker hold the model too.
+            if started.elapsed() > SLOW && !self.life.context.repository.is_current(&model) {
+                let cause = "the model was unloaded or replaced while its worker restarted";
+                self.scheduler.give_up_unless_staffed(&Code::Unavailable.because(cause));
+            }
+            Ok(())
+        };
+        self.recipe.revive(&self.instance, &config, &signature, &wanted)
     }
 
     fn retire(&self, process: &Process) {

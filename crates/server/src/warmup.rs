@@ -1,7 +1,8 @@
 //! `model_warmup`: requests that each worker runs before it gets any of a client's.
 
-use std::fs;
+use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::Read;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use tensorferry_protocol::schema::model_warmup::Input;
 use tensorferry_protocol::schema::model_warmup::input::InputDataType;
 use tensorferry_protocol::{DataType, Request, Result, Signature, Tensor, invalid};
 
+use crate::loading::Wait;
 use crate::payload::{self, Payload};
 use crate::process::{Process, TICK};
 use crate::run::Context;
@@ -18,6 +20,9 @@ use crate::wire::{self, Notice, Order, Progress, Reply, WARM_UP};
 
 /// Apart from the numbers that the scheduler will give this worker.
 const FIRST_REQUEST: u64 = 1 << 62;
+
+/// Each item of a sample's batch is a request, which takes memory however small its tensors are.
+const LARGEST_BATCH: usize = 16384;
 
 /// An instance that has been initialised and not yet seated.
 pub struct Warmup<'a> {
@@ -27,6 +32,7 @@ pub struct Warmup<'a> {
     /// The model's.
     pub folder: &'a Path,
     pub process: &'a Process,
+    pub wait: &'a Wait<'a>,
 }
 
 impl Warmup<'_> {
@@ -47,7 +53,8 @@ impl Warmup<'_> {
 
     /// One of the sample's requests. An input that is not declared is a sequence's control.
     fn request(&self, sample: &ModelWarmup) -> Result<Request<Payload>> {
-        let (model, most) = (&self.signature.model, self.signature.max_batch_size.max(1));
+        let (model, most) =
+            (&self.signature.model, self.signature.max_batch_size.clamp(1, LARGEST_BATCH));
         if sample.batch_size as usize > most {
             return Err(invalid!("its batch_size must be at most {most}"));
         }
@@ -81,20 +88,34 @@ impl Warmup<'_> {
     }
 
     fn elements(&self, input: &Tensor<&Input>) -> Result<Vec<u8>> {
-        let len = input.count() * input.datatype.size().unwrap_or(size_of::<u32>());
-        // Sizes that the arena cannot hold are an error there, and would be an abort here.
-        payload::allocate(&self.context.arena, input, len)?;
+        let size = input.datatype.size();
+        let len = input.count().saturating_mul(size.unwrap_or(size_of::<u32>()));
+        let reserve = |len| {
+            // Too much for the arena is an error at once. The heap may promise it, and then kill.
+            payload::allocate(&self.context.arena, input, len)?;
+            let mut bytes = Vec::new();
+            let reserved = bytes.try_reserve_exact(len).map(|()| bytes);
+            reserved.map_err(|error| invalid!("input '{}': {error}", input.name))
+        };
         match &input.data.input_data_type {
-            Some(InputDataType::ZeroData(_)) => Ok(vec![0; len]),
-            Some(InputDataType::RandomData(_)) => Ok(random(input.datatype, len)),
+            Some(InputDataType::ZeroData(_)) => {
+                let mut bytes = reserve(len)?;
+                bytes.resize(len, 0);
+                Ok(bytes)
+            }
+            Some(InputDataType::RandomData(_)) => Ok(random(input.datatype, len, reserve(len)?)),
             Some(InputDataType::InputDataFile(name)) => {
                 let file = self.folder.join("warmup").join(name);
-                let mut bytes =
-                    fs::read(&file).map_err(|error| invalid!("{}: {error}", file.display()))?;
-                if input.datatype.size().is_some() {
-                    bytes.truncate(len);
+                let unreadable = |error| invalid!("{}: {error}", file.display());
+                let metadata = fs::metadata(&file).map_err(unreadable)?;
+                if !metadata.is_file() {
+                    return Err(invalid!("{} is not a regular file", file.display()));
                 }
-                Ok(bytes)
+                let len = if size.is_some() { len } else { metadata.len() as usize };
+                let mut bytes = reserve(len)?;
+                let read =
+                    File::open(&file).and_then(|it| it.take(len as u64).read_to_end(&mut bytes));
+                read.map(|_| bytes).map_err(unreadable)
             }
             None => Err(invalid!(
                 "input '{}' must have zero_data, random_data or input_data_file",
@@ -111,9 +132,7 @@ impl Warmup<'_> {
         let limit = self.context.options.execute_timeout_secs.map(Duration::from_secs_f64);
         let started = Instant::now();
         while open > 0 || !has_returned {
-            if self.context.is_stopping() {
-                return Err("the server is stopping".into());
-            }
+            self.wait.check()?;
             if let Some(limit) = limit.filter(|&limit| started.elapsed() > limit) {
                 return Err(format!("execute timed out after {limit:?} (--execute-timeout-secs)"));
             }
@@ -139,10 +158,9 @@ impl Warmup<'_> {
 }
 
 /// Bytes that are elements of the type: numbers that are finite, or empty strings.
-fn random(datatype: DataType, len: usize) -> Vec<u8> {
+fn random(datatype: DataType, len: usize, mut bytes: Vec<u8>) -> Vec<u8> {
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
-    let mut bytes: Vec<_> =
-        (0u64..).flat_map(|it| hasher.hash_one(it).to_le_bytes()).take(len).collect();
+    bytes.extend((0u64..).flat_map(|it| hasher.hash_one(it).to_le_bytes()).take(len));
     let mask = match datatype {
         DataType::Bytes => 0,
         DataType::Bool => 1,

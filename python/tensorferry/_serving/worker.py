@@ -1,7 +1,7 @@
 """A worker's main thread: it takes the server's orders and runs the model's hooks."""
 
+import contextlib
 import gc
-import importlib
 import io
 import json
 import os
@@ -9,16 +9,18 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import CoroutineType
+from types import CoroutineType, ModuleType
 from typing import Any
 
 import tensorferry as ferry
 from tensorferry._native import Link
 from tensorferry._serving import bytecode
 from tensorferry._serving.execution import Execution, die, explain, run_coroutine
+from tensorferry._serving.watchdog import Watchdog
 from triton_python_backend_utils import Logger, ModelConfig, _calls, _host
 
 # After this long with no order, look for senders that only a reference cycle keeps.
@@ -35,6 +37,7 @@ class Worker:
         self._model_class: Any = None
         self._model: Any = None
         self._execution: Execution
+        self._pid, self._watchdog = os.getpid(), Watchdog()
 
     def load(self, setup: dict[str, Any]) -> dict[str, bool]:
         folder = Path(setup["version_folder"])
@@ -72,6 +75,10 @@ class Worker:
         if hasattr(self._model, "is_ready"):
             threading.Thread(target=self._answer_probes, name="is_ready", daemon=True).start()
 
+    def loaded(self, _: None) -> None:
+        """The warm-up is over too."""
+        self._watchdog.stop()
+
     def finalize(self, _: None) -> None:
         _calls.allowed = False
         self._call("finalize")
@@ -99,9 +106,11 @@ class Worker:
     def _run_hook(self, hook: Callable[[Any], object], argument: str) -> None:
         try:
             result = json.dumps(hook(json.loads(argument)))
-        except Exception as error:
-            traceback.print_exc()
-            self._link.answer_hook(False, explain(error))
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                # A child that the model forked is ending.
+                die(error)
+            self._link.answer_hook(False, _explain_with_causes(error))
         else:
             self._link.answer_hook(True, result)
 
@@ -124,19 +133,39 @@ class Worker:
                     return
 
 
-def _import(folder: Path, file: Path) -> Any:
-    from importlib.util import module_from_spec, spec_from_file_location
+def _explain_with_causes(error: BaseException) -> str:
+    chain = [error]
+    while True:
+        cause = error.__cause__ if error.__suppress_context__ else error.__context__
+        if cause is None or any(cause is it for it in chain):
+            return "\nCaused by ".join(map(explain, chain))
+        chain.append(error := cause)
 
-    *packages, _ = parts = (folder.name, *file.relative_to(folder).parts)
-    package, name = ".".join(packages), ".".join(parts).removesuffix(".py")
-    importlib.import_module(package)
-    spec = spec_from_file_location(name, file, loader=bytecode.Loader(name, str(file)))
-    if spec is None or spec.loader is None:
-        raise ImportError(f"{file} is not a Python module")
-    if name not in sys.modules:
-        sys.modules[name] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+
+def _import(folder: Path, file: Path) -> ModuleType:
+    """Each folder on the way is a package. Its name may have dots, so none is searched for."""
+    name, path = "", folder.parent
+    for part in file.relative_to(folder.parent).parts:
+        parent, path = name, path / part
+        child = (part.removesuffix(".py") if path == file else part).replace(".", "_")
+        name = f"{parent}.{child}" if parent else child
+        # A package's `__init__` may have imported it.
+        if name not in sys.modules:
+            _execute(name, path if path == file else path / "__init__.py", is_package=path != file)
+            if parent:
+                setattr(sys.modules[parent], child, sys.modules[name])
     return sys.modules[name]
+
+
+def _execute(name: str, file: Path, is_package: bool) -> None:
+    loader = bytecode.Loader(name, str(file))
+    spec = spec_from_file_location(name, file, loader=loader) if file.is_file() else None
+    spec = spec or ModuleSpec(name, None)
+    if is_package:
+        spec.submodule_search_locations = [str(file.parent)]
+    sys.modules[name] = module_from_spec(spec)
+    if file.is_file():
+        loader.exec_module(sys.modules[name])
 
 
 def _leave_signals_to_the_server() -> None:
@@ -156,7 +185,13 @@ def work(server: int, name: str) -> None:
     sys.argv[:] = [""]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+    pid = os.getpid()
     try:
         Worker(link, name)._run()
     except BaseException as error:
+        is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int | None)
+        if os.getpid() == pid and not is_plain_exit:
+            with contextlib.suppress(ferry.Error):
+                Logger.log_error(explain(error))
+                error = SystemExit(1)
         die(error)

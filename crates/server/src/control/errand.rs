@@ -1,11 +1,17 @@
 //! Changing the set of models: steps before their ensembles, and the new before the old goes.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::time::Instant;
 
+use super::health;
+use super::order::{self, Job};
 use super::source::{Folders, Source};
-use crate::loading::{self, Versions};
+use super::turns::{Load, Purpose};
+use crate::loading::{self, SLOW, Versions};
+use crate::model::Model;
 use crate::run::Context;
 use crate::{Level, locked};
 
@@ -27,6 +33,14 @@ pub struct Record {
 
 pub type Sources = BTreeMap<String, Arc<Source>>;
 
+/// Loads that have been announced, and are yet to run.
+pub struct Batch {
+    jobs: Vec<Job>,
+    /// A job with no load only keeps others in order.
+    loads: BTreeMap<String, Arc<Load>>,
+    named: BTreeSet<String>,
+}
+
 /// One request for a change. Several may run at once.
 #[derive(Clone, Copy)]
 pub struct Errand<'a> {
@@ -47,6 +61,11 @@ impl Errand<'_> {
 
     /// Loads `named`, after those of their steps that are in `folders`. Returns what failed.
     pub fn load(self, named: Sources, folders: &Folders) -> BTreeMap<String, String> {
+        self.run(self.announce(named, folders))
+    }
+
+    /// The first half of [`Self::load`], which does not wait. It calls off what it makes obsolete.
+    pub fn announce(self, named: Sources, folders: &Folders) -> Batch {
         let (mut all, mut bystanders) = (Sources::new(), BTreeSet::new());
         let mut found: Vec<_> = named.clone().into_iter().collect();
         let mut seen: BTreeSet<_> = named.keys().cloned().collect();
@@ -70,17 +89,25 @@ impl Errand<'_> {
             }
             all.insert(name, source);
         }
-        let failures = Mutex::new(BTreeMap::new());
-        for (wave, veto) in waves(all) {
-            let wave = wave.into_iter().filter(|(name, _)| !bystanders.contains(name)).collect();
-            side_by_side(self.context.options.model_load_thread_count, wave, |(name, source)| {
-                let veto = veto.clone().or_else(|| self.failed_step(&source, &locked(&failures)));
-                if let Err(cause) = self.replace(&name, source, named.contains_key(&name), &veto) {
-                    locked(&failures).insert(name, cause);
-                }
-            });
-        }
-        self.revisit_ensembles();
+        let turns = &self.context.control.turns;
+        let loads = all.iter().filter(|(name, _)| !bystanders.contains(*name));
+        let loads = loads
+            .map(|(name, source)| (name.clone(), turns.announce(name, source.clone(), self.asker)));
+        Batch { loads: loads.collect(), jobs: order::sort(all), named: named.into_keys().collect() }
+    }
+
+    /// The second half of [`Self::load`].
+    pub fn run(self, Batch { jobs, loads, named }: Batch) -> BTreeMap<String, String> {
+        let (loads, failures) = (Mutex::new(loads), Mutex::new(BTreeMap::new()));
+        let work = |Job { name, source, veto }: &Job| {
+            let Some(load) = locked(&loads).remove(name) else { return };
+            let veto = veto.clone().or_else(|| self.failed_step(source, &locked(&failures)));
+            if let Err(cause) = self.replace(&load, named.contains(name), veto) {
+                locked(&failures).insert(name.clone(), cause);
+            }
+        };
+        let threads = self.context.options.model_load_thread_count;
+        order::run(jobs, threads, work, |unfinished| self.revisit_ensembles(unfinished));
         locked(&failures).clone()
     }
 
@@ -91,40 +118,76 @@ impl Errand<'_> {
     }
 
     /// Loads what has changed of one model. Unless all of that loads, what serves now goes on.
-    fn replace(
-        self,
-        name: &str,
-        source: Arc<Source>,
-        is_named: bool,
-        veto: &Option<String>,
-    ) -> Result<(), String> {
+    fn replace(self, load: &Load, is_named: bool, veto: Option<String>) -> Result<(), String> {
         let (context, repository) = (self.context, &self.context.repository);
-        let _turn = context.control.turns.take(name, self.asker)?;
+        let (name, source) = (&*load.name, &load.source);
+        let _turn = context.control.turns.take(name, Purpose::Load(load), self.asker)?;
         if let Some(record) = locked(&context.control.records).get_mut(name) {
             record.is_named |= is_named;
         }
-        let (old, step_editions) = (self.record(name), self.step_editions(&source));
+        let (old, step_editions) = (self.record(name), self.step_editions(source));
         let is_same = |version| {
             let old = old.as_ref().filter(|old| old.step_editions == step_editions);
-            old.is_some_and(|old| old.source.matches(&source, version))
+            old.is_some_and(|old| old.source.matches(source, version))
         };
-        if veto.is_none() && is_same(None) && repository.serves(name, None) {
+        let mut hung = repository.models(Some(name));
+        hung.retain(|it| veto.is_none() && is_same(it.version.parse().ok()) && health::is_hung(it));
+        let hung: Vec<_> = hung.into_iter().map(|model| model.version.clone()).collect();
+        for version in &hung {
+            let news =
+                format_args!("'{name}' version {version} is not well, so it gets new workers");
+            context.log.write(Level::Warning, news);
+        }
+        if veto.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
+            repository.note_reload(name, None);
             return Ok(());
         }
         let unchanged = |version: i64| {
             let is_good = is_same(Some(version)) && repository.serves(name, Some(version));
-            repository.model(name, &version.to_string()).ok().filter(|_| is_good)
+            let model = repository.model(name, &version.to_string()).ok();
+            model.filter(|it| is_good && !hung.contains(&it.version))
         };
         let versions = match veto {
-            Some(cause) => Err(cause.clone()),
+            Some(cause) => Err(cause),
             None if context.is_stopping() => Err("the server is stopping".into()),
-            None => loading::load(context, &source, unchanged),
+            None => self.attempt(load, unchanged),
         };
-        if let Some(cause) = fault(&versions).filter(|_| old.is_some_and(|it| it.edition > 0)) {
-            self.report(name, &format!("{cause}; what was loaded goes on serving"));
+        if let Err(cause) = load.check() {
+            context.log.write(Level::Warning, format_args!("stopped loading '{name}': {cause}"));
             return Err(cause);
         }
-        self.install(name, source, versions, step_editions, is_named)
+        if let Some(cause) = fault(&versions).filter(|_| old.is_some_and(|it| it.edition > 0)) {
+            self.report_reload(name, &format!("{cause}; what was loaded goes on serving"));
+            return Err(cause);
+        }
+        self.install(name, source.clone(), versions, step_editions, is_named)
+    }
+
+    /// Starts over with new workers if the load is slow and the same is asked for again. Each
+    /// attempt gets twice the time of the last, so a client that retries cannot starve a slow load.
+    fn attempt(
+        self,
+        load: &Load,
+        unchanged: impl Fn(i64) -> Option<Arc<Model>>,
+    ) -> Result<Versions, String> {
+        let mut timeout = SLOW;
+        loop {
+            let (started, starts_over) = (Instant::now(), Cell::new(false));
+            let wanted = || {
+                load.check()?;
+                starts_over.set(load.is_repeated.load(Relaxed) && started.elapsed() > timeout);
+                if starts_over.get() { Err("it starts over".into()) } else { Ok(()) }
+            };
+            let versions = loading::load(self.context, &load.source, &unchanged, &wanted);
+            if !starts_over.get() {
+                return versions;
+            }
+            load.is_repeated.store(false, Relaxed);
+            timeout = 2 * started.elapsed();
+            let name = &load.name;
+            let news = format_args!("'{name}' was asked for again, so its slow load starts over");
+            self.context.log.write(Level::Warning, news);
+        }
     }
 
     /// The caller has the name's turn.
@@ -162,24 +225,27 @@ impl Errand<'_> {
         fault.map_or(Ok(()), Err)
     }
 
-    /// At the start there is a table for this.
     fn report(self, name: &str, cause: &str) {
         self.context.metrics.count_failed_load();
-        if self.context.control.has_started() {
-            self.context.log.write(Level::Error, format_args!("failed to load '{name}': {cause}"));
-        }
+        self.context.log.write(Level::Error, format_args!("failed to load '{name}': {cause}"));
+    }
+
+    /// Reports a failure after which the model serves on.
+    pub fn report_reload(self, name: &str, cause: &str) {
+        self.context.repository.note_reload(name, Some(cause));
+        self.report(name, cause);
     }
 
     /// Requests that it has taken still end as they would have.
     pub fn unload(self, name: &str, with_steps: bool) -> Result<(), String> {
         let removed = self.remove(name, with_steps);
-        self.revisit_ensembles();
+        self.revisit_ensembles(&BTreeSet::new());
         removed
     }
 
     fn remove(self, name: &str, with_steps: bool) -> Result<(), String> {
         let (context, records) = (self.context, &self.context.control.records);
-        let turn = context.control.turns.take(name, self.asker)?;
+        let turn = context.control.turns.take(name, Purpose::Unload, self.asker)?;
         let Some(record) = locked(records).remove(name) else { return Ok(()) };
         context.repository.unload(name, record.in_use);
         context.log.write(Level::Info, format_args!("unloading '{name}'"));
@@ -194,10 +260,13 @@ impl Errand<'_> {
     }
 
     /// Checks each ensemble whose steps have changed against them, with the config that it has.
-    fn revisit_ensembles(self) {
+    /// It leaves those that are `unfinished`, or have such a step.
+    fn revisit_ensembles(self, unfinished: &BTreeSet<String>) {
         let (context, records) = (self.context, &self.context.control.records);
         let ensembles = |(name, it): (&String, &Record)| {
-            (!it.step_editions.is_empty()).then(|| (name.clone(), it.source.clone()))
+            let steps = it.source.steps();
+            let is_settled = steps.iter().chain([&&**name]).all(|&it| !unfinished.contains(it));
+            (is_settled && !steps.is_empty()).then(|| (name.clone(), it.source.clone()))
         };
         let ensembles = locked(records).iter().filter_map(ensembles).collect();
         let stale = |name: &str| {
@@ -205,27 +274,29 @@ impl Errand<'_> {
                 ![&it.step_editions, &it.unfit_editions].contains(&&self.step_editions(&it.source))
             })
         };
-        for (wave, veto) in waves(ensembles) {
-            for (name, _) in wave.iter().filter(|(name, _)| stale(name).is_some()) {
-                let Ok(_turn) = context.control.turns.take(name, self.asker) else { continue };
-                let Some(record) = stale(name) else { continue };
-                let step_editions = self.step_editions(&record.source);
-                if record.source.steps().iter().any(|step| context.repository.is_unloaded(step)) {
-                    // As in Triton, it goes and comes back with its step.
-                    context.repository.unload(name, Vec::new());
-                    let record = Record { edition: 0, step_editions, ..record };
-                    locked(records).insert(name.clone(), record);
-                    continue;
-                }
-                let load = || loading::load(context, &record.source, |_| None);
-                let versions = veto.clone().map_or_else(load, Err);
-                if let Some(cause) = fault(&versions).filter(|_| record.edition > 0) {
-                    self.report(name, &format!("{cause}; it goes on serving with its old steps"));
-                    let record = Record { unfit_editions: step_editions, ..record };
-                    locked(records).insert(name.clone(), record);
-                } else {
-                    let _ = self.install(name, record.source, versions, step_editions, false);
-                }
+        let jobs = order::sort(ensembles);
+        for Job { name, veto, .. } in jobs.iter().filter(|job| stale(&job.name).is_some()) {
+            let turn = context.control.turns.take(name, Purpose::Refit, self.asker);
+            let (Ok(_turn), Some(record)) = (turn, stale(name)) else { continue };
+            let step_editions = self.step_editions(&record.source);
+            if record.source.steps().iter().any(|step| context.repository.is_unloaded(step)) {
+                // As in Triton, it goes and comes back with its step.
+                context.repository.unload(name, Vec::new());
+                let record = Record { edition: 0, step_editions, ..record };
+                locked(records).insert(name.clone(), record);
+                continue;
+            }
+            let load = || loading::load(context, &record.source, |_| None, &|| Ok(()));
+            let versions = veto.clone().map_or_else(load, Err);
+            if let Some(cause) = fault(&versions).filter(|_| record.edition > 0) {
+                self.report_reload(
+                    name,
+                    &format!("{cause}; it goes on serving with its old steps"),
+                );
+                let record = Record { unfit_editions: step_editions, ..record };
+                locked(records).insert(name.clone(), record);
+            } else {
+                let _ = self.install(name, record.source, versions, step_editions, false);
             }
         }
     }
@@ -242,36 +313,4 @@ fn fault(versions: &Result<Versions, String>) -> Option<String> {
                 .map(|it| format!("version {version} is at UNAVAILABLE state: {it}"))
         }),
     }
-}
-
-/// Models that need none of each other, and why they cannot be loaded if they cannot.
-type Wave = (Vec<(String, Arc<Source>)>, Option<String>);
-
-/// Each model comes after its steps.
-fn waves(mut pending: Sources) -> Vec<Wave> {
-    let mut waves = Vec::new();
-    while !pending.is_empty() {
-        let names: BTreeSet<_> = pending.keys().cloned().collect();
-        let is_free =
-            |_: &_, it: &mut Arc<Source>| it.steps().iter().all(|&it| !names.contains(it));
-        let wave: Vec<_> = pending.extract_if(.., is_free).collect();
-        if wave.is_empty() {
-            let circle = Vec::from_iter(names).join(", ");
-            let cause = format!("circular dependency between ensembles: {circle}");
-            waves.push((pending.into_iter().collect(), Some(cause)));
-            break;
-        }
-        waves.push((wave, None));
-    }
-    waves
-}
-
-fn side_by_side<T: Send>(threads: usize, items: Vec<T>, work: impl Fn(T) + Sync) {
-    let (helpers, items) = (1..threads.min(items.len()), Mutex::new(items.into_iter()));
-    let share = || std::iter::from_fn(|| locked(&items).next()).for_each(&work);
-    thread::scope(|scope| {
-        // A helper that cannot be started leaves its share to the others.
-        helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, share)));
-        share();
-    });
 }

@@ -3,6 +3,9 @@
 //! All of this waits on files and workers, so none of it may run on a network thread.
 
 mod errand;
+mod health;
+pub mod layout;
+mod order;
 mod poll;
 mod source;
 mod turns;
@@ -18,12 +21,12 @@ use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::{Code, Result, invalid};
 
 use self::errand::{Errand, Record, Sources};
-pub use self::source::Source;
 use self::source::discover;
+pub use self::source::{Source, read_text};
 use self::turns::Turns;
-use crate::locked;
 use crate::repository::READY;
 use crate::run::Context;
+use crate::{Level, locked};
 
 /// Triton's `--model-control-mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -61,8 +64,24 @@ impl Control {
 pub fn start(context: &Arc<Context>) -> Result<(), String> {
     let options = &context.options;
     let (folders, mut sources) = (discover(options)?, Sources::new());
+    let misplaced = || {
+        let nested = || folders.values().flatten().find_map(|it| layout::nested_model(it));
+        let roots = options.model_repository.iter().flat_map(std::path::absolute);
+        roots.filter_map(|it| layout::why_no_repository(&it)).next().or_else(nested)
+    };
+    if folders.is_empty() {
+        if let Some(cause) = misplaced() {
+            return Err(cause);
+        }
+        if options.model_control_mode == Mode::None {
+            context.log.write(Level::Warning, "--model-repository holds no model's folder");
+        }
+    }
     for name in options.load_model.clone().unwrap_or_else(|| folders.keys().cloned().collect()) {
-        let absent = || format!("--load-model names '{name}', which is in no model repository");
+        let absent = || {
+            let hint = misplaced().map(|cause| format!(": {cause}")).unwrap_or_default();
+            format!("--load-model names '{name}', which is in no model repository{hint}")
+        };
         let folder = folders.get(&name).ok_or_else(absent)?.clone()?;
         let source = Source::in_repository(options, &name, &folder);
         sources.insert(name, Arc::new(source));
@@ -127,7 +146,7 @@ pub fn index(context: &Context, only_ready: bool) -> Vec<ModelIndex> {
     // What is loaded can be listed even while the repository cannot be read.
     let on_disk = discover(&context.options).unwrap_or_default();
     let mut rows = context.repository.index(|name| on_disk.contains_key(name));
-    let loading = context.control.turns.taken();
+    let loading = context.control.turns.busy();
     let mut unlisted: BTreeSet<_> = on_disk.keys().chain(&loading).collect();
     rows.iter().for_each(|row| _ = unlisted.remove(&row.name));
     rows.extend(unlisted.into_iter().map(|it| ModelIndex { name: it.clone(), ..<_>::default() }));

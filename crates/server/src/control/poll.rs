@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::errand::{Errand, Sources};
 use super::source::{Folders, Source, Stamp, discover};
-use crate::Level;
 use crate::process::TICK;
 use crate::run::Context;
+use crate::{Level, locked};
 
 /// A folder must stay the same for this long, or a period if that is less: it may be half copied.
 const CALM: Duration = Duration::from_secs(1);
@@ -19,10 +20,10 @@ pub type Seen = BTreeMap<String, Result<Stamp, String>>;
 
 /// Returns when the server drains.
 pub fn follow(context: &Arc<Context>, period: Duration, mut seen: Seen) {
-    let mut unfit = BTreeSet::new();
+    let mut edition = context.control.latest_edition.load(Relaxed);
     // Zero means never, as in Triton.
     while !period.is_zero() && pause(context, period) {
-        if let Err(cause) = poll(context, period.min(CALM), &mut seen, &mut unfit) {
+        if let Err(cause) = poll(context, period.min(CALM), &mut seen, &mut edition) {
             context.log.write(Level::Error, format_args!("{cause}; the models stay as they are"));
         }
     }
@@ -46,42 +47,53 @@ fn look(context: &Context) -> Result<(Folders, Seen), String> {
     Ok((folders, stamps))
 }
 
-/// `unfit` are the ensembles that failed. A step may mend one, so each change gives it another try.
+/// Loads go on in the background, so one that hangs holds up no later poll. `edition` tells whether
+/// any has succeeded since the last.
 fn poll(
     context: &Arc<Context>,
     calm: Duration,
     seen: &mut Seen,
-    unfit: &mut BTreeSet<String>,
+    edition: &mut u64,
 ) -> Result<(), String> {
     let (_, first) = look(context)?;
-    if first == *seen || !pause(context, calm) {
+    let latest = context.control.latest_edition.load(Relaxed);
+    // A step that was loaded may mend an ensemble that failed.
+    let unfit = if latest == *edition { Vec::new() } else { context.repository.failed_reloads() };
+    *edition = latest;
+    if first == *seen && unfit.is_empty() || !pause(context, calm) {
         return Ok(());
     }
     let (folders, second) = look(context)?;
     let errand = Errand { context, asker: None };
     let mut changed = Sources::new();
-    let is_calm = |name: &&String| second.get(*name) == first.get(*name);
-    let is_new = |name: &&String| second.get(*name) != seen.get(*name);
-    let mut due: BTreeSet<_> = folders.keys().filter(is_calm).filter(is_new).cloned().collect();
-    if !due.is_empty() {
-        due.extend(unfit.extract_if(.., |name| is_calm(&name)));
-    }
-    for (name, folder) in folders.iter().filter(|it| due.contains(it.0)) {
-        seen.insert(name.clone(), second[name].clone());
+    for (name, folder) in folders.iter().filter(|it| second.get(it.0) == first.get(it.0)) {
+        let is_new = seen.insert(name.clone(), second[name].clone()).as_ref() != second.get(name);
         match folder {
-            Ok(folder) => {
+            Ok(folder) if is_new || unfit.contains(name) => {
                 let source = Source::in_repository(&context.options, name, folder);
-                changed.insert(name.clone(), Arc::new(source));
+                if is_new || !source.steps().is_empty() {
+                    changed.insert(name.clone(), Arc::new(source));
+                }
             }
-            Err(cause) => context.log.write(Level::Error, cause),
+            Err(cause) if is_new => errand.report_reload(name, cause),
+            _ => {}
         }
     }
-    let ensembles = changed.iter().filter(|it| !it.1.steps().is_empty()).map(|it| it.0.clone());
-    let ensembles: Vec<_> = ensembles.collect();
-    // First, since a changed ensemble may have traded a step that is gone for one that is new.
-    let failures = errand.load(changed, &Folders::new());
-    unfit.extend(ensembles.into_iter().filter(|name| failures.contains_key(name)));
-    let is_gone =
-        |name: &String, _: &mut _| !first.contains_key(name) && !second.contains_key(name);
+    if !changed.is_empty() {
+        let (context, batch) = (context.clone(), errand.announce(changed, &Folders::new()));
+        let load = move || drop(Errand { context: &context, asker: None }.run(batch));
+        errand.context.spawn("load", load)?;
+    }
+    let needed = steps_of_busy_ensembles(context);
+    let is_gone = |name: &String, _: &mut _| {
+        !first.contains_key(name) && !second.contains_key(name) && !needed.contains(name)
+    };
     seen.extract_if(.., is_gone).try_for_each(|(name, _)| errand.unload(&name, false))
+}
+
+/// A changed ensemble may trade a step that is gone for one that is new. It serves meanwhile.
+fn steps_of_busy_ensembles(context: &Context) -> BTreeSet<String> {
+    let (busy, records) = (context.control.turns.busy(), locked(&context.control.records));
+    let ensembles = busy.iter().filter_map(|name| records.get(name));
+    ensembles.flat_map(|it| it.source.steps()).map(String::from).collect()
 }

@@ -13,21 +13,15 @@ use tensorferry_protocol::schema::model_config::SchedulingChoice;
 use tensorferry_protocol::{Code, Result, invalid};
 use walkdir::WalkDir;
 
+use super::layout::{self, is_litter};
 use crate::Options;
-use crate::environment::Scratch;
+use crate::environment::{self, Scratch};
 
 /// No config is near this size. A file of weights that got its name would be.
 const LARGEST_CONFIG: u64 = 16 << 20;
 
-const ENVIRONMENT: &str = "EXECUTION_ENV_PATH";
-
 /// The folder of each model, unless two repositories have its name.
 pub type Folders = BTreeMap<String, Result<PathBuf, String>>;
-
-/// Editors, archivers and Python itself leave these about.
-fn is_litter(name: &str) -> bool {
-    name.starts_with('.') || ["__pycache__", "__MACOSX"].contains(&name)
-}
 
 pub fn discover(options: &Options) -> Result<Folders, String> {
     let mut folders = Folders::new();
@@ -37,7 +31,7 @@ pub fn discover(options: &Options) -> Result<Folders, String> {
         for entry in path::absolute(root).and_then(fs::read_dir).map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
             let (name, folder) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-            if is_litter(&name) || !folder.is_dir() {
+            if is_litter(name.as_ref()) || !folder.is_dir() {
                 continue;
             }
             let found = folders.remove(&name).map_or(Ok(folder.clone()), |other| {
@@ -61,8 +55,7 @@ impl Stamp {
     pub fn of(folder: &Path) -> Self {
         let mut stamp = Self::default();
         let walk = WalkDir::new(folder).follow_links(true).min_depth(1).into_iter();
-        for entry in walk.filter_entry(|it| !is_litter(&it.file_name().to_string_lossy())).flatten()
-        {
+        for entry in walk.filter_entry(|it| !is_litter(it.file_name())).flatten() {
             let mut hasher = DefaultHasher::new();
             entry.path().hash(&mut hasher);
             // A folder's own times move with its litter.
@@ -70,8 +63,8 @@ impl Stamp {
                 // Tools that copy files keep the time of modification, but cannot keep this one.
                 (it.len(), it.ctime(), it.ctime_nsec()).hash(&mut hasher);
             }
-            let top = entry.path().iter().nth_back(entry.depth() - 1).and_then(|it| it.to_str());
-            *match top.and_then(|name| name.parse().ok()) {
+            let top = entry.path().iter().nth_back(entry.depth() - 1);
+            *match top.and_then(layout::version) {
                 Some(version) => stamp.versions.entry(version).or_default(),
                 None => &mut stamp.shared,
             } ^= hasher.finish();
@@ -86,6 +79,8 @@ pub struct Source {
     pub config: Result<Config, String>,
     /// Where the config is from, for errors.
     config_place: String,
+    /// A file that was meant as the config, if there is none.
+    pub stray_config: Option<PathBuf>,
     /// Whether the config came with a request.
     pub is_overridden: bool,
     pub stamp: Stamp,
@@ -97,19 +92,38 @@ impl Source {
         // First, so that a change from here on is seen as one.
         let stamp = Stamp::of(folder);
         let chosen = options.model_config_name.as_ref().map(|it| format!("configs/{it}.pbtxt"));
-        let chosen = chosen.map(|file| folder.join(file)).filter(|file| file.exists());
-        let file = chosen.unwrap_or_else(|| folder.join("config.pbtxt"));
-        let config_place = file.display().to_string();
-        let text = match read(&file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && options.auto_complete => {
-                Ok(String::new())
+        let chosen =
+            chosen.map(|file| folder.join(file)).filter(|it| it.exists() || it.is_symlink());
+        let file = chosen.unwrap_or_else(|| folder.join(layout::CONFIG));
+        let (config_place, mut stray_config) = (file.display().to_string(), None);
+        let text = match (read_text(&file, LARGEST_CONFIG), fs::read_link(&file)) {
+            (Err(error), Ok(target)) => {
+                Err(format!("{config_place}, a link to {}: {error}", target.display()))
             }
-            text => text.map_err(|error| format!("{config_place}: {error}")),
+            (Err(error), _) if error.kind() == io::ErrorKind::NotFound => {
+                stray_config = layout::stray_config(folder);
+                let has_version = layout::versions(folder, "").is_ok_and(|it| !it.0.is_empty());
+                match &stray_config {
+                    None if !has_version => Err(layout::why_no_version(folder)),
+                    _ if options.auto_complete && has_version => Ok(String::new()),
+                    None => Err(format!("{config_place}: {error}")),
+                    Some(it) => {
+                        Err(format!("{config_place}: {error}; {} is not read", it.display()))
+                    }
+                }
+            }
+            (text, _) => text.map_err(|error| format!("{config_place}: {error}")),
         };
         let parse = |text: String| Config::parse(name, &text);
-        let config = text.and_then(|text| parse(text).map_err(|it| locate(&config_place, &it)));
-        let folder = folder.into();
-        Self { folder, config, config_place, is_overridden: false, stamp, _uploaded: None }
+        Self {
+            config: text.and_then(|text| parse(text).map_err(|it| locate(&config_place, &it))),
+            folder: folder.into(),
+            config_place,
+            stray_config,
+            is_overridden: false,
+            stamp,
+            _uploaded: None,
+        }
     }
 
     /// What a load request asks for. It may name any model, so `name` is only looked up.
@@ -141,8 +155,10 @@ impl Source {
         let (folder, stamp, uploaded) = if files.is_empty() {
             let ours = in_repository()?;
             // It names a program to run.
-            let environment = ours.config.as_ref().ok().and_then(|it| it.parameter(ENVIRONMENT));
-            let is_other = config.parameter(ENVIRONMENT).is_some_and(|it| Some(it) != environment);
+            let environment =
+                ours.config.as_ref().ok().and_then(|it| it.parameter(environment::SETTING));
+            let is_other =
+                config.parameter(environment::SETTING).is_some_and(|it| Some(it) != environment);
             if is_other && !options.allow_model_upload {
                 return forbidden("choosing another EXECUTION_ENV_PATH");
             }
@@ -151,8 +167,15 @@ impl Source {
             let (folder, scratch) = store(name, &files).map_err(|error| refuse(&error))?;
             (folder, Stamp::default(), Some(scratch))
         };
-        let config = Ok(config);
-        Ok(Self { folder, config, config_place, is_overridden: true, stamp, _uploaded: uploaded })
+        Ok(Self {
+            config: Ok(config),
+            folder,
+            config_place,
+            stray_config: None,
+            is_overridden: true,
+            stamp,
+            _uploaded: uploaded,
+        })
     }
 
     /// The models that must be loaded before this one.
@@ -172,7 +195,7 @@ impl Source {
     /// Whether both give the same model for `version`, or for every version.
     pub fn matches(&self, other: &Self, version: Option<i64>) -> bool {
         let (ours, theirs) = (&self.stamp, &other.stamp);
-        matches!((&self.config, &other.config), (Ok(a), Ok(b)) if a.settings == b.settings)
+        self.config.as_ref().map(|it| &it.settings) == other.config.as_ref().map(|it| &it.settings)
             && (&self.folder, ours.shared) == (&other.folder, theirs.shared)
             && version
                 .map_or(ours == theirs, |it| ours.versions.get(&it) == theirs.versions.get(&it))
@@ -189,17 +212,22 @@ fn locate(file: &str, remark: &Remark) -> String {
     format!("{file}{line}: {remark}")
 }
 
-fn read(file: &Path) -> io::Result<String> {
-    if fs::metadata(file)?.len() > LARGEST_CONFIG {
-        return Err(io::Error::other("the file is over 16 MiB"));
+/// A file's text, with `\n` for each line end and U+FFFD for what is not UTF-8. A byte order mark
+/// may declare UTF-16.
+pub fn read_text(file: &Path, largest: u64) -> io::Result<String> {
+    let metadata = fs::metadata(file)?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
     }
-    // A comment may be in any encoding. The parser refuses the rest, and knows the line.
-    Ok(String::from_utf8_lossy(&fs::read(file)?).into())
+    if metadata.len() > largest {
+        return Err(io::Error::other(format!("the file is over {} MiB", largest >> 20)));
+    }
+    Ok(encoding_rs::UTF_8.decode(&fs::read(file)?).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Writes a model into a new private folder. That holds no link, so no path leads out of it.
 fn store(name: &str, files: &[(String, Bytes)]) -> Result<(PathBuf, Scratch), String> {
-    if name.is_empty() || name.contains('/') || is_litter(name) {
+    if name.is_empty() || name.contains('/') || is_litter(name.as_ref()) {
         return Err("that cannot be the name of a model's folder".into());
     }
     let scratch = Scratch::new().map_err(|error| format!("no folder for its files: {error}"))?;

@@ -1,14 +1,18 @@
 //! One load or unload at a time for each name, and any number of names at once.
+//!
+//! The newest request for a name decides, so it calls off the loads that it would only undo.
 
 use std::collections::BTreeSet;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
+use super::Source;
 use crate::locked;
 
 #[derive(Default)]
 pub struct Turns {
     state: Mutex<State>,
-    freed: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -16,6 +20,25 @@ struct State {
     taken: BTreeSet<String>,
     /// A model that is loading, and one whose turn it has or waits for. They form no circle.
     needs: Vec<(String, String)>,
+    loads: Vec<Weak<Load>>,
+    /// The names that an unload waits for. Any load that is still wanted came later.
+    unloads: Vec<String>,
+}
+
+/// A load of one model, from when it is asked for until it ends.
+pub struct Load {
+    pub name: String,
+    pub source: Arc<Source>,
+    /// Set when the same is asked for again.
+    pub is_repeated: AtomicBool,
+    called_off_by: OnceLock<&'static str>,
+}
+
+impl Load {
+    /// Fails once the load is called off.
+    pub fn check(&self) -> Result<(), String> {
+        self.called_off_by.get().map_or(Ok(()), |what| Err(format!("it was called off by {what}")))
+    }
 }
 
 pub struct Turn<'a> {
@@ -24,9 +47,41 @@ pub struct Turn<'a> {
     asker: Option<&'a str>,
 }
 
+/// What a turn is taken for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Load(&'a Load),
+    Unload,
+    /// Fitting an ensemble to its steps.
+    Refit,
+}
+
 impl Turns {
+    /// Records that a load is asked for. An `asker` calls nothing off, as that could be its own load.
+    pub fn announce(&self, name: &str, source: Arc<Source>, asker: Option<&str>) -> Arc<Load> {
+        let mut state = locked(&self.state);
+        for earlier in state.loads().filter(|it| it.name == name && asker.is_none()) {
+            if earlier.source.matches(&source, None) {
+                earlier.is_repeated.store(true, Relaxed);
+            } else {
+                let _ = earlier.called_off_by.set("a newer load");
+            }
+        }
+        let (is_repeated, called_off_by) = <_>::default();
+        let load = Arc::new(Load { name: name.into(), source, is_repeated, called_off_by });
+        state.loads.retain(|it| it.strong_count() > 0);
+        state.loads.push(Arc::downgrade(&load));
+        self.changed.notify_all();
+        load
+    }
+
     /// `asker` is the model whose own load waits for this, as when its `initialize` loads another.
-    pub fn take<'a>(&'a self, name: &'a str, asker: Option<&'a str>) -> Result<Turn<'a>, String> {
+    pub fn take<'a>(
+        &'a self,
+        name: &'a str,
+        purpose: Purpose,
+        asker: Option<&'a str>,
+    ) -> Result<Turn<'a>, String> {
         let mut state = locked(&self.state);
         if let Some(asker) = asker {
             if state.leads(name, asker) {
@@ -37,19 +92,50 @@ impl Turns {
             }
             state.needs.push((asker.into(), name.into()));
         }
-        let free = self.freed.wait_while(state, |state| state.taken.contains(name));
-        free.unwrap_or_else(PoisonError::into_inner).taken.insert(name.into());
+        if let (Purpose::Unload, None) = (purpose, asker) {
+            for load in state.loads().filter(|it| it.name == name) {
+                let _ = load.called_off_by.set("an unload");
+            }
+            state.unloads.push(name.into());
+            self.changed.notify_all();
+        }
+        loop {
+            let mut must_wait = state.taken.contains(name);
+            if let Purpose::Load(load) = purpose {
+                load.check().inspect_err(|_| state.forget_need(asker, name))?;
+                must_wait |= state.unloads.iter().any(|it| it == name);
+            }
+            if !must_wait {
+                break;
+            }
+            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        if let (Purpose::Unload, None) = (purpose, asker) {
+            remove_one(&mut state.unloads, |it| it == name);
+        }
+        state.taken.insert(name.into());
         Ok(Turn { turns: self, name, asker })
     }
 
-    pub fn taken(&self) -> BTreeSet<String> {
-        locked(&self.state).taken.clone()
+    /// The names that are being loaded or unloaded, or wait to be loaded.
+    pub fn busy(&self) -> BTreeSet<String> {
+        let state = locked(&self.state);
+        let wanted = state.loads().filter(|it| it.check().is_ok());
+        wanted.map(|it| it.name.clone()).chain(state.taken.clone()).collect()
     }
 }
 
 impl State {
+    fn loads(&self) -> impl Iterator<Item = Arc<Load>> {
+        self.loads.iter().filter_map(Weak::upgrade)
+    }
+
     fn leads(&self, from: &str, to: &str) -> bool {
         from == to || self.needs.iter().any(|(model, next)| model == from && self.leads(next, to))
+    }
+
+    fn forget_need(&mut self, asker: Option<&str>, name: &str) {
+        remove_one(&mut self.needs, |(model, next)| Some(&**model) == asker && next == name);
     }
 }
 
@@ -57,10 +143,13 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut state = locked(&self.turns.state);
         state.taken.remove(self.name);
-        let is_ours = |it: &(String, String)| Some(&*it.0) == self.asker && it.1 == self.name;
-        if let Some(index) = state.needs.iter().position(is_ours) {
-            state.needs.swap_remove(index);
-        }
-        self.turns.freed.notify_all();
+        state.forget_need(self.asker, self.name);
+        self.turns.changed.notify_all();
+    }
+}
+
+fn remove_one<T>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool) {
+    if let Some(index) = items.iter().position(is_it) {
+        items.swap_remove(index);
     }
 }
