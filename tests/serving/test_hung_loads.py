@@ -154,3 +154,22 @@ def test_in_poll_mode_a_load_that_hangs_holds_up_no_other(repository, serve, tra
     (repository / "removed").rename(tmp_path / "removed")
     eventually(lambda: server.is_ready("mended") and not any(map(is_alive, pids)))
     assert "removed" not in server.states() and server.stop() == 0
+
+
+def test_in_poll_mode_an_ensemble_waits_for_a_step_from_an_earlier_poll(
+    repository, serve, trap, tmp_path
+):
+    server = serve("--model-control-mode=poll", "--repository-poll-secs=0.05")
+    add_step(tmp_path, "step", "return [out(y=x + 1)]")
+    with (tmp_path / "step/1/model.py").open("a") as file:
+        file.write("\n" + trap.code(f"wait_for('{tmp_path}/gate')"))
+    (tmp_path / "step").rename(repository / "step")
+    trap.caught()
+    add_ensemble(tmp_path, "pipeline", "step x=x -> y=y")
+    (tmp_path / "pipeline").rename(repository / "pipeline")
+    add_model(tmp_path, "script").rename(repository / "script")
+    eventually(lambda: server.is_ready("script"))
+    assert server.is_ready()
+    (tmp_path / "gate").touch()
+    eventually(lambda: server.is_ready("pipeline"))
+    assert "failed to load" not in server.log

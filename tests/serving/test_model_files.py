@@ -20,6 +20,7 @@ SAVED = {
     "marked": LABELS.encode("utf-8-sig"),
     "powershell": LABELS.replace("\n", "\r\n").encode("utf-16"),
     "big_endian": f"\ufeff{LABELS}".encode("utf-16-be"),
+    "padded": LABELS.replace("\n", " \t\n").encode(),
     "returns": LABELS.replace("\n", "\r").encode(),
 }
 LABELLED = echoed("x", "INT8", [4]).removesuffix("}\n") + 'label_filename: "labels.txt" }'
@@ -61,6 +62,11 @@ def test_labels_that_cannot_be_read_fail_the_load_with_their_line(server, name, 
     file = add_model(server.models, name, LABELLED, ECHO) / "labels.txt"
     file.write_bytes(LABELS.encode(encoding))
     assert f"{file}:{line}: this is not UTF-8" in refusal(server, name)
+
+
+def test_an_empty_label_file_fails_the_load(server, name):
+    (add_model(server.models, name, LABELLED, ECHO) / "labels.txt").touch()
+    assert "labels.txt is empty" in refusal(server, name)
 
 
 def test_a_config_that_powershell_wrote_is_read(server, name):

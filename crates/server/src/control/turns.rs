@@ -8,6 +8,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
 use super::Source;
 use crate::locked;
+use crate::process::TICK;
 
 #[derive(Default)]
 pub struct Turns {
@@ -104,11 +105,14 @@ impl Turns {
             if let Purpose::Load(load) = purpose {
                 load.check().inspect_err(|_| state.forget_need(asker, name))?;
                 must_wait |= state.unloads.iter().any(|it| it == name);
+                must_wait |= asker.is_none() && state.is_loading_a_step_of(load);
             }
             if !must_wait {
                 break;
             }
-            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+            // Nothing tells of a load that has ended.
+            state =
+                self.changed.wait_timeout(state, TICK).unwrap_or_else(PoisonError::into_inner).0;
         }
         if let (Purpose::Unload, None) = (purpose, asker) {
             remove_one(&mut state.unloads, |it| it == name);
@@ -128,6 +132,13 @@ impl Turns {
 impl State {
     fn loads(&self) -> impl Iterator<Item = Arc<Load>> {
         self.loads.iter().filter_map(Weak::upgrade)
+    }
+
+    /// Only earlier loads count, so that ensembles in a circle do not wait for each other.
+    fn is_loading_a_step_of(&self, load: &Load) -> bool {
+        let steps = load.source.steps();
+        let mut earlier = self.loads().take_while(|it| !std::ptr::eq(&**it, load));
+        earlier.any(|it| steps.contains(&&*it.name))
     }
 
     fn leads(&self, from: &str, to: &str) -> bool {

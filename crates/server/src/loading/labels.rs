@@ -17,11 +17,14 @@ pub fn read(config: &Config, folder: &Path) -> Result<Labels, String> {
         let file = folder.join(&output.label_filename);
         let refuse = |cause| format!("label file {}{cause}", file.display());
         let text = read_text(&file, LARGEST).map_err(|error| refuse(format!(": {error}")))?;
+        if text.trim().is_empty() {
+            return Err(refuse(" is empty".into()));
+        }
         let lines = text.split_terminator('\n').zip(1..).map(|(line, number)| {
             if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
                 return Err(refuse(format!(":{number}: this is not UTF-8; save the file as that")));
             }
-            Ok(line.to_owned())
+            Ok(line.trim_end().to_owned())
         });
         Ok((output.name.clone(), lines.collect::<Result<_, _>>()?))
     });
