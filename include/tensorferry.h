@@ -51,6 +51,8 @@ typedef struct TfProperties {
   uint32_t minor;
   // The number of compute units, if there is such a thing.
   uint32_t multi_processor_count;
+  // Not zero if the host's processor emulates the device.
+  uint32_t is_software;
   // Segments are multiples of this many bytes. Zero allows any multiple of the host's page.
   size_t segment_granularity;
 } TfProperties;

@@ -217,6 +217,7 @@ def test_broken_entry_points_stop_no_other_and_are_listed_with_their_reasons(ins
             "minor": 1,
             "multi_processor_count": 0,
             "segment_granularity": 65536,
+            "is_software": False,
         }
     ]
     program = """

@@ -22,6 +22,8 @@ class DeviceProperties:
     multi_processor_count: int = 0
     segment_granularity: int = 0
     """Segments are multiples of this many bytes. Zero allows any multiple of the host's page."""
+    is_software: bool = False
+    """Whether the host's processor emulates it. The server uses such a device only when asked to."""
 
 
 class Backend:

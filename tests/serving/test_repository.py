@@ -22,6 +22,7 @@ from serving_support import (
     Server,
     add_model,
     echoed,
+    parameter,
     serve_command,
     tensor,
 )
@@ -115,6 +116,31 @@ def test_what_a_model_raises_at_load_is_one_entry_of_the_log(repository, serve, 
     assert "SystemExit: set HF_TOKEN" in exits and "Caused by KeyError: 'root'" in raises
     assert r"ValueError: a\u{1b}[2J\nE0101 forged" in raises
     assert "\x1b" not in server.log and "Traceback" not in server.log
+
+
+EMULATOR = """
+import tensorferry as ferry
+
+class Emulator(ferry.Backend):
+    def device_count(self): return 1
+    def properties(self, _): return ferry.DeviceProperties("E", b"e" * 16, 1, is_software=True)
+    def allocate(self, *_): raise MemoryError
+    free = copy = allocate
+"""
+
+
+def test_a_software_device_is_a_gpu_only_if_its_backend_is_named(repository, serve, tmp_path):
+    (listed := tmp_path / "site/emulator-0.dist-info").mkdir(parents=True)
+    (listed / "METADATA").write_text("Name: emulator")
+    (listed / "entry_points.txt").write_text("[tensorferry.backends]\nsoft = emulator:Emulator")
+    (tmp_path / "site/emulator.py").write_text(EMULATOR)
+    on_gpu = SCRIPTED_CONFIG + "instance_group { kind: KIND_GPU }"
+    add_model(repository, "unnamed", on_gpu)
+    add_model(repository, "named", on_gpu + parameter("DEVICE_TYPE", "soft"))
+    path = os.pathsep.join([str(listed.parent), *filter(None, [os.getenv("PYTHONPATH")])])
+    server = serve(KEEP_GOING, env={"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""})
+    assert "software device, which needs --device-type=soft" in server.states()["unnamed"]
+    assert server.evaluate("self.args['model_instance_kind']", "named") == "GPU"
 
 
 def test_the_version_policy_chooses_among_numbered_folders(repository, serve):
@@ -245,14 +271,14 @@ def make_environment(folder, with_numpy=True):
 
 
 def in_environment(path):
-    parameter = f'key: "EXECUTION_ENV_PATH" value: {{ string_value: "{path}" }}'
-    return SCRIPTED_CONFIG + f"parameters: {{ {parameter} }}"
+    return SCRIPTED_CONFIG + parameter("EXECUTION_ENV_PATH", path)
 
 
 def test_a_model_in_its_own_venv_sees_none_of_the_servers_packages(repository, serve):
     folder = add_model(repository, "script", in_environment("$$TRITON_MODEL_DIRECTORY/venv"))
     make_environment(folder / "venv")
-    server = serve(env={"PYTHONPATH": str(Path(pytest.__file__).parents[1])})
+    path = [str(Path(pytest.__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
+    server = serve(env={"PYTHONPATH": os.pathsep.join(path)})
     assert server.evaluate("sys.prefix") == str(folder / "venv")
     assert server.evaluate("__import__('importlib.util').util.find_spec('pytest')") is None
 

@@ -65,6 +65,8 @@ pub struct TfProperties {
     pub minor: u32,
     /// The number of compute units, if there is such a thing.
     pub multi_processor_count: u32,
+    /// Not zero if the host's processor emulates the device.
+    pub is_software: u32,
     /// Segments are multiples of this many bytes. Zero allows any multiple of the host's page.
     pub segment_granularity: usize,
 }

@@ -35,7 +35,7 @@ fn the_fields_of_version_one_keep_their_places() {
         unmap_segment lend borrow give_back pin unpin);
     assert_eq!(functions, std::array::from_fn(|index| 48 + 8 * index));
     let properties = offsets!(TfProperties: size name uuid total_memory major minor
-        multi_processor_count segment_granularity);
-    assert_eq!(properties, [0, 8, 264, 280, 288, 292, 296, 304]);
+        multi_processor_count is_software segment_granularity);
+    assert_eq!(properties, [0, 8, 264, 280, 288, 292, 296, 300, 304]);
     assert_eq!(offsets!(TfLoan: handle offset), [0, 128]);
 }

@@ -92,6 +92,8 @@ pub struct Properties {
     pub multi_processor_count: u32,
     /// Segments are multiples of this many bytes. Zero allows any multiple of the host's page.
     pub segment_granularity: usize,
+    /// Whether the host's processor emulates it. The server uses such a device only when asked to.
+    pub is_software: bool,
 }
 
 impl Properties {
@@ -104,6 +106,7 @@ impl Properties {
             compute_capability: (0, 0),
             multi_processor_count: 0,
             segment_granularity: 0,
+            is_software: false,
         }
     }
 }

@@ -47,6 +47,7 @@ struct PyProperties {
     minor: u32,
     multi_processor_count: u32,
     segment_granularity: usize,
+    is_software: bool,
 }
 
 /// Whatever a method returned that need not return anything.
@@ -141,6 +142,7 @@ impl Backend for Adapter {
         properties.compute_capability = (it.major, it.minor);
         properties.multi_processor_count = it.multi_processor_count;
         properties.segment_granularity = it.segment_granularity;
+        properties.is_software = it.is_software;
         Ok(properties)
     }
 

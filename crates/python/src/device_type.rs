@@ -42,6 +42,7 @@ fn to_python<'py>(py: Python<'py>, it: &Properties) -> PyResult<Bound<'py, PyAny
         minor,
         count,
         granularity,
+        it.is_software,
     ))
 }
 

@@ -56,7 +56,7 @@ fn settle(
     let found = match (group.kind(), named) {
         (Kind::Cpu | Kind::Model, _) => return Ok(None),
         (_, Some(name)) => Some(backend(name).map_err(|error| error.to_string())?),
-        (Kind::Gpu, None) => backends().into_iter().find(has_devices),
+        (Kind::Gpu, None) => backends().into_iter().find(|&it| !hardware(it).is_empty()),
         (Kind::Auto, None) => backend(ASSUMED).ok(),
     };
     let count = found.filter(has_devices).map_or(0, |it| it.device_count() as i32);
@@ -68,7 +68,13 @@ fn settle(
     }
     let name = &group.name;
     let Some(backend) = found.filter(|_| count > 0) else {
-        let why = found.and_then(|it| it.devices().err()).map(|error| format!(" ({error})"));
+        let why = match found {
+            Some(backend) => backend.devices().err().map(|error| format!(" ({error})")),
+            None => backends().into_iter().find(has_devices).map(|it| {
+                let name = it.name();
+                format!(" ({name} has only a software device, which needs --device-type={name})")
+            }),
+        };
         return Err(format!(
             "instance group {name} has kind KIND_GPU but no GPUs are available{}; \
              `tensorferry devices` says why",
@@ -81,9 +87,25 @@ fn settle(
             backend.name()
         ));
     }
+    let usable = if named.is_some() { (0..count).collect() } else { hardware(backend) };
+    if let Some(index) = group.gpus.iter().find(|index| !usable.contains(index)) {
+        let backend = backend.name();
+        return Err(format!(
+            "instance group {name} specifies gpu id {index}, a software device, which needs \
+             --device-type={backend}"
+        ));
+    }
     group.set_kind(Kind::Gpu);
     if group.gpus.is_empty() {
-        group.gpus.extend(0..count);
+        group.gpus = usable;
     }
     Ok(Some(backend))
+}
+
+/// The numbers of a backend's devices, less those that the host's processor emulates.
+fn hardware(backend: DeviceType) -> Vec<i32> {
+    let devices = backend.devices().unwrap_or_default().into_iter();
+    let real =
+        devices.filter(|it| !it.is_host() && !it.properties().is_ok_and(|it| it.is_software));
+    real.map(|it| it.index() as i32).collect()
 }

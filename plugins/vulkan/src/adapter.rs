@@ -84,6 +84,7 @@ impl Adapter {
         let mut properties = Properties::new(name, identity(&ids, &bus, others), local_memory);
         properties.compute_capability =
             (vk::api_version_major(basics.api_version), vk::api_version_minor(basics.api_version));
+        properties.is_software = basics.device_type == PhysicalDeviceType::CPU;
         Ok(Self {
             physical,
             properties,

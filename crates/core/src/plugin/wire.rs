@@ -60,10 +60,11 @@ pub fn read_properties(wire: &TfProperties) -> Properties {
         compute_capability: (wire.major, wire.minor),
         multi_processor_count: wire.multi_processor_count,
         segment_granularity: wire.segment_granularity,
+        is_software: wire.is_software != 0,
     }
 }
 
-/// Every field here is of version 1.0, so every caller has room for it.
+/// Every field here lies within the size of version 1.0, so every caller has room for it.
 pub fn write_properties(wire: &mut TfProperties, properties: &Properties) {
     write_text(&mut wire.name, &properties.name);
     wire.uuid = properties.uuid;
@@ -71,4 +72,5 @@ pub fn write_properties(wire: &mut TfProperties, properties: &Properties) {
     (wire.major, wire.minor) = properties.compute_capability;
     wire.multi_processor_count = properties.multi_processor_count;
     wire.segment_granularity = properties.segment_granularity;
+    wire.is_software = properties.is_software.into();
 }
