@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -140,6 +141,11 @@ class Endpoint:
         connection.request("GET" if body is None else "POST", path, body, headers or {})
         return connection
 
+    def connect(self, address=None):
+        """A bare socket, to the HTTP port unless another is given."""
+        host, port = (address or self.http).rsplit(":", 1)
+        return socket.create_connection((host, int(port)), PATIENCE)
+
     def fetch(self, *request, **options):
         """The response, with its body read into `data`."""
         with contextlib.closing(self.send(*request, **options)) as connection:
@@ -179,7 +185,8 @@ class Endpoint:
 
     def count(self, metric, **labels):
         lines = self.fetch("/metrics", address=self.metrics).data.decode().splitlines()
-        wanted = [metric + "{", *(f'{key}="{value}"' for key, value in labels.items())]
+        lines = [line for line in lines if re.match(metric + "[{ ]", line)]
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
         return sum(int(line.split()[-1]) for line in lines if all(it in line for it in wanted))
 
 

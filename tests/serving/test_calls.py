@@ -7,7 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from pipeline_support import COUNT, add_caller, add_callers, ensemble
+from pipeline_support import CALLING, COUNT, add_caller, add_callers, ensemble
 from serving_support import DECOUPLED, SCRIPTED_ASYNC, SCRIPTED_CONFIG, add_model, until_cancelled
 from support import MIB, PATIENCE, descriptors, eventually
 
@@ -171,10 +171,53 @@ def test_a_slow_caller_slows_the_stream_and_cancel_ends_it(server):
         time.sleep(0.001)
         most = max(most, ferry.default_arena().stats().live_bytes)
     responses.cancel()
-    return [text((most >> 20, list(responses)[-1].error().code().name))]
+    return [text((most >> 20, list(responses)[-1].output_tensors()))]
     """
-    most, code = run(server, code)
-    assert (most <= 5, code) == (True, "CANCELLED"), most
+    most, last = run(server, code)
+    assert (most <= 5, last) == (True, []), most
+
+
+def test_a_cancelled_stream_still_brings_what_its_model_goes_on_to_send(server):
+    stubborn = """
+sender = request.get_response_sender()
+sender.send(text("before"))
+while not sender.is_cancelled():
+    time.sleep(0.005)
+sender.send(text("after"), FINAL)
+"""
+    code = f"""
+    begun, queued = [call("stream", {stubborn!r}).exec(decoupled=True) for _ in range(2)]
+    first = show(next(begun))
+    queued.cancel()
+    begun.cancel()
+    return [text(([first, *map(show, begun)], next(queued).error().code().name))]
+    """
+    assert run(server, code) == (["before", "after"], "CANCELLED")
+
+
+def test_the_tasks_of_a_forked_pool_call_other_models(repository):
+    add_caller(repository, "second")
+    code = f"""
+    @staticmethod
+    def task(number):
+        def ask():
+            return call("second", {INCREMENT!r}, np.full(1 << number, number, "u1"))
+        async def awaited():
+            return await ask().async_exec()
+        response = asyncio.run(awaited()) if number % 2 else ask().exec()
+        return np.unique(response.output_tensors()[0].as_numpy()).tolist()
+
+    def initialize(self, _):
+        exec({CALLING!r}, globals())
+        self.pool = __import__("multiprocessing").get_context("fork").Pool(2, maxtasksperchild=2)
+
+    def execute(self, requests):
+        return [text(self.pool.map(self.task, range(20), 3))]
+    """
+    add_model(repository, "pooled", code=textwrap.dedent(code))
+    with ferry.Server(repository, arena_size=64 * MIB) as server:
+        assert run(server, "", "pooled") == [[number + 1] for number in range(20)]
+        eventually(lambda: server.arena.stats().live_bytes == 0)
 
 
 def test_streams_from_one_instance_can_be_read_in_any_order(server):

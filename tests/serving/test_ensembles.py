@@ -1,5 +1,7 @@
 """Ensembles."""
 
+import time
+
 import numpy as np
 import pytest
 from pipeline_support import add_ensemble, add_ensembles, add_step, ensemble
@@ -82,6 +84,7 @@ def server(tmp_path_factory):
     add_ensemble(folder, "doomed", "left x=x -> y=l", "check x=w -> y=r", "add a=l b=r -> y=y",
                  inputs="x w")  # fmt: skip
     add_ensemble(folder, "flooded", "flood x=x -> y=a", "chain x=a -> y=y")
+    add_ensemble(folder, "flooded_twice", "flood x=x -> y=a", "flood x=a -> y=y")
     add_ensemble(folder, "twice", "spread x=x -> y=a", "spread x=a -> y=y")
     add_ensemble(folder, "rebatched", "batched x=x -> y=a", "bump x=a -> y=y")
     add_ensemble(folder, "wrong_type", "bump x=x -> y=y", datatype="FP32")
@@ -215,6 +218,13 @@ def test_a_stream_ends_at_its_first_failure(server):
 def test_one_instance_can_stream_to_itself(server):
     x = np.arange(5000, dtype="i4")
     assert [it["y"][0] for it in server.stream("twice", {"x": x})] == x.tolist()
+
+
+def test_such_a_stream_is_read_only_so_far_ahead(server):
+    with server.stream("flooded_twice", {"x": np.zeros(WIDE, "i4")}):
+        eventually(lambda: server.arena.stats().live_bytes >= 16 * MIB)
+        time.sleep(0.3)
+        assert 16 * MIB <= server.arena.stats().live_bytes <= 40 * MIB
 
 
 def test_a_slow_client_slows_the_first_step(server):

@@ -79,6 +79,7 @@ mod survey;
 mod tests;
 mod ticket;
 mod upkeep;
+mod usage;
 mod value;
 mod window;
 mod word;

@@ -1,5 +1,7 @@
 //! A tensor's elements, between JSON and their bytes.
 
+use bytes::BufMut;
+
 use crate::json::{Reader, Scalar, Writer};
 use crate::tensor::{push_string, show};
 use crate::{DataType, Result, Tensor, invalid, strings};
@@ -9,15 +11,15 @@ use crate::{DataType, Result, Tensor, invalid, strings};
 pub struct Elements<'a>(pub(crate) Reader<'a>);
 
 /// Appends one element, or returns `None` if the value is not of the type.
-type Push = fn(&Scalar, &mut Vec<u8>) -> Option<()>;
+type Push<B> = fn(&Scalar, &mut B) -> Option<()>;
 
-fn pusher(datatype: DataType) -> Option<Push> {
+fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
     macro_rules! number {
         ($type:ty, $fits:expr) => {
             |scalar, bytes| {
                 let Scalar::Number(text) = scalar else { return None };
                 let value = text.parse::<$type>().ok().filter(|&value| $fits(text, value))?;
-                bytes.extend_from_slice(&value.to_le_bytes());
+                bytes.put_slice(&value.to_le_bytes());
                 Some(())
             }
         };
@@ -43,7 +45,7 @@ fn pusher(datatype: DataType) -> Option<Push> {
         }
         DataType::Bool => |scalar, bytes| {
             let Scalar::Bool(value) = scalar else { return None };
-            bytes.push(u8::from(*value));
+            bytes.put_u8(u8::from(*value));
             Some(())
         },
         DataType::Bytes => |scalar, bytes| {
@@ -64,29 +66,58 @@ fn each_leaf<'a>(
     }
 }
 
-impl Elements<'_> {
-    /// The bytes of `input`. Memory grows with the values found, not with the shape claimed.
-    pub fn parse<D>(mut self, input: &Tensor<D>) -> Result<Vec<u8>> {
-        let (name, datatype, expected) = (&input.name, input.datatype, input.count());
-        let push = pusher(datatype).ok_or_else(|| {
+impl Tensor<Elements<'_>> {
+    /// The size of the parsed elements. It is at most four times that of the JSON, whatever the
+    /// shape claims.
+    pub fn parsed_len(&self) -> Result<usize> {
+        self.pusher::<Vec<u8>>()?;
+        match self.datatype.size() {
+            // An element takes a digit and a comma at least.
+            Some(size) if self.count() <= self.data.0.remaining() / 2 => Ok(self.count() * size),
+            size => {
+                let mut len = 0;
+                self.each_element(|scalar| {
+                    let text = if let Scalar::Text(text) = scalar { text.len() } else { 0 };
+                    len += size.unwrap_or(size_of::<u32>() + text);
+                    Some(())
+                })?;
+                Ok(len)
+            }
+        }
+    }
+
+    /// Writes the elements to `bytes`, which has room for [`Self::parsed_len`].
+    pub fn parse_into(&self, bytes: &mut impl BufMut) -> Result<()> {
+        let push = self.pusher()?;
+        self.each_element(|scalar| push(scalar, bytes))
+    }
+
+    fn pusher<B: BufMut>(&self) -> Result<Push<B>> {
+        let Self { name, datatype, .. } = self;
+        pusher(*datatype).ok_or_else(|| {
             invalid!(
                 "receiving {datatype} data via JSON is not supported. Please use the binary data \
                  format for input {name}"
             )
-        })?;
+        })
+    }
+
+    /// Gives `take` as many values as the shape has, or fails. It returns `None` for a wrong one.
+    fn each_element(&self, mut take: impl FnMut(&Scalar) -> Option<()>) -> Result<()> {
+        let (name, datatype, expected) = (&self.name, self.datatype, self.count());
         let mismatch = |found: &str| {
             invalid!(
                 "Shape does not match true shape of 'data' field: input '{name}' has {found} the \
                  {expected} elements of shape {}",
-                show(&input.shape)
+                show(&self.shape)
             )
         };
-        let (mut bytes, mut count) = (Vec::new(), 0);
-        each_leaf(&mut self.0, &mut |scalar| {
+        let (mut reader, mut count) = (self.data.0, 0);
+        each_leaf(&mut reader, &mut |scalar| {
             if count == expected {
                 return Err(mismatch("more than"));
             }
-            push(&scalar, &mut bytes).ok_or_else(|| {
+            take(&scalar).ok_or_else(|| {
                 let found = match scalar {
                     Scalar::Null => "null",
                     Scalar::Bool(_) => "a bool",
@@ -98,7 +129,7 @@ impl Elements<'_> {
             count += 1;
             Ok(())
         })?;
-        if count == expected { Ok(bytes) } else { Err(mismatch(&format!("{count} of"))) }
+        if count == expected { Ok(()) } else { Err(mismatch(&format!("{count} of"))) }
     }
 }
 

@@ -56,9 +56,9 @@ pub fn check(message: &[u8]) -> Result<()> {
     each_field(message, |_, _| count(&mut fields, 1, MOST_ITEMS))
 }
 
-/// Refuses a `ModelInferRequest` whose tensors have very many fields, or typed contents that would
-/// take more than `limit` bytes.
-pub fn check_inference(message: &[u8], limit: usize) -> Result<()> {
+/// The bytes that the typed contents of a `ModelInferRequest` would take. It refuses more than
+/// `limit`, and tensors with very many fields.
+pub fn typed_size(message: &[u8], limit: usize) -> Result<usize> {
     let (mut fields, mut size) = (0, 0usize);
     let mut elements = |tag, bytes: Option<&[u8]>| {
         let each = ELEMENT_SIZES.get(tag as usize).copied().unwrap_or(0);
@@ -82,7 +82,8 @@ pub fn check_inference(message: &[u8], limit: usize) -> Result<()> {
             _ => count(&mut fields, 1, MOST_FIELDS),
         }),
         _ => Ok(()),
-    })
+    })?;
+    Ok(size)
 }
 
 fn count(fields: &mut usize, more: usize, most: usize) -> Result<()> {

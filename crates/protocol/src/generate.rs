@@ -11,7 +11,11 @@ const OWN_MEMBERS: [&str; 3] = ["id", "model_name", "model_version"];
 
 /// Reads a request. A member that names an input is that input, and any other is a parameter,
 /// whether or not it is inside `parameters`. One that is `null` counts as left out.
-pub fn decode(signature: &Signature, json: &[u8], deepest: usize) -> Result<Request<Bytes>> {
+pub fn decode<'a>(
+    signature: &Signature,
+    json: &'a [u8],
+    deepest: usize,
+) -> Result<Request<Elements<'a>>> {
     let mut request = Request::default();
     Reader::document(json, deepest, |key, reader| match key {
         _ if reader.skip_null()? => Ok(()),
@@ -23,11 +27,11 @@ pub fn decode(signature: &Signature, json: &[u8], deepest: usize) -> Result<Requ
     Ok(request)
 }
 
-fn member(
+fn member<'a>(
     signature: &Signature,
-    request: &mut Request<Bytes>,
+    request: &mut Request<Elements<'a>>,
     key: &str,
-    reader: &mut Reader,
+    reader: &mut Reader<'a>,
 ) -> Result<()> {
     if reader.skip_null()? {
         return Ok(());
@@ -50,9 +54,7 @@ fn member(
         }
     };
     if reader.peek() == Some(b'[') { reader.array(leaf) } else { leaf(reader) }?;
-    let input = port.shapeless(count, ())?;
-    let bytes = elements.parse(&input)?;
-    push_item(&mut request.inputs, "inputs", input.with(bytes.into()))
+    push_item(&mut request.inputs, "inputs", port.shapeless(count, elements)?)
 }
 
 /// A response as the body of `generate`.

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::extras::TensorParameters;
+pub use crate::footprint::typed_size;
 use crate::schema::infer_parameter::ParameterChoice;
 use crate::schema::model_infer_request::InferInputTensor;
 use crate::schema::model_infer_response::InferOutputTensor;
@@ -22,12 +23,6 @@ const WANTS_EMPTY_FINAL: &str = "triton_enable_empty_final_response";
 pub fn parse<M: Message + Default>(bytes: Bytes) -> Result<M> {
     footprint::check(&bytes)?;
     M::decode(bytes).map_err(footprint::malformed)
-}
-
-/// Decodes a request for inference, unless its typed contents would take more than `limit` bytes.
-pub fn parse_inference(bytes: Bytes, limit: usize) -> Result<ModelInferRequest> {
-    footprint::check_inference(&bytes, limit)?;
-    parse(bytes)
 }
 
 /// The request, and whether the client wants to hear of an end that comes with no response.

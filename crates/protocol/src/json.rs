@@ -50,6 +50,11 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// The bytes from here to the document's end.
+    pub fn remaining(&self) -> usize {
+        self.text.len() - self.at
+    }
+
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == Some(byte);
         self.at += usize::from(found);

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::iter;
 
+use bytes::BufMut;
 use serde::{Deserialize, Serialize};
 
 use crate::{DataType, MOST_ITEMS, Result, invalid};
@@ -105,10 +106,10 @@ pub fn strings<'a>(name: &str, mut bytes: &'a [u8]) -> impl Iterator<Item = Resu
     })
 }
 
-pub(crate) fn push_string(bytes: &mut Vec<u8>, element: &[u8]) -> Result<()> {
+pub(crate) fn push_string(bytes: &mut (impl BufMut + ?Sized), element: &[u8]) -> Result<()> {
     let len = u32::try_from(element.len()).map_err(|_| invalid!("a string is over 4 GiB long"))?;
-    bytes.extend_from_slice(&len.to_le_bytes());
-    bytes.extend_from_slice(element);
+    bytes.put_u32_le(len);
+    bytes.put_slice(element);
     Ok(())
 }
 

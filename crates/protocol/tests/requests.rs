@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use prost::Message;
 use serde_json::{Value, json};
 use tensorferry_protocol::config::Config;
-use tensorferry_protocol::http::{self, Format, Source};
+use tensorferry_protocol::http::{self, Elements, Format, Source};
 use tensorferry_protocol::schema::ModelInferRequest;
 use tensorferry_protocol::schema::model_infer_request::InferInputTensor;
 use tensorferry_protocol::{
@@ -28,9 +28,18 @@ fn read(body: &[u8], datatype: DataType) -> Result<Vec<u8>> {
     signature(datatype).admit(&mut request)?;
     let input = &request.inputs[0];
     let Source::Json(elements) = input.data else { return Ok(Vec::new()) };
-    let bytes = elements.parse(input)?;
+    parse(input.clone().with(elements)).map(|input| input.data.into())
+}
+
+fn parse(input: Tensor<Elements>) -> Result<Tensor<Bytes>> {
+    let mut bytes = vec![0; input.parsed_len()?];
+    input.parse_into(&mut bytes.as_mut_slice())?;
     input.check_elements("m", &bytes).expect("what was parsed fits its shape");
-    Ok(bytes)
+    Ok(input.with(bytes.into()))
+}
+
+fn read_generate(body: &[u8], datatype: DataType) -> Result<Vec<Tensor<Bytes>>> {
+    generate::decode(&signature(datatype), body, DEEPEST)?.inputs.into_iter().map(parse).collect()
 }
 
 fn wire(texts: &[impl AsRef<[u8]>]) -> Vec<u8> {
@@ -134,8 +143,7 @@ proptest! {
     #[test]
     fn elements_survive_json_bit_for_bit(tensor in tensors()) {
         prop_assert_eq!(read(&as_request(&tensor), tensor.datatype).unwrap(), &tensor.data[..]);
-        let request = generate::decode(&signature(tensor.datatype), &as_generate_request(&tensor), DEEPEST);
-        prop_assert_eq!(request.unwrap().inputs, [tensor]);
+        prop_assert_eq!(read_generate(&as_generate_request(&tensor), tensor.datatype).unwrap(), [tensor]);
     }
 
     #[test]
@@ -152,10 +160,8 @@ proptest! {
         let outcome = read(&damage(as_request(&tensor), edits.clone()), tensor.datatype);
         prop_assert!(outcome.err().is_none_or(|it| it.code == Code::InvalidArgument));
         let body = damage(as_generate_request(&tensor).into(), edits);
-        match generate::decode(&signature(tensor.datatype), &body, DEEPEST) {
-            Ok(request) => prop_assert!(request.inputs.iter().all(|it| it.check_elements("m", &it.data).is_ok())),
-            Err(failure) => prop_assert_eq!(failure.code, Code::InvalidArgument),
-        }
+        let outcome = read_generate(&body, tensor.datatype);
+        prop_assert!(outcome.err().is_none_or(|it| it.code == Code::InvalidArgument));
     }
 
     #[test]

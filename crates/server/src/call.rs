@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
@@ -15,10 +15,15 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use crate::calls::Place;
 use crate::delivery::Deliveries;
 use crate::ensemble::Run;
+use crate::memory::Charge;
 use crate::metrics::Ending;
 use crate::model::Model;
-use crate::payload::Payload;
+use crate::payload::{INLINE_BYTES, Payload};
 use crate::scheduler::Turn;
+use crate::share::host_bytes;
+
+/// A client that reads slowly sends credit this often, which shows that it has not stopped.
+pub const CREDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A response, the end of a request, or both.
 pub struct Event<D = Bytes> {
@@ -31,7 +36,8 @@ pub struct Event<D = Bytes> {
 }
 
 enum Message {
-    Event(Box<Event<Payload>>),
+    /// With its model's charge for the outputs.
+    Event(Box<Event<Payload>>, Charge),
     /// The end of a request that never reached its model. The metrics count it apart.
     Rejection(Box<Failure>),
 }
@@ -47,7 +53,11 @@ pub struct Caller {
 
 impl Caller {
     pub fn tell(&self, event: Event<Payload>) {
-        self.send(Message::Event(Box::new(event)));
+        self.tell_charged(event, Charge::default());
+    }
+
+    pub fn tell_charged(&self, event: Event<Payload>, charge: Charge) {
+        self.send(Message::Event(Box::new(event), charge));
     }
 
     pub fn reject(self, failure: Failure) {
@@ -72,19 +82,24 @@ impl Caller {
 /// The form in which a client takes outputs: [`Bytes`] for the network, or [`Payload`], as the
 /// model left them.
 pub trait Form: Sized {
-    fn of(response: Response<Payload>, arena: &Arena) -> Result<Response<Self>>;
+    fn of(response: Response<Payload>, arena: &Arena, charge: Charge) -> Result<Response<Self>>;
 }
 
 impl Form for Payload {
-    fn of(response: Response<Payload>, _: &Arena) -> Result<Response<Self>> {
+    fn of(response: Response<Payload>, _: &Arena, _: Charge) -> Result<Response<Self>> {
         Ok(response)
     }
 }
 
 impl Form for Bytes {
-    fn of(response: Response<Payload>, arena: &Arena) -> Result<Response<Self>> {
+    fn of(response: Response<Payload>, arena: &Arena, charge: Charge) -> Result<Response<Self>> {
         let outputs = response.outputs.into_iter().map(|it| it.try_map(|it| it.into_bytes(arena)));
-        Ok(Response { parameters: response.parameters, outputs: outputs.collect::<Result<_>>()? })
+        let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+        // Outputs are written in order, so the last large one is the last to leave the arena.
+        if let Some(last) = outputs.iter_mut().rfind(|output| output.data.len() > INLINE_BYTES) {
+            last.data = charge.attach(std::mem::take(&mut last.data));
+        }
+        Ok(Response { parameters: response.parameters, outputs })
     }
 }
 
@@ -98,6 +113,7 @@ pub struct Call<D = Bytes> {
     since: Instant,
     events: UnboundedReceiver<Message>,
     owed: usize,
+    credited: Instant,
     failed: bool,
     ended: bool,
     form: PhantomData<fn() -> D>,
@@ -108,6 +124,21 @@ enum Handler {
     /// The model's, which knows it by this number.
     Scheduler(u64),
     Ensemble(Run),
+}
+
+/// What a request holds of the arena and of the heap until a worker begins it.
+fn charges(model: &Model, request: &Request<Payload>) -> Result<[Charge; 2]> {
+    let inline = request.inputs.iter().filter(|input| matches!(input.data, Payload::Inline(_)));
+    let heap = inline.map(|input| input.data.nbytes()).sum::<usize>()
+        + postcard::experimental::serialized_size(&(
+            &request.id,
+            &request.parameters,
+            &request.correlation_id,
+            &request.outputs,
+        ))
+        .unwrap_or(0);
+    model.check_heap(heap)?;
+    Ok([model.share.charge(host_bytes(&request.inputs)), model.charge_heap(heap)])
 }
 
 impl<D: Form> Call<D> {
@@ -124,7 +155,9 @@ impl<D: Form> Call<D> {
         let since = Instant::now();
         let submitted = match &model.ensemble {
             Some(ensemble) => Ok(Handler::Ensemble(Run::start(&model, ensemble, request, caller))),
-            None => model.scheduler.submit(request, caller).map(Handler::Scheduler),
+            None => charges(&model, &request)
+                .and_then(|charges| model.scheduler.submit(request, caller, charges))
+                .map(Handler::Scheduler),
         };
         let handler = submitted.inspect_err(|_| model.counters.count(Ending::Rejected, since))?;
         Ok(Self {
@@ -136,6 +169,7 @@ impl<D: Form> Call<D> {
             since,
             events,
             owed: 0,
+            credited: since,
             failed: false,
             ended: false,
             form: PhantomData,
@@ -147,6 +181,11 @@ impl<D: Form> Call<D> {
             Handler::Scheduler(number) => Place::Model(Arc::downgrade(&self.model), *number).into(),
             Handler::Ensemble(run) => run.place.clone(),
         }
+    }
+
+    /// For a response that has been encoded on the heap, until it is written.
+    pub(crate) fn charge_heap(&self, len: usize) -> Charge {
+        self.model.charge_heap(len)
     }
 
     pub(crate) fn origin(&self) -> Origin<'_> {
@@ -181,12 +220,15 @@ impl<D: Form> Stream for Call<D> {
             return Poll::Ready(None);
         }
         let end = |failure| Event { outcome: Some(Err(failure)), last: true, cost: 0 };
-        let (Event { outcome, last, cost }, if_failed) =
+        let (Event { outcome, last, cost }, charge, if_failed) =
             match ready!(self.events.poll_recv(context)) {
-                Some(Message::Event(event)) => (*event, Ending::Failed),
-                Some(Message::Rejection(failure)) => (end(*failure), Ending::Rejected),
+                Some(Message::Event(event, charge)) => (*event, charge, Ending::Failed),
+                Some(Message::Rejection(failure)) => {
+                    (end(*failure), Charge::default(), Ending::Rejected)
+                }
                 None => (
                     end(Code::Internal.because("the server lost track of the request")),
+                    Charge::default(),
                     Ending::Failed,
                 ),
             };
@@ -194,7 +236,7 @@ impl<D: Form> Stream for Call<D> {
             if let Some(deliveries) = &self.deliveries {
                 response = deliveries.make(response, &self.model)?;
             }
-            D::of(response, &self.model.context.arena)
+            D::of(response, &self.model.context.arena, charge)
         };
         let event = Event { outcome: outcome.map(|it| it.and_then(in_form)), last, cost };
         self.failed |= matches!(event.outcome, Some(Err(_)));
@@ -203,12 +245,14 @@ impl<D: Form> Stream for Call<D> {
         if event.last {
             let ending = if self.failed { if_failed } else { Ending::Served(self.batch_size) };
             self.model.counters.count(ending, self.since);
-        } else if self.owed >= self.model.context.options.stream_buffer_size / 4 {
+        } else if self.owed >= self.model.context.options.stream_buffer_size / 4
+            || self.credited.elapsed() > CREDIT_INTERVAL
+        {
             match &self.handler {
                 Handler::Scheduler(number) => self.model.scheduler.credit(*number, self.owed),
                 Handler::Ensemble(run) => run.window.credit(self.owed),
             }
-            self.owed = 0;
+            (self.owed, self.credited) = (0, Instant::now());
         }
         Poll::Ready(Some(event))
     }

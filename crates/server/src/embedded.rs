@@ -22,7 +22,7 @@ pub struct Embedded {
 impl Embedded {
     /// Its workers will join `arena`.
     pub fn new(options: Options, arena: Arena) -> Result<Self, String> {
-        let (runtime, context) = run::prepare(options, arena)?;
+        let (runtime, context) = run::prepare(options, Some(arena))?;
         let (stops, told) = mpsc::unbounded_channel();
         Ok(Self { context, stops, unstarted: Mutex::new(Some((runtime, told))) })
     }

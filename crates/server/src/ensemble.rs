@@ -29,6 +29,9 @@ use crate::relay::{self, Task, Window};
 use crate::run::Context;
 use crate::wire::Answer;
 
+/// How far a stream is read ahead, in stream buffers, for a later step that needs its instance.
+const READ_AHEAD_WINDOWS: usize = 16;
+
 /// A plan, and the models that it was checked against. They stay loaded for as long as it does.
 pub struct Ensemble {
     plan: Plan,
@@ -259,7 +262,11 @@ impl Journey {
                     && Ensemble::shares_workers(self.model_of(it), self.model_of(step))
             };
             let events = match self.plan().steps.iter().any(recurs) {
-                true => relay::read_ahead(&self.model.context.runtime, call).boxed(),
+                true => {
+                    let Context { runtime, options, .. } = &*self.model.context;
+                    let most = READ_AHEAD_WINDOWS * options.stream_buffer_size;
+                    relay::read_ahead(runtime, call, most).boxed()
+                }
                 false => call.boxed(),
             };
             let follow = move |event: Event<Payload>| {

@@ -10,15 +10,16 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `payload`, `wire`, `vigil`, `link`, `questions` | What passes between server and worker, and the worker's end |
+//! | `payload`, `wire`, `channel`, `vigil`, `link`, `questions` | What passes between server and worker, and the worker's end |
 //! | `environment`, `process`, `supervisor` | Starting workers, and starting them again |
 //! | `scheduler`, `stand_ins`, `model`, `call` | A request from its admission to its end |
+//! | `memory`, `share` | Who may hold how much of the heap and of the arena |
 //! | `regions`, `delivery` | Clients' shared memory, and classification |
 //! | `calls`, `ensemble`, `lanes`, `relay` | From one model to the next |
 //! | `instances`, `loading`, `warmup`, `control`, `repository` | From folders to models |
-//! | `http`, `grpc`, `metrics` | The three ports |
+//! | `net`, `http`, `grpc`, `metrics` | The three ports |
 //! | `tls`, `access` | Who may use them |
-//! | `options`, `log`, `run` | The program |
+//! | `options`, `log`, `throttle`, `run` | The program |
 //! | `embedded` | The same inside another program |
 //!
 //! This crate is an implementation detail of the `tensorferry serve` command.
@@ -28,6 +29,7 @@
 mod access;
 mod call;
 mod calls;
+mod channel;
 mod control;
 mod delivery;
 mod embedded;
@@ -40,8 +42,10 @@ mod lanes;
 mod link;
 mod loading;
 mod log;
+mod memory;
 mod metrics;
 mod model;
+mod net;
 mod options;
 mod payload;
 mod process;
@@ -51,8 +55,10 @@ mod relay;
 mod repository;
 mod run;
 mod scheduler;
+mod share;
 mod stand_ins;
 mod supervisor;
+mod throttle;
 mod tls;
 mod vigil;
 mod warmup;

@@ -1,4 +1,4 @@
-//! A worker's end of its queues: which requests are open, cancelled, or ahead of their clients.
+//! A worker's end of its channels: which requests are open, cancelled, or ahead of their clients.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
@@ -8,22 +8,23 @@ use std::{mem, thread};
 use rustix::process::{
     Pid, Signal, getpid, getppid, kill_process, kill_process_group, set_parent_process_death_signal,
 };
-use tensorferry::{Arena, Error, Queue, Result};
+use tensorferry::{Arena, Error, Result};
 use tensorferry_protocol::Failure;
 
 use crate::calls::{Dialer, Holding, Outcall, Parents};
+use crate::channel::Channel;
 use crate::process::TICK;
 use crate::vigil::Vigil;
-use crate::wire::{self, Answer, Greeting, Notice, Order, Progress, Reply};
+use crate::wire::{Answer, Greeting, Notice, Order, Progress, Reply};
 use crate::{locked, payload, stand_ins};
 
 /// The worker's connection to the server that started it. Any thread may use it.
 pub struct Link {
     /// For calls to other models. Its lock is taken before ours.
     pub dialer: Dialer,
-    orders: Queue,
+    orders: Channel,
     vigil: Vigil,
-    replies: Queue,
+    replies: Channel,
     window: usize,
     state: Mutex<State>,
     /// Told when a sender may go on.
@@ -47,6 +48,8 @@ struct State {
 struct Flow {
     batch: u64,
     cancelled: bool,
+    /// Whether its caller takes responses even so.
+    is_still_read: bool,
     /// Whether the model gets it even so.
     must_run: bool,
     /// Whether it was cancelled before this call of `execute`, which is then its last.
@@ -57,6 +60,12 @@ struct Flow {
     ahead: usize,
 }
 
+impl Flow {
+    fn is_read(&self) -> bool {
+        !self.cancelled || self.is_still_read
+    }
+}
+
 impl Link {
     /// Joins the server, and dies with it from now on. The caller then checks that it still lives.
     pub fn inherited() -> Result<Arc<Self>> {
@@ -65,11 +74,16 @@ impl Link {
         set_parent_process_death_signal(Some(Signal::CONT))
             .map_err(Error::os("ask to die with the server"))?;
         let server = getppid();
-        let orders = Queue::inherited()?;
-        let Greeting { notices, replies, results, window } = orders.get()?.try_into()?;
-        let (vigil, state, room, probe) = <_>::default();
-        let dialer = Dialer::new(replies.clone(), results, window);
-        let link = Arc::new(Self { dialer, orders, vigil, replies, window, state, room, probe });
+        let orders = Channel::inherited()?;
+        let Greeting { notices, replies, results, window } = loop {
+            match orders.recv(TICK)? {
+                Some(greeting) => break greeting,
+                None if getppid() == server => {}
+                None => return Err(Error::PeerDied("the server has ended".into())),
+            }
+        };
+        let link =
+            Self::new(Dialer::new(replies.clone(), results, window), orders, replies, window);
         let listener = link.clone();
         let thread = thread::Builder::new().name("notices".into());
         thread
@@ -78,12 +92,24 @@ impl Link {
         Ok(link)
     }
 
+    fn new(dialer: Dialer, orders: Channel, replies: Channel, window: usize) -> Arc<Self> {
+        let (vigil, state, room, probe) = <_>::default();
+        Arc::new(Self { dialer, orders, vigil, replies, window, state, room, probe })
+    }
+
+    /// A link for a child that the model forked, which has no requests and can call other models.
+    /// It takes none of this one's locks, which a thread of the parent may have held.
+    pub fn for_child(&self) -> Result<Arc<Self>> {
+        let dialer = Dialer::for_child(self.replies.clone(), self.window)?;
+        Ok(Self::new(dialer, self.orders.clone(), self.replies.clone(), self.window))
+    }
+
     /// The server's arena.
     pub fn arena(&self) -> Arena {
         self.orders.arena()
     }
 
-    fn listen(&self, notices: &Queue, server: Option<Pid>) {
+    fn listen(&self, notices: &Channel, server: Option<Pid>) {
         let mut tended = Instant::now();
         loop {
             if tended.elapsed() >= TICK {
@@ -91,7 +117,7 @@ impl Link {
                 self.cancel_orphans();
                 self.dialer.tend(|holding| locked(&self.state).held_by(holding));
             }
-            match wire::get(notices, TICK) {
+            match notices.recv(TICK) {
                 Ok(Some(notice)) => self.heed(notice),
                 Ok(None) if getppid() == server => {}
                 Ok(None) => {
@@ -109,17 +135,13 @@ impl Link {
     }
 
     fn heed(&self, notice: Notice) {
+        let cancels = matches!(notice, Notice::Cancel { .. } | Notice::Stop { .. });
         let mut state = locked(&self.state);
         match notice {
             Notice::Cancel { request, batch, must_run } => {
-                if batch > state.latest_batch || state.flows.contains_key(&request) {
-                    let flow = state.flow(request, batch);
-                    (flow.cancelled, flow.must_run) = (true, must_run);
-                }
-                drop(state);
-                self.room.notify_all();
-                return self.cancel_orphans();
+                state.cancel(request, batch, must_run, false);
             }
+            Notice::Stop { request, batch } => state.cancel(request, batch, true, true),
             Notice::Credit { request, cost } => {
                 if let Some(flow) = state.flows.get_mut(&request) {
                     flow.ahead = flow.ahead.saturating_sub(cost);
@@ -135,6 +157,9 @@ impl Link {
         }
         drop(state);
         self.room.notify_all();
+        if cancels {
+            self.cancel_orphans();
+        }
     }
 
     /// The next order, less any requests that were cancelled while they waited, or `None` if the
@@ -143,7 +168,7 @@ impl Link {
         loop {
             locked(&self.state).is_executing = false;
             self.vigil.keep(&self.orders);
-            let mut order = wire::get(&self.orders, timeout)?;
+            let mut order = self.orders.recv(timeout)?;
             let Some(Order::Execute(batch, requests)) = &mut order else { return Ok(order) };
             let mut state = locked(&self.state);
             (state.latest_batch, state.is_executing) = (*batch, true);
@@ -227,7 +252,7 @@ impl Link {
         let (request, last) = (answer.request, answer.last);
         let charge = |change: &dyn Fn(usize) -> usize| {
             let mut state = locked(&self.state);
-            let flow = state.flows.get_mut(&request).filter(|flow| !flow.cancelled)?;
+            let flow = state.flows.get_mut(&request).filter(|flow| flow.is_read())?;
             flow.ahead = change(flow.ahead);
             Some(())
         };
@@ -239,7 +264,7 @@ impl Link {
             }
             answer.outcome = None;
         }
-        let sent = wire::put(&self.replies, &Reply::Answers(vec![answer], None), None);
+        let sent = self.put_answers(&Reply::Answers(vec![answer], None));
         if sent.is_err() {
             charge(&|ahead| ahead.saturating_sub(cost));
         } else if last {
@@ -257,24 +282,31 @@ impl Link {
         }
         drop(state);
         let mut reply = Reply::Answers(answers, progress);
-        let Err(error) = wire::put(&self.replies, &reply, None) else { return Ok(()) };
+        let Err(error) = self.put_answers(&reply) else { return Ok(()) };
         if let Reply::Answers(answers, _) = &mut reply {
             let failure = payload::failure(error);
-            for answer in answers.iter_mut().filter(|it| matches!(it.outcome, Some(Ok(_)))) {
+            for answer in answers.iter_mut().filter(|it| it.outcome.is_some()) {
                 answer.outcome = Some(Err(failure.clone()));
             }
         }
         self.say(&reply)
     }
 
-    /// Sends a small reply, however long the arena stays full.
-    pub fn say(&self, reply: &Reply) -> Result<()> {
-        loop {
-            match wire::put(&self.replies, reply, None) {
-                Err(Error::ArenaFull { .. }) => thread::sleep(Duration::from_millis(10)),
-                outcome => return outcome,
-            }
+    /// Ends that come with no response need no room in the arena.
+    fn put_answers(&self, reply: &Reply) -> Result<()> {
+        let is_end = |answer: &Answer| answer.last && !matches!(answer.outcome, Some(Ok(_)));
+        match reply {
+            Reply::Answers(answers, _) if answers.iter().all(is_end) => self.say(reply),
+            _ => self.replies.send(reply, None),
         }
+    }
+
+    /// Sends a reply that is no response. A small one needs no room in the arena.
+    pub fn say(&self, reply: &Reply) -> Result<()> {
+        if let Reply::Log(_, text) | Reply::Ask(_, text) = reply {
+            self.replies.wait_for_reader(text.len());
+        }
+        self.replies.send_control(reply)
     }
 
     /// Asks the server a question and waits for its answer. Both are JSON.
@@ -299,6 +331,13 @@ impl Link {
 impl State {
     fn flow(&mut self, request: u64, batch: u64) -> &mut Flow {
         self.flows.entry(request).or_insert(Flow { batch, ..Flow::default() })
+    }
+
+    fn cancel(&mut self, request: u64, batch: u64, must_run: bool, is_still_read: bool) {
+        if batch > self.latest_batch || self.flows.contains_key(&request) {
+            let flow = self.flow(request, batch);
+            (flow.cancelled, flow.must_run, flow.is_still_read) = (true, must_run, is_still_read);
+        }
     }
 
     /// Returns whether the model is to get the request.
@@ -333,6 +372,6 @@ impl State {
     }
 
     fn is_ahead(&self, request: u64, most: usize) -> bool {
-        self.flows.get(&request).is_some_and(|flow| !flow.cancelled && flow.ahead >= most)
+        self.flows.get(&request).is_some_and(|flow| flow.is_read() && flow.ahead >= most)
     }
 }

@@ -14,10 +14,13 @@ use tensorferry_protocol::{Origin, Request, Response, Result, Signature, Span, T
 use crate::call::{Call, Event};
 use crate::delivery::Labels;
 use crate::ensemble::Ensemble;
+use crate::memory::{Charge, Meter};
 use crate::metrics::Counters;
-use crate::payload::Payload;
+use crate::payload::{INLINE_BYTES, Payload};
 use crate::run::Context;
 use crate::scheduler::Scheduler;
+use crate::share::host_bytes;
+use crate::throttle::Throttle;
 use crate::wire::{Answer, Progress};
 use crate::{Level, in_proportion, locked};
 
@@ -34,6 +37,11 @@ pub struct Model {
     pub version: String,
     pub scheduler: Arc<Scheduler>,
     pub counters: Arc<Counters>,
+    /// The arena's bytes that wait for its workers or for its clients.
+    pub share: Meter,
+    /// The same for the server's heap.
+    pub heap: Meter,
+    pub refusal_log: Throttle,
     /// How many instances it has.
     pub seats: usize,
     /// The backend on whose devices it takes inputs, if it takes any off the host.
@@ -62,9 +70,11 @@ impl Model {
             let has_sequences = old.config.sequences().is_some() && config.sequences().is_some();
             has_sequences && old.signature == signature
         };
-        let most_waiting = context.options.max_queued_requests;
         Self {
-            scheduler: Arc::new(Scheduler::new(&config, signature.clone(), seats, most_waiting)),
+            scheduler: Arc::new(Scheduler::new(&config, signature.clone(), seats, context.clone())),
+            share: Meter::default(),
+            heap: context.budget.meter.part(),
+            refusal_log: Throttle::default(),
             predecessor: Mutex::new(predecessor.ok().filter(can_go_on)),
             labels: Labels::new(),
             counters,
@@ -88,6 +98,9 @@ impl Model {
     pub fn call(self: Arc<Self>, mut request: Request<Bytes>) -> Result<Call> {
         self.signature.admit(&mut request)?;
         let (mut request, inputs) = request.take_inputs();
+        let large = inputs.iter().map(|input| input.data.len()).filter(|&len| len > INLINE_BYTES);
+        let mut charge = Charge::default();
+        self.reserve(&mut charge, large.sum())?;
         for input in inputs {
             if let Some(span) = request.shared_input(&input.name) {
                 request.inputs.push(self.read_shared(input, span)?);
@@ -145,6 +158,7 @@ impl Model {
                 input.data = input.data.duplicate(&self.context.arena, Some(Device::cpu()))?;
             }
         }
+        self.check_backlog(host_bytes(&request.inputs))?;
         Call::start(self, request)
     }
 
@@ -183,7 +197,17 @@ impl Model {
             let (cost, last) = (answer.cost(), answer.last);
             let present = |response| self.present(response, caller.wants_all_outputs);
             let outcome = answer.outcome.map(|outcome| outcome.map(present));
-            caller.tell(Event { outcome, last, cost });
+            let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
+            match self.check_backlog(bytes).and_then(|()| self.check_heap(cost)) {
+                Ok(()) => {
+                    caller.tell_charged(Event { outcome, last, cost }, self.share.charge(bytes))
+                }
+                Err(failure) => {
+                    // A stream must not go on with a response missing.
+                    self.scheduler.cancel(answer.request);
+                    caller.fail(failure);
+                }
+            }
         }
     }
 

@@ -46,13 +46,23 @@ pub struct Options {
     pub(crate) http_keys: Keys,
     pub(crate) grpc_keys: Keys,
     pub allow_cpu_metrics: bool,
+    pub max_connections: usize,
+    /// These four are in milliseconds. Zero turns off the pings, the age limit, or its grace's end.
+    pub grpc_keepalive_time: u64,
+    pub grpc_keepalive_timeout: u64,
+    pub grpc_max_connection_age: u64,
+    pub grpc_max_connection_age_grace: u64,
 
     pub http_max_input_size: usize,
     pub grpc_max_input_size: usize,
     pub max_json_depth: usize,
     pub max_queued_requests: usize,
+    pub max_open_requests: usize,
     pub stream_buffer_size: usize,
     pub arena_size: Option<u64>,
+    /// Gives the allocator's free memory back to the system, if the heap is the server's own.
+    #[serde(skip)]
+    pub trim_heap: Option<fn()>,
 
     /// As at the start.
     pub(crate) log: log::Settings,

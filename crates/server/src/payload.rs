@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tensorferry::{Arena, DType, Device, Error, Exclusive};
+use tensorferry_protocol::http::Elements;
 use tensorferry_protocol::{Code, DataType, Failure, Result, Tensor};
 
 use crate::in_proportion;
+use crate::memory::Charge;
+use crate::model::Model;
 
 /// Up to this size, copying elements into a message is cheaper than a block of their own.
 pub const INLINE_BYTES: usize = 16 << 10;
@@ -50,8 +53,10 @@ pub fn datatype_of(dtype: DType) -> Option<DataType> {
 /// What a client hears of an error in the arena.
 pub fn failure(error: Error) -> Failure {
     match error {
-        Error::ArenaFull { .. } => {
-            Code::Unavailable.because(format_args!("{error} (the server's limit is --arena-size)"))
+        Error::ArenaFull { message, .. } => {
+            // What follows the semicolon is advice for callers of the library.
+            let facts = message.split("; ").next().unwrap_or_default();
+            Code::Unavailable.because(format_args!("{facts}; the server's limit is --arena-size"))
         }
         Error::Timeout(_) => Code::Unavailable.because(error),
         _ => Code::Internal.because(error),
@@ -92,6 +97,24 @@ impl Payload {
         }
         let mut block = allocate(arena, &input, input.data.len())?;
         block.as_mut().copy_from_slice(&input.data);
+        Ok(input.with(Self::Tensor(block.into_tensor())))
+    }
+
+    /// Parses an input's JSON, straight into the arena if it is large. `charge` is its request's.
+    pub(crate) fn of_json(
+        model: &Model,
+        charge: &mut Charge,
+        input: Tensor<Elements>,
+    ) -> Result<Tensor<Self>> {
+        let len = input.parsed_len()?;
+        if len <= INLINE_BYTES {
+            let mut bytes = Vec::with_capacity(len);
+            input.parse_into(&mut bytes)?;
+            return Ok(input.with(Self::Inline(bytes.into())));
+        }
+        model.reserve(charge, len)?;
+        let mut block = allocate(&model.context.arena, &input, len)?;
+        input.parse_into(&mut block.as_mut())?;
         Ok(input.with(Self::Tensor(block.into_tensor())))
     }
 

@@ -9,16 +9,17 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
-use tensorferry::{Error, Queue};
+use tensorferry::Error;
 
 use crate::calls::Switchboard;
+use crate::channel::Channel;
 use crate::environment::Environment;
 use crate::locked;
 use crate::metrics::custom::Holdings;
 use crate::questions::{self, Asker};
 use crate::run::Context;
 use crate::vigil::Vigil;
-use crate::wire::{self, Greeting, Order, Reply};
+use crate::wire::{Greeting, Order, Reply};
 
 /// How often a thread that waits for a worker looks at the clock and at the server.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -28,9 +29,9 @@ const MOST_REPLIES: usize = 16384;
 
 /// Dropping it kills the worker.
 pub struct Process {
-    pub orders: Queue,
-    pub notices: Queue,
-    replies: Queue,
+    pub orders: Channel,
+    pub notices: Channel,
+    replies: Channel,
     vigil: Vigil,
     pub calls: Switchboard,
     pub pid: Pid,
@@ -58,17 +59,10 @@ impl Process {
         environment: &Environment,
         name: &str,
     ) -> tensorferry::Result<Self> {
-        let queue = |maxsize| Queue::new(&context.arena, maxsize);
-        let (orders, notices, replies) = (queue(0)?, queue(0)?, queue(MOST_REPLIES)?);
-        let window = context.options.stream_buffer_size;
-        let results = queue(0)?;
+        let channel = |maxsize| Channel::new(&context.control_arena, &context.arena, maxsize);
+        let (orders, notices, replies) = (channel(0)?, channel(0)?, channel(MOST_REPLIES)?);
+        let results = channel(0)?;
         let calls = Switchboard::new(context.clone(), results.clone());
-        orders.put(Greeting {
-            notices: notices.clone(),
-            replies: replies.clone(),
-            results,
-            window,
-        })?;
         let mut command = environment.command();
         command.args([std::process::id().to_string().as_str(), name]);
         let ending = Arc::<Mutex<_>>::default();
@@ -90,7 +84,10 @@ impl Process {
             .spawn(parent)
             .map_err(Error::os("start a thread"))?;
         let pid = start.recv().map_err(|_| Error::Interrupted)??;
-        Ok(Self {
+        let window = context.options.stream_buffer_size;
+        let greeting =
+            Greeting { notices: notices.clone(), replies: replies.clone(), results, window };
+        let process = Self {
             orders,
             notices,
             replies,
@@ -102,14 +99,15 @@ impl Process {
             ending,
             lost_a_reply: Cell::new(false),
             metrics: RefCell::new(Holdings::new(context.metrics.custom.clone())),
-        })
+        };
+        process.orders.send_control(&greeting).map(|()| process)
     }
 
     /// The worker's next reply, other than for the log, a question or a call. `None` after about a
     /// [`TICK`] without one. The error says how it ended, and comes only after all that it said.
     pub fn hear(&self) -> Result<Option<Reply>, String> {
         self.vigil.keep(&self.replies);
-        match wire::get(&self.replies, TICK) {
+        match self.replies.recv(TICK) {
             Ok(Some(Reply::Log(level, message))) => {
                 self.context.log.write(level, format_args!("[{}] {message}", self.name));
                 Ok(None)
@@ -124,8 +122,11 @@ impl Process {
                 Ok(None)
             }
             Ok(Some(Reply::Exited)) => Err(self.ending().unwrap_or_default()),
-            // A full arena may have had no room for `Exited`.
-            Ok(None) => self.ending().filter(|_| self.replies.is_empty()).map_or(Ok(None), Err),
+            Ok(None) => {
+                self.calls.forget_dead_children();
+                // A full channel had no room for `Exited`.
+                self.ending().filter(|_| self.replies.is_empty()).map_or(Ok(None), Err)
+            }
             Ok(reply) => Ok(reply),
             Err(error) => {
                 // Its device failed, say. There is no telling which request the reply was for.
@@ -151,7 +152,7 @@ impl Process {
     /// Starts a step of the model's life. [`Self::outcome`] waits for it.
     pub fn begin(&self, hook: &str, argument: &impl ToString) -> Result<(), String> {
         let order = Order::Hook(hook.into(), argument.to_string());
-        wire::put(&self.orders, &order, Some(10 * TICK)).map_err(|error| error.to_string())
+        self.orders.send_control(&order).map_err(|error| error.to_string())
     }
 
     /// The result of the step that was begun, unless `give_up` says so first.
@@ -182,7 +183,7 @@ impl Drop for Process {
     }
 }
 
-fn outlive(mut child: Child, ending: &Mutex<Option<String>>, replies: &Queue) {
+fn outlive(mut child: Child, ending: &Mutex<Option<String>>, replies: &Channel) {
     let pid = Pid::from_child(&child);
     let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     while matches!(waitid(WaitId::Pid(pid), unreaped), Err(Errno::INTR)) {}
@@ -191,7 +192,9 @@ fn outlive(mut child: Child, ending: &Mutex<Option<String>>, replies: &Queue) {
     let _ = kill_process_group(pid, Signal::KILL);
     *ending = Some(child.wait().map_or_else(|error| format!("ended ({error})"), describe));
     drop(ending);
-    let _ = wire::put(replies, &Reply::Exited, Some(TICK));
+    if replies.len() < MOST_REPLIES {
+        let _ = replies.send_control(&Reply::Exited);
+    }
 }
 
 fn describe(status: ExitStatus) -> String {

@@ -4,25 +4,25 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
-use tensorferry::Queue;
 use tensorferry_protocol::control::Overrides;
 use tensorferry_protocol::{Code, Result, invalid};
 
+use crate::channel::Channel;
 use crate::control;
 use crate::metrics::custom::{Holdings, News};
 use crate::run::Context;
-use crate::wire::{self, Notice};
+use crate::wire::Notice;
 
 /// The way back to a thread that waits in [`crate::Link::ask`]. If it is dropped unused, that
 /// thread gets an error.
 pub struct Asker {
-    notices: Queue,
+    notices: Channel,
     /// `None` if nobody waits.
     ticket: Option<u64>,
 }
 
 impl Asker {
-    pub fn new(notices: Queue, ticket: Option<u64>) -> Self {
+    pub fn new(notices: Channel, ticket: Option<u64>) -> Self {
         Self { notices, ticket }
     }
 
@@ -32,7 +32,11 @@ impl Asker {
 
     fn send(&mut self, outcome: Result<String>) {
         let Some(ticket) = self.ticket.take() else { return };
-        wire::insist(&self.notices, &Notice::Answer { ticket, outcome });
+        if let Err(error) = self.notices.send_control(&Notice::Answer { ticket, outcome }) {
+            // The answer was large, and the arena is full.
+            let outcome = Err(crate::payload::failure(error));
+            let _ = self.notices.send_control(&Notice::Answer { ticket, outcome });
+        }
     }
 }
 

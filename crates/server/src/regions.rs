@@ -18,6 +18,7 @@ use tensorferry_protocol::schema::{
 };
 use tensorferry_protocol::{Code, DataType, Failure, Result, Span, Tensor, invalid};
 
+use crate::memory::Charge;
 use crate::model::Model;
 use crate::payload::{self, INLINE_BYTES, Payload, dtype_of};
 use crate::{Options, in_proportion, locked};
@@ -211,6 +212,8 @@ impl Window {
             input.check_elements(name, &bytes)?;
             return Ok(input.with(Payload::Inline(bytes.into())));
         }
+        let mut charge = Charge::default();
+        model.reserve(&mut charge, len)?;
         let tensor = payload::allocate(arena, &input, len)?.into_tensor();
         fill(&tensor)?;
         if input.datatype == DataType::Bytes {

@@ -5,7 +5,8 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::future::{poll_fn, ready};
+use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
@@ -13,10 +14,12 @@ use std::task::Poll;
 use async_task::Runnable;
 pub use async_task::Task;
 use futures_util::task::AtomicWaker;
-use futures_util::{FutureExt, Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::coop::unconstrained;
+
+use crate::{Event, Payload};
 
 thread_local! {
     /// `None` outside [`drive`].
@@ -59,17 +62,26 @@ pub fn spawn(runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) 
     handle
 }
 
-/// The same items, taken from `source` however slowly they are read.
-pub fn read_ahead<T: Send + 'static>(
+/// The same events, taken from `source` until `most` of their cost is waiting to be read.
+pub fn read_ahead(
     runtime: &Handle,
-    source: impl Stream<Item = T> + Send + 'static,
-) -> impl Stream<Item = T> + Send {
-    let (sender, mut items) = mpsc::unbounded_channel();
-    let reader = spawn(runtime, source.for_each(move |item| ready(sender.send(item)).map(drop)));
-    stream::poll_fn(move |context| {
+    mut source: impl Stream<Item = Event<Payload>> + Send + Unpin + 'static,
+    most: usize,
+) -> impl Stream<Item = Event<Payload>> + Send {
+    let ((sender, mut events), window) = (mpsc::unbounded_channel(), Arc::new(Window::new(most)));
+    let theirs = window.clone();
+    let reader = spawn(runtime, async move {
+        while let Some(event) = source.next().await {
+            theirs.charge(event.cost);
+            let _ = sender.send(event);
+            theirs.room().await;
+        }
+    });
+    let events = stream::poll_fn(move |context| {
         let _keeps_reading = &reader;
-        items.poll_recv(context)
-    })
+        events.poll_recv(context)
+    });
+    events.inspect(move |event| window.credit(event.cost))
 }
 
 /// How far one task is ahead of whoever takes its responses, in [`crate::Answer::cost`].

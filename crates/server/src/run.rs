@@ -1,33 +1,34 @@
 //! The server from start to end: bind, load, serve, drain, finalize.
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use tensorferry::Arena;
 use tensorferry_protocol::schema::ServerMetadataResponse;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
-use tokio::task::{self, JoinSet};
-use tokio::time::{sleep, timeout};
+use tokio::task;
+use tokio::time::timeout;
 
 use crate::calls::Stalls;
+use crate::channel::CONTROL_BYTES;
 use crate::control::Control;
 use crate::environment::Environments;
 use crate::lanes::Lanes;
 use crate::log::Log;
+use crate::memory::{Budget, Meter};
 use crate::metrics::Metrics;
+use crate::net::{self, Port, Protocol};
 use crate::regions::Regions;
 use crate::repository::Repository;
-use crate::tls::{Connection, Tls};
-use crate::{Level, Options, control, grpc, http, locked};
+use crate::tls::Tls;
+use crate::{Level, Options, control, locked};
 
 /// Models get at least this long to finalize, even if draining took all the time there was.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
@@ -39,6 +40,13 @@ const LAST_WORDS: Duration = Duration::from_millis(500);
 pub struct Context {
     pub options: Options,
     pub arena: Arena,
+    /// For the messages between server and workers. Models cannot fill it.
+    pub control_arena: Arena,
+    pub budget: Budget,
+    /// The arena's bytes that uploads hold ahead of their arrival.
+    pub advances: Meter,
+    /// Set when a model is refused memory, so that clients who sit on responses are closed.
+    pub is_short_of_memory: AtomicBool,
     pub log: Log,
     pub metrics: Metrics,
     pub environments: Environments,
@@ -59,14 +67,25 @@ pub struct Context {
 }
 
 impl Context {
-    fn new(options: Options, arena: Arena, runtime: Handle) -> Result<Self, String> {
-        Ok(Self {
+    fn new(
+        options: Options,
+        [arena, control_arena]: [Arena; 2],
+        log: Log,
+        runtime: Handle,
+    ) -> Self {
+        // The largest request must fit, packed and unpacked, beside others.
+        let largest = options.http_max_input_size.max(options.grpc_max_input_size);
+        Self {
+            budget: Budget::new((3 * largest).max(arena.limit() as usize / 2)),
+            advances: Meter::default(),
+            is_short_of_memory: AtomicBool::new(false),
             arena,
+            control_arena,
             runtime,
             stalls: Stalls::default(),
             lanes: Lanes::default(),
             is_abandoned: AtomicBool::new(false),
-            log: Log::open(&options)?,
+            log,
             metrics: Metrics::default(),
             environments: Environments::default(),
             repository: Repository::default(),
@@ -76,7 +95,7 @@ impl Context {
             draining: watch::Sender::new(false),
             deadline: OnceLock::new(),
             options,
-        })
+        }
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -143,8 +162,7 @@ impl Context {
 /// Serves until SIGTERM or SIGINT. `on_ready` is given the HTTP address, if there is one, once
 /// the ports are open.
 pub fn run(options: Options, on_ready: impl FnOnce(Option<SocketAddr>)) -> Result<(), String> {
-    let arena = options.arena_size.map_or_else(Arena::new, Arena::with_limit);
-    let (runtime, context) = prepare(options, arena.map_err(|error| error.to_string())?)?;
+    let (runtime, context) = prepare(options, None)?;
     let on_ready = |ports: Ports| on_ready(ports.iter().find(|it| it.0 == "HTTP").map(|it| it.1));
     run_on(runtime, &context, Signals::catch, on_ready)
 }
@@ -152,16 +170,37 @@ pub fn run(options: Options, on_ready: impl FnOnce(Option<SocketAddr>)) -> Resul
 /// The name and the address of each service that is on.
 pub type Ports = Vec<(&'static str, SocketAddr)>;
 
-pub fn prepare(options: Options, arena: Arena) -> Result<(Runtime, Arc<Context>), String> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(options.http_thread_count)
-        .thread_name("network")
-        .enable_all()
-        .build()
-        .map_err(|error| format!("cannot start the server's threads: {error}"))?;
-    let context = Arc::new(Context::new(options, arena, runtime.handle().clone())?);
+/// With no `arena`, it makes one.
+pub fn prepare(options: Options, arena: Option<Arena>) -> Result<(Runtime, Arc<Context>), String> {
+    let log = Log::open(&options)?;
+    let acquire = || {
+        let new_arena = || options.arena_size.map_or_else(Arena::new, Arena::with_limit);
+        let arenas = arena
+            .map_or_else(new_arena, Ok)
+            .and_then(|arena| Ok([arena, Arena::with_limit(CONTROL_BYTES)?]));
+        let arenas = arenas.map_err(|error| {
+            format!("cannot make the arena (--arena-size): {error}").replace("limit=", "that")
+        })?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(options.http_thread_count)
+            .thread_name("network")
+            .enable_all()
+            .build()
+            .map_err(|error| format!("cannot start the server's threads: {error}"))?;
+        Ok((arenas, runtime))
+    };
+    let (arenas, runtime) =
+        acquire().inspect_err(|cause: &String| log_failure(&log, &options, cause))?;
+    let context = Arc::new(Context::new(options, arenas, log, runtime.handle().clone()));
     context.options.warnings.iter().for_each(|warning| context.log.write(Level::Warning, warning));
     Ok((runtime, context))
+}
+
+/// The caller reports the cause on standard error, where a log that has no file would repeat it.
+fn log_failure(log: &Log, options: &Options, cause: &str) {
+    if options.log_file.is_some() {
+        log.write(Level::Error, cause);
+    }
 }
 
 pub fn run_on(
@@ -173,9 +212,12 @@ pub fn run_on(
     let outcome = runtime.block_on(async {
         let mut signals = signals().map_err(|error| format!("cannot catch signals: {error}"))?;
         let outcome = serve(context, &mut signals, on_ready).await;
+        if let Err(cause) = &outcome {
+            log_failure(&context.log, &context.options, cause);
+        }
         tokio::select! {
             () = context.stop(context.exit_timeout()) => outcome,
-            () = signals.next() => outcome,
+            () = signals.next_urgent() => outcome,
         }
     });
     context.is_abandoned.store(true, Relaxed);
@@ -193,17 +235,17 @@ async fn serve(
     let options = &context.options;
     let tls =
         |files: &Option<_>, protocol| files.as_ref().map(|it| Tls::new(it, protocol)).transpose();
-    let services: [(_, _, _, Service); 3] = [
-        ("HTTP", &options.http, tls(&options.http_tls, "http/1.1")?, http::serve),
-        ("gRPC", &options.grpc, tls(&options.grpc_tls, "h2")?, grpc::serve),
-        ("metrics", &options.metrics, None, http::serve_metrics),
+    let services = [
+        ("HTTP", &options.http, tls(&options.http_tls, "http/1.1")?, Protocol::Http),
+        ("gRPC", &options.grpc, tls(&options.grpc_tls, "h2")?, Protocol::Grpc),
+        ("metrics", &options.metrics, None, Protocol::Metrics),
     ];
     // Bound now, so that a port in use fails at once, but not listening until there are models.
     let mut sockets = Vec::new();
-    for (name, address, tls, service) in services {
+    for (name, address, tls, protocol) in services {
         let Some((host, port)) = address else { continue };
         let refused = move |error| format!("cannot serve {name} on {host}:{port}: {error}");
-        sockets.push((name, bind(host, *port).map_err(refused)?, tls, service, refused));
+        sockets.push((name, net::bind(host, *port).map_err(refused)?, tls, protocol, refused));
     }
 
     let loader = context.clone();
@@ -226,8 +268,8 @@ async fn serve(
         });
     }
 
-    let (mut acceptors, mut ports, mut greeting) = (JoinSet::new(), Ports::new(), String::new());
-    for (name, socket, tls, service, refused) in sockets {
+    let (mut listeners, mut ports, mut greeting) = (Vec::new(), Ports::new(), String::new());
+    for (name, socket, tls, protocol, refused) in sockets {
         let listener = socket.listen(4096).map_err(refused)?;
         let address = listener.local_addr().map_err(refused)?;
         let hint = format!(" (this machine only; see --{}-address)", name.to_lowercase());
@@ -235,18 +277,19 @@ async fn serve(
         let secured = if tls.is_some() { " with TLS" } else { "" };
         greeting += &format!("Serving {name} on {address}{secured}{hint}\n");
         ports.push((name, address));
-        acceptors.spawn(accept(listener, context.clone(), tls, service));
+        listeners.push(Port { listener, protocol, tls });
     }
+    let mut drained = tokio::spawn(net::serve(context.clone(), listeners));
     signals.announce(&greeting);
     on_ready(ports);
 
     signals.next().await;
     if let Signals::Caught(_) = signals {
-        context.log.write(Level::Info, "draining; a second signal stops at once");
+        context.log.write(Level::Info, "draining; SIGINT stops at once");
     }
     context.draining.send_replace(true);
     let finish = async {
-        let (started, mut drained) = (Instant::now(), Box::pin(acceptors.join_all()));
+        let started = Instant::now();
         let in_time = timeout(context.exit_timeout(), &mut drained).await.is_ok();
         context.stop(context.exit_timeout().saturating_sub(started.elapsed())).await;
         if !in_time {
@@ -256,70 +299,9 @@ async fn serve(
     };
     tokio::select! {
         () = finish => Ok(()),
-        () = signals.next() => {
+        () = signals.next_urgent() => {
             context.is_abandoned.store(true, Relaxed);
             Err("stopped without draining".into())
-        }
-    }
-}
-
-fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
-    let address = (host.trim_matches(['[', ']']), port).to_socket_addrs()?.min();
-    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address).map(|()| socket)
-}
-
-/// Spawns the task for one connection.
-type Service = fn(Connection, Arc<Context>, Watcher);
-
-/// Ends when the server drains and the last connection has closed.
-async fn accept(listener: TcpListener, context: Arc<Context>, tls: Option<Tls>, service: Service) {
-    let connections = GracefulShutdown::new();
-    let mut draining = context.draining.subscribe();
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            _ = async { draining.wait_for(|&draining| draining).await.map(drop) } => break,
-        };
-        match accepted {
-            Ok((stream, _)) => {
-                let _ = stream.set_nodelay(true);
-                let (context, watcher) = (context.clone(), connections.watcher());
-                match tls.clone() {
-                    Some(tls) => drop(tokio::spawn(secure(stream, context, watcher, tls, service))),
-                    None => service(Box::new(stream), context, watcher),
-                }
-            }
-            Err(error) => {
-                context.log.write(Level::Warning, format!("cannot accept a connection: {error}"));
-                sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
-    drop(listener);
-    connections.shutdown().await;
-}
-
-/// Serves a connection once its handshake is done, unless the server drains first.
-async fn secure(
-    stream: TcpStream,
-    context: Arc<Context>,
-    watcher: Watcher,
-    tls: Tls,
-    service: Service,
-) {
-    let mut draining = context.draining.subscribe();
-    let accepted = tokio::select! {
-        accepted = tls.accept(stream) => accepted,
-        _ = async { draining.wait_for(|&draining| draining).await.map(drop) } => return,
-    };
-    match accepted {
-        Ok(connection) => service(connection, context, watcher),
-        // Probes of the port fail so too, all day.
-        Err(cause) => {
-            context.log.write(Level::Verbose, format_args!("a TLS handshake failed: {cause}"))
         }
     }
 }
@@ -343,6 +325,14 @@ impl Signals {
                 _ = terminate.recv() => {}
                 _ = interrupt.recv() => {}
             },
+            Self::Told(told) => _ = told.recv().await,
+        }
+    }
+
+    /// The signal to stop without draining. Supervisors may send SIGTERM any number of times.
+    async fn next_urgent(&mut self) {
+        match self {
+            Self::Caught([_, interrupt]) => _ = interrupt.recv().await,
             Self::Told(told) => _ = told.recv().await,
         }
     }

@@ -2,21 +2,15 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
-
-/// A client that connects and says nothing must not keep a descriptor for ever.
-const HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// A connection, encrypted or not.
 pub type Connection = Box<dyn Duplex>;
@@ -65,10 +59,8 @@ impl Tls {
         Ok(Self(Arc::new(config).into()))
     }
 
-    pub async fn accept(&self, stream: TcpStream) -> Result<Connection, String> {
-        let accepted = timeout(HANDSHAKE, self.0.accept(stream)).await;
-        let accepted = accepted.map_err(|_| format!("it took more than {HANDSHAKE:?}"))?;
-        Ok(Box::new(accepted.map_err(|error| error.to_string())?))
+    pub async fn accept(&self, stream: impl Duplex + 'static) -> std::io::Result<Connection> {
+        Ok(Box::new(self.0.accept(stream).await?))
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tensorferry::Queue;
+use crate::channel::Channel;
 
 /// Longer than the round trip of a small request.
 const LONGEST: Duration = Duration::from_micros(200);
@@ -28,16 +28,16 @@ pub struct Vigil {
 }
 
 impl Vigil {
-    /// Returns once the queue has a message, or sooner if the caller had better sleep on it.
-    pub fn keep(&self, queue: &Queue) {
-        if !queue.is_empty() || self.sits_out() {
+    /// Returns once the channel has a message, or sooner if the caller had better sleep on it.
+    pub fn keep(&self, channel: &Channel) {
+        if !channel.is_empty() || self.sits_out() {
             return;
         }
         let started = Instant::now();
         let waited = loop {
             thread::yield_now();
             let waited = started.elapsed();
-            if waited > LONGEST || !queue.is_empty() {
+            if waited > LONGEST || !channel.is_empty() {
                 break waited;
             }
         };

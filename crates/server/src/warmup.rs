@@ -16,7 +16,7 @@ use crate::loading::Wait;
 use crate::payload::{self, Payload};
 use crate::process::{Process, TICK};
 use crate::run::Context;
-use crate::wire::{self, Notice, Order, Progress, Reply, WARM_UP};
+use crate::wire::{Notice, Order, Progress, Reply, WARM_UP};
 
 /// Apart from the numbers that the scheduler will give this worker.
 const FIRST_REQUEST: u64 = 1 << 62;
@@ -127,8 +127,10 @@ impl Warmup<'_> {
     /// Waits until `execute` has returned and each request has ended.
     fn execute(&self, requests: Vec<(u64, Request<Payload>)>) -> Result<(), String> {
         let (process, mut open, mut has_returned) = (self.process, requests.len(), false);
-        wire::put(&process.orders, &Order::Execute(WARM_UP, requests), Some(10 * TICK))
-            .map_err(|error| error.to_string())?;
+        process
+            .orders
+            .send(&Order::Execute(WARM_UP, requests), Some(10 * TICK))
+            .map_err(|error| payload::failure(error).message)?;
         let limit = self.context.options.execute_timeout_secs.map(Duration::from_secs_f64);
         let started = Instant::now();
         while open > 0 || !has_returned {
@@ -146,10 +148,8 @@ impl Warmup<'_> {
                 } else if answer.last {
                     open -= 1;
                 } else {
-                    wire::insist(
-                        &process.notices,
-                        &Notice::Credit { request, cost: answer.cost() },
-                    );
+                    let credit = Notice::Credit { request, cost: answer.cost() };
+                    process.notices.send_control(&credit).map_err(|error| error.to_string())?;
                 }
             }
         }

@@ -1,20 +1,14 @@
 //! The messages between the server and one worker. Both ends are built from this file.
 //!
-//! There are four queues. The worker's main thread takes [`Order`]s, one at a time. [`Notice`]s
-//! must reach it while it is busy, so they have a queue and a thread of their own. Everything that
+//! There are four channels. The worker's main thread takes [`Order`]s, one at a time. [`Notice`]s
+//! must reach it while it is busy, so they have a channel and a thread of their own. Everything that
 //! it says is a [`Reply`]. The [`Answer`]s to its calls go to whichever thread waits for one.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
-use std::time::Duration;
-
-use bytes::Bytes;
-use serde::de::{DeserializeOwned, Error as _};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use tensorferry::{Copying, Error, Queue, Tensor, Value};
+use serde::{Deserialize, Serialize};
 use tensorferry_protocol::{Failure, Request, Response};
 
 use crate::calls::{CallNews, Stall};
+use crate::channel::Channel;
 use crate::{Level, Payload};
 
 /// The number of every batch of warm-up requests. The scheduler's are higher.
@@ -35,6 +29,8 @@ pub enum Notice {
     /// The client has left. The batch may not have been taken yet, and then the request is left
     /// out of it, unless it `must_run`.
     Cancel { request: u64, batch: u64, must_run: bool },
+    /// The caller asks for an early end, and still takes what is sent until then.
+    Stop { request: u64, batch: u64 },
     /// The client has taken responses of this much [`Answer::cost`].
     Credit { request: u64, cost: usize },
     /// Asks for [`Reply::Ready`].
@@ -108,108 +104,12 @@ impl Answer {
     }
 }
 
-thread_local! {
-    /// The tensors of the message being written or read. Serde has no way to pass them along.
-    static BESIDE: RefCell<VecDeque<Tensor>> = const { RefCell::new(VecDeque::new()) };
-}
-
-impl Serialize for Payload {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Inline(bytes) => serializer.serialize_some(bytes),
-            Self::Tensor(tensor) => {
-                BESIDE.with_borrow_mut(|tensors| tensors.push_back(tensor.clone()));
-                serializer.serialize_none()
-            }
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Payload {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Option::<Bytes>::deserialize(deserializer)? {
-            Some(bytes) => Ok(Self::Inline(bytes)),
-            None => (BESIDE.with_borrow_mut(VecDeque::pop_front).map(Self::Tensor))
-                .ok_or_else(|| D::Error::custom("a tensor is missing")),
-        }
-    }
-}
-
-fn garbled(cause: impl std::fmt::Debug) -> Error {
-    Error::Invalid(format!("a message between server and worker is garbled: {cause:?}"))
-}
-
-pub fn put(
-    queue: &Queue,
-    message: &impl Serialize,
-    timeout: Option<Duration>,
-) -> tensorferry::Result<()> {
-    let bytes = postcard::to_extend(message, Vec::with_capacity(256));
-    let tensors = BESIDE.take();
-    let mut value = Value::Bytes(bytes.map_err(garbled)?);
-    if !tensors.is_empty() {
-        value = Value::List(tensors.into_iter().map(Value::from).chain([value]).collect());
-    }
-    queue.put_with(value, Copying::IfNeeded, timeout)
-}
-
-/// Puts a small message that somebody waits for, and outlasts a spell in which the arena is full.
-pub fn insist(queue: &Queue, message: &impl Serialize) {
-    const PAUSE: Duration = Duration::from_millis(10);
-    for _ in 0..1000 {
-        match put(queue, message, Some(PAUSE)) {
-            Err(Error::ArenaFull { .. } | Error::Timeout(_)) => std::thread::sleep(PAUSE),
-            _ => return,
-        }
-    }
-}
-
-/// `None` if the time runs out.
-pub fn get<T: DeserializeOwned>(
-    queue: &Queue,
-    timeout: Duration,
-) -> tensorferry::Result<Option<T>> {
-    let (last, tensors) = match queue.get_timeout(timeout) {
-        Ok(Value::List(mut items)) => (items.pop(), items),
-        Ok(value) => (Some(value), Vec::new()),
-        Err(Error::Timeout(_)) => return Ok(None),
-        Err(error) => return Err(error),
-    };
-    let Some(Value::Bytes(bytes)) = last else { return Err(garbled(last)) };
-    BESIDE.set(tensors.into_iter().map(Tensor::try_from).collect::<Result<_, _>>()?);
-    let message = postcard::from_bytes(&bytes);
-    BESIDE.take();
-    message.map(Some).map_err(garbled)
-}
-
-/// The first message to a worker, in its queue of orders.
+/// The first message to a worker, ahead of its orders.
+#[derive(Serialize, Deserialize)]
 pub struct Greeting {
-    pub notices: Queue,
-    pub replies: Queue,
-    pub results: Queue,
+    pub notices: Channel,
+    pub replies: Channel,
+    pub results: Channel,
     /// How much [`Answer::cost`] one request may have waiting for its client.
     pub window: usize,
-}
-
-impl From<Greeting> for Value {
-    fn from(it: Greeting) -> Self {
-        let queues = [it.notices, it.replies, it.results].map(Self::from);
-        Self::Tuple(queues.into_iter().chain([(it.window as i64).into()]).collect())
-    }
-}
-
-impl TryFrom<Value> for Greeting {
-    type Error = Error;
-
-    fn try_from(value: Value) -> Result<Self, Error> {
-        let Value::Tuple(items) = value else { return Err(garbled(value)) };
-        let [notices, replies, results, window] = items.try_into().map_err(garbled)?;
-        let window = i64::try_from(window)? as usize;
-        Ok(Self {
-            notices: notices.try_into()?,
-            replies: replies.try_into()?,
-            results: results.try_into()?,
-            window,
-        })
-    }
 }

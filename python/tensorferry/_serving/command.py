@@ -24,8 +24,7 @@ IGNORED = """
     grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
     grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
     grpc-infer-response-compression-level grpc-infer-thread-count
-    grpc-keepalive-permit-without-calls grpc-keepalive-time grpc-keepalive-timeout
-    grpc-max-connection-age grpc-max-connection-age-grace grpc-max-response-pool-size host-policy id
+    grpc-keepalive-permit-without-calls grpc-max-response-pool-size host-policy id
     metrics-config metrics-interval-ms min-supported-compute-capability model-load-gpu-limit
     model-load-retry-count pinned-memory-pool-byte-size rate-limit rate-limit-resource
     repoagent-directory response-cache-byte-size reuse-grpc-port reuse-http-port sagemaker-port
@@ -109,7 +108,7 @@ def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
     switch("exit-on-error", True, "exit if a model does not load")
     switch("strict-readiness", True, "the server is ready only while every model is")
     flag("exit-timeout-secs", seconds, 30, "S", "how long to drain after SIGTERM")
-    flag("execute-timeout-secs", seconds, None, "S", "restart a worker whose execute takes longer")
+    flag("execute-timeout-secs", seconds, None, "S", "the longest wait for a model's next response")
     for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
         switch(f"allow-{service}", True, f"serve {service}")
         flag(f"{service}-address", str, "127.0.0.1", "HOST", "0.0.0.0 serves other machines too")
@@ -124,10 +123,18 @@ def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
     switch("allow-cpu-metrics", True, "report the machine's CPU and memory use")
     threads = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
     flag("http-thread-count", _within(1, 1024), threads, "N", "threads for HTTP and gRPC")
+    flag("max-connections", size, 16384, "N", "most open connections, of all ports")
+    ms = _within(0, 1 << 40)
+    flag("grpc-keepalive-time", ms, 7_200_000, "MS", "ping a client that is silent for this long")
+    flag("grpc-keepalive-timeout", ms, 20_000, "MS", "and close if it does not answer in this time")
+    flag("grpc-max-connection-age", ms, 0, "MS", "ask a client to reconnect after this, unless 0")
+    flag("grpc-max-connection-age-grace", ms, 0, "MS", "and close this much later, unless 0")
     flag("http-max-input-size", size, 256 * MIB, "BYTES", "largest body, decompressed too")
     flag("grpc-max-input-size", size, 256 * MIB, "BYTES", "largest message, decompressed too")
     flag("max-json-depth", _within(5, 500), 100, "N", "deepest nesting of a JSON request")
     flag("max-queued-requests", size, 8192, "N", "most requests that wait for one model")
+    twice = "(default: 16384, or twice --max-queued-requests)"
+    flag("max-open-requests", size, None, "N", f"most unended requests of one model {twice}")
     flag("stream-buffer-size", size, 8 * MIB, "BYTES", "how far send may run ahead of a client")
     flag("arena-size", size, None, "BYTES", "memory for tensors in flight (default: half of all)")
     for level in ("info", "warning", "error"):
@@ -158,6 +165,8 @@ def _options(
     strict = [given.pop("disable_auto_complete_config"), given.pop("strict_model_config")]
     given["auto_complete"] = not any(strict)
     given["execute_timeout_secs"] = given["execute_timeout_secs"] or None
+    if given["max_open_requests"] is None:
+        given["max_open_requests"] = max(16384, 2 * given["max_queued_requests"])
     for service in ("http", "grpc", "metrics"):
         address = given.pop(f"{service}_address"), given.pop(f"{service}_port")
         given[service] = address if given.pop(f"allow_{service}") else None

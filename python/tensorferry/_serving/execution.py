@@ -8,6 +8,7 @@ from collections.abc import Coroutine
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from tensorferry._errors import ArenaFullError
 from tensorferry._native import Device, Exchange, Link
 from triton_python_backend_utils import (
     InferenceRequest,
@@ -41,7 +42,11 @@ def explain(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith(("tensorferry._serving", "importlib"))
     ]
-    return f"{type(error).__name__}: {error}" + "\n\nAt:\n" * bool(frames) + "".join(frames[::-1])
+    text = str(error)
+    if isinstance(error, ArenaFullError):
+        # What follows the semicolon is advice for callers of the library.
+        text = text.partition("; ")[0] + "; the server's limit is --arena-size"
+    return f"{type(error).__name__}: {text}" + "\n\nAt:\n" * bool(frames) + "".join(frames[::-1])
 
 
 def die(error: BaseException) -> NoReturn:

@@ -12,6 +12,8 @@ use tensorferry_ipc::Arena;
 pub struct Custody {
     arena: Arena,
     received: Mutex<Received>,
+    /// A forked child cannot tell which of the arena's tensors its parent received.
+    is_forked: bool,
 }
 
 /// The blocks that came as inputs or from calls, while the model can still reach them.
@@ -59,7 +61,11 @@ impl Received {
 
 impl Custody {
     pub fn new(arena: Arena) -> Self {
-        Self { arena, received: Mutex::default() }
+        Self { arena, received: Mutex::default(), is_forked: false }
+    }
+
+    pub fn for_child(arena: Arena) -> Self {
+        Self { is_forked: true, ..Self::new(arena) }
     }
 
     /// Takes note of tensors that the model is about to be given.
@@ -92,7 +98,8 @@ impl Custody {
                 *there == device && other.start < span.end && span.start < other.end
             };
             let nearest = locked(&self.received).nearest(device, span.start);
-            let is_reachable = nearest.is_some_and(|it| span.start < it.address() + it.nbytes());
+            let is_reachable = nearest.is_some_and(|it| span.start < it.address() + it.nbytes())
+                || self.is_forked && self.is_in_arena(tensor);
             let is_unfit = !tensor.layout().is_contiguous() || tensor.is_read_only();
             if is_reachable || is_unfit || copies.sent.iter().any(overlaps) {
                 *tensor = self.arena.snapshot(tensor, device)?;

@@ -19,7 +19,11 @@ use crate::errors::{OrRaise, invalid};
 
 /// Joins the server that started this process, and makes its arena the default one.
 #[pyclass(name = "Link", module = "tensorferry._native", frozen)]
-pub struct PyLink(Arc<Connection>);
+pub struct PyLink(
+    Arc<Connection>,
+    /// That of a child that the model forked. It is locked only with the GIL, so never at a fork.
+    Mutex<Option<Arc<Connection>>>,
+);
 
 pub struct Connection {
     pub link: Arc<Link>,
@@ -32,6 +36,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    fn new(link: Arc<Link>, custody: Custody) -> Arc<Self> {
+        let (staged, rescheduled) = <_>::default();
+        Arc::new(Self { link, process: generation(), staged, rescheduled, custody })
+    }
+
     /// Whether this is a copy, in a child that the model forked.
     pub fn is_forked(&self) -> bool {
         generation() != self.process
@@ -68,6 +77,20 @@ impl Connection {
 }
 
 impl PyLink {
+    /// The connection on which this process calls other models.
+    fn for_calls(&self, py: Python) -> PyResult<Arc<Connection>> {
+        if !self.0.is_forked() {
+            return Ok(self.0.clone());
+        }
+        if let Some(ours) = locked(&self.1).clone().filter(|it| !it.is_forked()) {
+            return Ok(ours);
+        }
+        let link = self.0.link.for_child().or_raise(py)?;
+        let ours = Connection::new(link, Custody::for_child(self.0.link.arena()));
+        *locked(&self.1) = Some(ours.clone());
+        Ok(ours)
+    }
+
     fn say(&self, py: Python, reply: Reply) -> PyResult<()> {
         py.detach(|| self.0.link.say(&reply)).or_raise(py)
     }
@@ -79,8 +102,8 @@ impl PyLink {
     fn new(py: Python) -> PyResult<Self> {
         let link = Link::inherited().or_raise(py)?;
         link.arena().make_default();
-        let (custody, (staged, rescheduled)) = (Custody::new(link.arena()), <_>::default());
-        Ok(Self(Arc::new(Connection { link, process: generation(), staged, rescheduled, custody })))
+        let custody = Custody::new(link.arena());
+        Ok(Self(Connection::new(link, custody), Mutex::default()))
     }
 
     /// A hook's name and argument, or a batch's number and requests, or `None` after `timeout`.
@@ -168,10 +191,11 @@ impl PyLink {
         batch: Option<u64>,
         cancellable: bool,
     ) -> PyResult<PyOutcall> {
+        let connection = self.for_calls(request.py())?;
         let parents = match batch {
             _ if !cancellable => 0..0,
             Some(batch) => batch..batch + 1,
-            None => 0..self.0.link.latest_batch() + 1,
+            None => 0..connection.link.latest_batch() + 1,
         };
         let call = Outcall {
             model: target.0,
@@ -179,12 +203,13 @@ impl PyLink {
             stream,
             request: convert::request(request)?,
         };
-        PyOutcall::start(request.py(), self.0.clone(), call, parents)
+        PyOutcall::start(request.py(), connection, call, parents)
     }
 
     /// The numbers of the watched calls that have news, after waiting a while for one.
-    fn rung(&self, py: Python) -> Vec<u64> {
-        py.detach(|| self.0.link.dialer.rung())
+    fn rung(&self, py: Python) -> PyResult<Vec<u64>> {
+        let connection = self.for_calls(py)?;
+        Ok(py.detach(|| connection.link.dialer.rung()))
     }
 
     /// Waits until the server asks whether the model is ready.

@@ -10,6 +10,7 @@ mod outcall;
 use std::net::SocketAddr;
 
 use pyo3::prelude::*;
+use tensorferry_server::Options;
 
 pub use self::engine::{Engine, Inference};
 pub use self::exchange::Exchange;
@@ -20,9 +21,22 @@ use crate::errors::{exception, invalid};
 /// Serves until SIGTERM or SIGINT. `options` is JSON, and `on_ready` gets the HTTP address.
 #[pyfunction]
 pub fn serve(py: Python, options: &str, on_ready: Py<PyAny>) -> PyResult<()> {
-    let options = serde_json::from_str(options).map_err(|error| invalid(py, error.to_string()))?;
+    let mut options: Options =
+        serde_json::from_str(options).map_err(|error| invalid(py, error.to_string()))?;
+    options.trim_heap = Some(trim_heap);
     let tell = |address: Option<SocketAddr>| tell(&on_ready, address.map(|it| it.to_string()));
     py.detach(|| tensorferry_server::run(options, tell)).map_err(|it| exception(py, "Error", it))
+}
+
+/// glibc keeps freed memory that lies below any that is in use.
+fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
 }
 
 fn tell(listener: &Py<PyAny>, news: impl for<'py> IntoPyObject<'py>) {

@@ -17,6 +17,7 @@ pub struct PyOutcall {
     connection: Arc<Connection>,
     /// Or why it did not start.
     number: Result<u64, Failure>,
+    is_stream: bool,
 }
 
 /// Whether the waiting thread is the main one, and whether it runs the loop of `execute`.
@@ -29,9 +30,7 @@ impl PyOutcall {
         mut call: Outcall,
         parents: Parents,
     ) -> PyResult<Self> {
-        if connection.is_forked() {
-            return Err(invalid(py, "a process that a model forked cannot call another model"));
-        }
+        let is_stream = call.stream;
         let is_inline = convert::tensors(&mut call.request.inputs).next().is_none();
         let start = || {
             let mut copies = Copies::default();
@@ -43,7 +42,7 @@ impl PyOutcall {
             waited.map(|()| number).map_err(failure)
         };
         let number = if is_inline { start() } else { py.detach(start) };
-        Ok(Self { connection, number })
+        Ok(Self { connection, number, is_stream })
     }
 
     fn holding(&self, (is_main, runs_the_loop): Waiter) -> Option<Holding> {
@@ -91,7 +90,12 @@ impl PyOutcall {
     }
 
     fn cancel(&self) {
-        self.number.iter().for_each(|&number| self.connection.link.dialer.cancel(number));
+        let dialer = &self.connection.link.dialer;
+        match self.number {
+            Ok(number) if self.is_stream => dialer.stop(number),
+            Ok(number) => dialer.cancel(number),
+            Err(_) => {}
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Only a worker that has waited long reports, so a call that is answered soon costs nothing here.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use super::Stall;
@@ -19,6 +19,17 @@ pub enum Place {
 }
 
 impl Place {
+    /// Tells each model that works on the request that its client is still reading.
+    pub fn report_progress(self: &Arc<Self>) {
+        let mut requests = Vec::new();
+        Self::for_each_request(&Arc::downgrade(self), &mut |model, number| {
+            requests.extend(model.upgrade().map(|model| (model, number)));
+        });
+        for (model, number) in requests {
+            model.scheduler.credit(number, 0);
+        }
+    }
+
     fn for_each_request(place: &Weak<Self>, visit: &mut impl FnMut(&Weak<Model>, u64)) {
         match place.upgrade().as_deref() {
             Some(Self::Model(model, number)) => visit(model, *number),

@@ -6,14 +6,16 @@ use std::ops::Range;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use tensorferry::{Queue, Result};
+use tensorferry::Result;
 use tensorferry_protocol::Code;
 
 use super::{CallNews, Outcall, Stall};
+use crate::call::CREDIT_INTERVAL;
+use crate::channel::{Channel, PID_SHIFT};
 use crate::locked;
 use crate::process::TICK;
 use crate::vigil::Vigil;
-use crate::wire::{self, Answer, Reply};
+use crate::wire::{Answer, Reply};
 
 /// The batches that a call may be made for. It is cancelled when their clients have all left.
 pub type Parents = Range<u64>;
@@ -30,8 +32,8 @@ pub enum Holding {
 /// Any thread may use it. Those that wait take turns to read for all, so that in the usual case a
 /// response wakes only the thread that wants it.
 pub struct Dialer {
-    replies: Queue,
-    results: Queue,
+    replies: Channel,
+    results: Channel,
     vigil: Vigil,
     window: usize,
     state: Mutex<State>,
@@ -58,31 +60,46 @@ struct Open {
     ended: bool,
     /// The cost of what has been taken since the last credit.
     owed: usize,
+    credited: Instant,
     watched: bool,
     awaited: Option<(Instant, Option<Holding>)>,
 }
 
 impl Dialer {
-    pub(crate) fn new(replies: Queue, results: Queue, window: usize) -> Self {
+    pub(crate) fn new(replies: Channel, results: Channel, window: usize) -> Self {
         let (vigil, state, news) = <_>::default();
         Self { replies, results, vigil, window, state, news }
+    }
+
+    /// One for a child that the model forked, with answers of its own.
+    pub(crate) fn for_child(replies: Channel, window: usize) -> Result<Self> {
+        let (results, first) = (replies.sibling()?, u64::from(std::process::id()) << PID_SHIFT);
+        replies.send_control(&Reply::Call(first, CallNews::Connect(results.clone())))?;
+        let dialer = Self::new(replies, results, window);
+        locked(&dialer.state).latest_call = first;
+        Ok(dialer)
     }
 
     /// Returns the call's number, which must be given to [`Self::hang_up`] in the end.
     pub(crate) fn start(&self, call: Outcall, parents: Parents) -> Result<u64> {
         let number = locked(&self.state).open(call.model.clone(), parents);
-        let sent =
-            wire::put(&self.replies, &Reply::Call(number, CallNews::Start(call.into())), None);
+        let sent = self.replies.send(&Reply::Call(number, CallNews::Start(call.into())), None);
         sent.map(|()| number).inspect_err(|_| drop(locked(&self.state).calls.remove(&number)))
     }
 
+    /// It fails only if an arena is broken, and then so does the next read.
     fn say(&self, number: u64, news: CallNews) {
-        wire::insist(&self.replies, &Reply::Call(number, news));
+        let _ = self.replies.send_control(&Reply::Call(number, news));
     }
 
     /// Asks for the call to end. Responses that are on their way still come, and then the last.
     pub fn cancel(&self, number: u64) {
         self.say(number, CallNews::Cancel);
+    }
+
+    /// Asks the model that streams to stop. What it goes on to send still comes.
+    pub fn stop(&self, number: u64) {
+        self.say(number, CallNews::Stop);
     }
 
     /// Forgets a call, and cancels it if it has not ended.
@@ -116,7 +133,10 @@ impl Dialer {
             };
             if let Some((answer, cost)) = open.inbox.pop_front() {
                 open.owed += cost;
-                if !open.ended && open.owed >= self.window / 4 {
+                let is_due =
+                    open.owed >= self.window / 4 || started - open.credited > CREDIT_INTERVAL;
+                if !open.ended && is_due {
+                    open.credited = started;
                     let owed = mem::take(&mut open.owed);
                     drop(state);
                     self.say(number, CallNews::Credit(owed));
@@ -139,7 +159,11 @@ impl Dialer {
                 self.news.notify_all();
                 if state.has_reader {
                     // No call has this number. It only ends the reader's turn.
-                    wire::insist(&self.results, &Answer { request: 0, outcome: None, last: true });
+                    let _ = self.results.send_control(&Answer {
+                        request: 0,
+                        outcome: None,
+                        last: true,
+                    });
                 }
             }
         }
@@ -169,7 +193,7 @@ impl Dialer {
         }
         drop(state);
         self.vigil.keep(&self.results);
-        let answer = wire::get(&self.results, timeout);
+        let answer = self.results.recv(timeout);
         let mut state = locked(&self.state);
         state.has_reader = false;
         if state.sleepers > 0 {
@@ -214,7 +238,7 @@ impl Dialer {
         drop(state);
         credits.into_iter().for_each(|(number, cost)| self.say(number, CallNews::Credit(cost)));
         if report.is_some() || was_stalled {
-            wire::insist(&self.replies, &Reply::Stalled(report.unwrap_or_default()));
+            let _ = self.replies.send_control(&Reply::Stalled(report.unwrap_or_default()));
         }
     }
 }
@@ -223,7 +247,8 @@ impl State {
     fn open(&mut self, model: String, parents: Parents) -> u64 {
         self.latest_call += 1;
         let (inbox, ended, owed, watched, awaited) = <_>::default();
-        let open = Open { model, parents, inbox, ended, owed, watched, awaited };
+        let open =
+            Open { model, parents, inbox, ended, owed, credited: Instant::now(), watched, awaited };
         self.calls.insert(self.latest_call, open);
         self.latest_call
     }

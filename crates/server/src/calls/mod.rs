@@ -1,7 +1,7 @@
 //! Calls between models.
 //!
 //! A worker's [`Dialer`] sends each call with its other replies. The server's [`Switchboard`] for
-//! that worker starts it as any client would, and puts the responses in a queue of their own, which
+//! that worker starts it as any client would, and puts the responses in a channel of their own, which
 //! the calling thread reads itself. [`Stalls`] finds the calls that can never be answered.
 
 mod deadlock;
@@ -15,6 +15,7 @@ pub use self::deadlock::{Place, Stalls};
 pub use self::dialer::{Dialer, Holding, Parents};
 pub use self::switchboard::Switchboard;
 use crate::Payload;
+use crate::channel::Channel;
 
 /// A request from one model to another.
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,11 +32,15 @@ pub struct Outcall {
 /// What a worker says of one of its calls.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CallNews {
+    /// From a child that the model forked, whose pid is in its calls' numbers: where to answer them.
+    Connect(Channel),
     Start(Box<Outcall>),
     /// The model has taken responses of this much [`crate::Answer::cost`].
     Credit(usize),
     /// It is answered by a last response that says so, unless the call has ended.
     Cancel,
+    /// Like `Cancel`, but a model that has begun the request ends it in its own way.
+    Stop,
 }
 
 /// What a worker says, again and again, while its instance waits long for calls.

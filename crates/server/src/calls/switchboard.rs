@@ -6,27 +6,31 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use tensorferry::Queue;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use tensorferry_protocol::{Code, Failure, Result, invalid};
 
 use super::deadlock::{Stalled, Waiting};
 use super::{CallNews, Outcall, Place, Stall};
 use crate::call::{Call, Event};
+use crate::channel::{Channel, PID_SHIFT};
 use crate::model::Model;
 use crate::payload::{self, Payload};
 use crate::relay::{self, Task, Window};
 use crate::run::Context;
-use crate::wire::{self, Answer};
+use crate::wire::Answer;
 use crate::{Level, locked};
 
 /// Dropping it, as the worker's death does, cancels the calls.
 pub struct Switchboard {
     context: Arc<Context>,
     line: Arc<Line>,
+    /// Those of the processes that the model has forked, by pid.
+    children: Mutex<HashMap<u64, Arc<Line>>>,
 }
 
 struct Line {
-    results: Queue,
+    results: Channel,
     open: Mutex<HashMap<u64, Open>>,
 }
 
@@ -38,21 +42,39 @@ struct Open {
 }
 
 impl Switchboard {
-    pub fn new(context: Arc<Context>, results: Queue) -> Self {
-        Self { context, line: Arc::new(Line { results, open: Mutex::default() }) }
+    pub fn new(context: Arc<Context>, results: Channel) -> Self {
+        Self { context, line: Line::new(results), children: Mutex::default() }
     }
 
     pub fn hear(&self, number: u64, news: CallNews) {
+        let pid = number >> PID_SHIFT;
+        if let CallNews::Connect(results) = news {
+            self.forget_dead_children();
+            let earlier = locked(&self.children).insert(pid, Line::new(results));
+            return earlier.into_iter().for_each(|line| line.close());
+        }
+        let child = if pid == 0 { None } else { locked(&self.children).get(&pid).cloned() };
+        let Some(line) = (if pid == 0 { Some(&self.line) } else { child.as_ref() }) else { return };
         relay::drive(|| match news {
             CallNews::Start(call) => match self.start(*call) {
-                Ok(call) => self.connect(number, call),
-                Err(failure) => self.line.fail(number, failure),
+                Ok(call) => self.connect(line, number, call),
+                Err(failure) => line.fail(number, failure),
             },
             CallNews::Credit(cost) => {
-                locked(&self.line.open).get(&number).inspect(|open| open.window.credit(cost));
+                locked(&line.open).get(&number).inspect(|open| open.window.credit(cost));
             }
-            CallNews::Cancel => self.cut(number, Code::Cancelled.because("the call was cancelled")),
+            CallNews::Stop if line.ask_to_stop(number) => {}
+            _ => line.cut(number, Code::Cancelled.because("the call was cancelled")),
         });
+    }
+
+    /// Cancels their calls, and frees the answers that they left unread.
+    pub fn forget_dead_children(&self) {
+        let is_dead = |&pid: &u64, _: &mut _| {
+            Pid::from_raw(pid as i32).is_none_or(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+        };
+        let dead: Vec<_> = locked(&self.children).extract_if(is_dead).collect();
+        dead.iter().for_each(|(_, line)| line.close());
     }
 
     fn start(&self, call: Outcall) -> Result<Call<Payload>> {
@@ -72,15 +94,15 @@ impl Switchboard {
     }
 
     /// Inside [`relay::drive`], so that the task is listed before it runs.
-    fn connect(&self, number: u64, mut call: Call<Payload>) {
+    fn connect(&self, line: &Arc<Line>, number: u64, mut call: Call<Payload>) {
         let window = Arc::new(Window::new(self.context.options.stream_buffer_size));
-        let (line, theirs, place) = (self.line.clone(), window.clone(), call.place());
+        let open = &line.open;
+        let (line, theirs, place) = (line.clone(), window.clone(), call.place());
         let _task = relay::spawn(&self.context.runtime, async move {
             while let Some(Event { outcome, last, .. }) = call.next().await {
                 let answer = Answer { request: number, outcome, last };
                 theirs.charge(answer.cost());
-                if let Err(error) = wire::put(&line.results, &answer, Some(Duration::from_secs(1)))
-                {
+                if let Err(error) = line.send(&answer) {
                     drop(answer);
                     line.fail(number, payload::failure(error));
                     break;
@@ -92,14 +114,7 @@ impl Switchboard {
             }
             line.forget(number);
         });
-        locked(&self.line.open)
-            .insert(number, Open { _task, window, place, since: Instant::now() });
-    }
-
-    fn cut(&self, number: u64, failure: Failure) {
-        if self.line.forget(number).is_some() {
-            self.line.fail(number, failure);
-        }
+        locked(open).insert(number, Open { _task, window, place, since: Instant::now() });
     }
 
     /// The worker, which has that seat of `model`, waits for calls. Fails one if it would wait for ever.
@@ -114,7 +129,7 @@ impl Switchboard {
         let stalled = Stalled::new(model.clone(), seat, calls, stall);
         if let Some((number, cause)) = self.context.stalls.report(self.key(), stalled) {
             self.context.log.write(Level::Warning, &cause);
-            relay::drive(|| self.cut(number, Code::Unavailable.because(cause)));
+            relay::drive(|| self.line.cut(number, Code::Unavailable.because(cause)));
         }
     }
 
@@ -124,8 +139,40 @@ impl Switchboard {
 }
 
 impl Line {
+    fn new(results: Channel) -> Arc<Self> {
+        Arc::new(Self { results, open: Mutex::default() })
+    }
+
+    /// It may run on a network thread, so it does not wait for room.
+    fn send(&self, answer: &Answer) -> tensorferry::Result<()> {
+        match answer.outcome {
+            Some(Ok(_)) => self.results.send(answer, Some(Duration::ZERO)),
+            _ => self.results.send_control(answer),
+        }
+    }
+
     fn fail(&self, request: u64, failure: Failure) {
-        wire::insist(&self.results, &Answer { request, outcome: Some(Err(failure)), last: true });
+        let end = |failure| self.send(&Answer { request, outcome: Some(Err(failure)), last: true });
+        // Its text was large, and the arena is full.
+        let _ = end(failure).or_else(|error| end(payload::failure(error)));
+    }
+
+    fn cut(&self, number: u64, failure: Failure) {
+        if self.forget(number).is_some() {
+            self.fail(number, failure);
+        }
+    }
+
+    /// False unless a worker has begun the call.
+    fn ask_to_stop(&self, number: u64) -> bool {
+        let place = locked(&self.open).get(&number).map(|open| open.place.clone());
+        let Some(Place::Model(model, request)) = place.as_deref() else { return false };
+        model.upgrade().is_some_and(|model| model.scheduler.ask_to_stop(*request))
+    }
+
+    /// Cancels the calls, whose tasks hold the line.
+    fn close(&self) {
+        relay::drive(|| mem::take(&mut *locked(&self.open)).clear());
     }
 
     fn forget(&self, number: u64) -> Option<Open> {
@@ -136,6 +183,7 @@ impl Line {
 impl Drop for Switchboard {
     fn drop(&mut self) {
         self.context.stalls.forget(self.key());
-        relay::drive(|| mem::take(&mut *locked(&self.line.open)).clear());
+        self.line.close();
+        locked(&self.children).values().for_each(|line| line.close());
     }
 }

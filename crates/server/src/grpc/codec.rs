@@ -1,32 +1,40 @@
-//! One codec for every method. Requests stay bytes, for the protocol crate to decode.
+//! One encoder for the responses of every method.
 
-use bytes::{Buf, BufMut, Bytes};
+use std::sync::{Arc, Mutex};
+
+use bytes::{BufMut, Bytes};
 use prost::Message;
 use tensorferry_protocol::schema::{ModelInferResponse, ModelStreamInferResponse};
 use tonic::Status;
-use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
+use tonic::codec::{EncodeBuf, Encoder};
 
-/// Those with tensors are encoded straight into the connection's buffer.
+use crate::locked;
+use crate::memory::Charge;
+use crate::share::UNCHARGED_BYTES;
+
+/// Those with tensors are encoded straight into the connection's buffer, and charged for that.
 pub enum Outgoing {
     Encoded(Vec<u8>),
-    Inference(ModelInferResponse),
-    Streamed(ModelStreamInferResponse),
+    Inference(ModelInferResponse, Charge),
+    Streamed(ModelStreamInferResponse, Charge),
 }
 
-pub struct Codec;
+/// It keeps the charges for what it has encoded, until that is a frame of the body.
+#[derive(Clone, Default)]
+pub struct Codec(Arc<Mutex<Vec<Charge>>>);
 
-impl tonic::codec::Codec for Codec {
-    type Encode = Outgoing;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
+impl Codec {
+    pub fn attach_charges(&self, frame: Bytes) -> Bytes {
+        if frame.len() <= UNCHARGED_BYTES {
+            return frame;
+        }
+        locked(&self.0).drain(..).fold(frame, |frame, charge| charge.attach(frame))
     }
 
-    fn decoder(&mut self) -> Self {
-        Self
+    fn keep(&self, charge: Charge) {
+        if !charge.is_empty() {
+            locked(&self.0).push(charge);
+        }
     }
 }
 
@@ -37,18 +45,15 @@ impl Encoder for Codec {
     fn encode(&mut self, item: Outgoing, buffer: &mut EncodeBuf) -> Result<(), Status> {
         match item {
             Outgoing::Encoded(bytes) => buffer.put_slice(&bytes),
-            Outgoing::Inference(message) => message.encode_raw(buffer),
-            Outgoing::Streamed(message) => message.encode_raw(buffer),
+            Outgoing::Inference(message, charge) => {
+                message.encode_raw(buffer);
+                self.keep(charge);
+            }
+            Outgoing::Streamed(message, charge) => {
+                message.encode_raw(buffer);
+                self.keep(charge);
+            }
         }
         Ok(())
-    }
-}
-
-impl Decoder for Codec {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
     }
 }

@@ -1,30 +1,36 @@
-//! The gRPC service. tonic does the framing, and hyper the HTTP/2.
+//! The gRPC service. tonic frames the responses, and hyper does the HTTP/2.
 
 mod codec;
+mod messages;
 mod operations;
 mod regions;
 mod stream;
 
 use std::convert::Infallible;
-use std::future::{self, Ready};
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, Stream};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::graceful::Watcher;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use tensorferry_protocol::grpc::{self, parse};
-use tensorferry_protocol::{Code, Failure, Result, schema};
-use tonic::codec::CompressionEncoding;
-use tonic::server::{Grpc, StreamingService, UnaryService};
-use tonic::{Status, Streaming};
+use tensorferry_protocol::{Code, Failure, Response, Result, schema};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codec::EncodeBody;
 
 use self::codec::{Codec, Outgoing};
+use self::messages::Messages;
 use self::stream::Conversation;
+use crate::memory::Charge;
+use crate::net::{Activity, Command, Tracked};
 use crate::run::Context;
 use crate::tls::Connection;
 use crate::{control, in_proportion};
@@ -37,43 +43,77 @@ const MOST_STREAMS: u32 = 4096;
 const SERVING: u32 = 1;
 const NOT_SERVING: u32 = 2;
 
-pub fn serve(stream: Connection, context: Arc<Context>, watcher: Watcher) {
-    let service = service_fn(move |request| route(context.clone(), request));
-    let connection = http2::Builder::new(TokioExecutor::new())
-        .max_concurrent_streams(MOST_STREAMS)
-        // Cancelling many requests at once is ordinary here.
-        .max_pending_accept_reset_streams(MOST_STREAMS as usize)
-        .initial_stream_window_size(4 << 20)
-        .initial_connection_window_size(64 << 20)
-        .max_frame_size(1 << 20)
-        .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service);
-    tokio::spawn(watcher.watch(connection));
+pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+    let service = service_fn(|request| {
+        let busy = activity.begin_request();
+        route(context.clone(), request).map(|response| {
+            let response = response.unwrap_or_else(Status::into_http);
+            Ok::<_, Infallible>(response.map(|body| Tracked(body, busy)))
+        })
+    });
+    let options = &context.options;
+    let ping_interval = Some(options.grpc_keepalive_time).filter(|&time| time > 0);
+    let mut connection = pin!(
+        http2::Builder::new(TokioExecutor::new())
+            .max_concurrent_streams(MOST_STREAMS)
+            // Cancelling many requests at once is ordinary here.
+            .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+            .initial_stream_window_size(4 << 20)
+            .initial_connection_window_size(64 << 20)
+            // An idle connection keeps a buffer of about this size.
+            .max_frame_size(64 << 10)
+            .timer(TokioTimer::new())
+            .keep_alive_interval(ping_interval.map(Duration::from_millis))
+            .keep_alive_timeout(Duration::from_millis(options.grpc_keepalive_timeout))
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(connection), service)
+    );
+    loop {
+        match activity.run(&mut connection).await {
+            Err(Command::Drain) => connection.as_mut().graceful_shutdown(),
+            Err(Command::Shrink) => {}
+            _ => return,
+        }
+    }
 }
 
 async fn route(
     context: Arc<Context>,
     request: hyper::Request<Incoming>,
-) -> Result<hyper::Response<tonic::body::Body>, Infallible> {
-    let mut grpc = Grpc::new(Codec)
-        .accept_compressed(CompressionEncoding::Gzip)
-        .accept_compressed(CompressionEncoding::Deflate)
-        .max_decoding_message_size(context.options.grpc_max_input_size);
+) -> Result<hyper::Response<Body>, Status> {
     let method = Method { context, uri: request.uri().clone() };
     let keys = &method.context.options.grpc_keys;
     if let Some(header) =
         operations::api(method.name()).and_then(|it| keys.lacking(it, request.headers()))
     {
         let cause = format!("This protocol is restricted, expecting header '{header}'");
-        return Ok(Status::unavailable(cause).into_http());
+        return Err(Status::unavailable(cause));
     }
-    Ok(match method.name() {
-        "ModelStreamInfer" => grpc.streaming(method, request).await,
-        _ => grpc.unary(method, request).await,
-    })
+    if method.name() == "ModelStreamInfer" {
+        let errors_end_it =
+            request.headers().get("triton_grpc_error").is_some_and(|it| it == "true");
+        return Ok(respond(Conversation::new(
+            method.context,
+            Messages::new(request)?,
+            errors_end_it,
+        )));
+    }
+    let message = Messages::new(request)?.only(&method.context).await?;
+    let answer = method.answer(message).await.map_err(status)?;
+    Ok(respond(futures_util::stream::iter([Ok(answer)])))
 }
 
-#[derive(Clone)]
+fn respond(
+    messages: impl Stream<Item = Result<Outgoing, Status>> + Send + 'static,
+) -> hyper::Response<Body> {
+    let codec = Codec::default();
+    let body = EncodeBody::new_server(codec.clone(), messages, None, Default::default(), None)
+        .map_frame(move |frame| frame.map_data(|bytes| codec.attach_charges(bytes)));
+    let mut response = hyper::Response::new(Body::new(body));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    response
+}
+
 struct Method {
     context: Arc<Context>,
     uri: hyper::Uri,
@@ -88,7 +128,7 @@ impl Method {
     async fn answer(&self, bytes: Bytes) -> Result<Outgoing> {
         let (context, repository) = (&self.context, &self.context.repository);
         let encoded = match self.name() {
-            "ModelInfer" => return self.infer(bytes).await.map(Outgoing::Inference),
+            "ModelInfer" => return self.infer(bytes).await,
             "ServerLive" => schema::ServerLiveResponse { live: true }.encode_to_vec(),
             "ServerReady" => {
                 schema::ServerReadyResponse { ready: context.is_ready().await }.encode_to_vec()
@@ -120,8 +160,8 @@ impl Method {
         Ok(Outgoing::Encoded(encoded))
     }
 
-    async fn infer(&self, bytes: Bytes) -> Result<schema::ModelInferResponse> {
-        let message = parse_inference(bytes, &self.context)?;
+    async fn infer(&self, bytes: Bytes) -> Result<Outgoing> {
+        let (message, charge) = parse_inference(bytes, &self.context)?;
         let model = self.context.repository.model(&message.model_name, &message.model_version)?;
         if model.signature.decoupled {
             return Err(Code::Unsupported.because(
@@ -130,41 +170,26 @@ impl Method {
             ));
         }
         let mut call = model.call(grpc::decode(message)?.0)?;
+        drop(charge);
         let response = call.only_response().await?;
-        Ok(grpc::encode(call.origin(), response))
+        let charge = call.charge_heap(output_bytes(&response));
+        Ok(Outgoing::Inference(grpc::encode(call.origin(), response), charge))
     }
 }
 
-fn parse_inference(bytes: Bytes, context: &Context) -> Result<schema::ModelInferRequest> {
+fn output_bytes(response: &Response<Bytes>) -> usize {
+    response.outputs.iter().map(|output| output.data.len()).sum()
+}
+
+/// The charge is for typed contents, which are decoded and then packed.
+fn parse_inference(bytes: Bytes, context: &Context) -> Result<(schema::ModelInferRequest, Charge)> {
     // Raw contents, which most clients send, are not even copied.
-    let limit = context.options.grpc_max_input_size;
-    in_proportion(bytes.len() / 32, || grpc::parse_inference(bytes, limit))
-}
-
-impl UnaryService<Bytes> for Method {
-    type Response = Outgoing;
-    type Future = BoxFuture<'static, Result<tonic::Response<Outgoing>, Status>>;
-
-    fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
-        let method = self.clone();
-        Box::pin(async move {
-            method.answer(request.into_inner()).await.map(tonic::Response::new).map_err(status)
-        })
-    }
-}
-
-impl StreamingService<Bytes> for Method {
-    type Response = Outgoing;
-    type ResponseStream = Conversation;
-    type Future = Ready<Result<tonic::Response<Conversation>, Status>>;
-
-    fn call(&mut self, request: tonic::Request<Streaming<Bytes>>) -> Self::Future {
-        let errors_end_it =
-            request.metadata().get("triton_grpc_error").is_some_and(|it| it == "true");
-        let conversation =
-            Conversation::new(self.context.clone(), request.into_inner(), errors_end_it);
-        future::ready(Ok(tonic::Response::new(conversation)))
-    }
+    in_proportion(bytes.len() / 32, || {
+        let mut charge = Charge::default();
+        let size = grpc::typed_size(&bytes, context.options.grpc_max_input_size)?;
+        context.budget.reserve(&mut charge, 2 * size)?;
+        Ok((parse(bytes)?, charge))
+    })
 }
 
 fn status(failure: Failure) -> Status {

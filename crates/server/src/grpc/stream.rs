@@ -10,27 +10,29 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::stream::SelectAll;
+use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tensorferry_protocol::schema::ModelStreamInferResponse;
 use tensorferry_protocol::{Failure, Origin, grpc};
-use tonic::{Status, Streaming};
+use tonic::Status;
 
 use super::codec::Outgoing;
-use super::{parse_inference, status};
+use super::messages::Messages;
+use super::{output_bytes, parse_inference, status};
 use crate::call::Call;
+use crate::memory::Charge;
 use crate::run;
 
 /// Intake waits while this many requests of models that are not decoupled are unanswered.
 const MOST_IN_ORDER: usize = 256;
 
 /// A message, and the failure that it reports, if it is a model's.
-type Turn = (ModelStreamInferResponse, Option<Failure>);
+type Turn = (Outgoing, Option<Failure>);
 
 pub struct Conversation {
     server: Arc<run::Context>,
     /// `None` once no more requests are taken.
-    requests: Option<Streaming<Bytes>>,
+    requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
     draining: BoxFuture<'static, ()>,
     /// Requests of models that are not decoupled. As in Triton, they are answered in order.
     in_order: VecDeque<Responses>,
@@ -54,17 +56,24 @@ impl Stream for Responses {
         let event = event.filter(|event| event.outcome.is_some() || self.wants_empty_final);
         Poll::Ready(event.map(|event| {
             let failure = event.outcome.as_ref().and_then(|it| it.as_ref().err()).cloned();
-            (grpc::encode_streamed(self.call.origin(), event.outcome, event.last), failure)
+            let charge =
+                self.call.charge_heap(event.outcome.iter().flatten().map(output_bytes).sum());
+            let message = grpc::encode_streamed(self.call.origin(), event.outcome, event.last);
+            (Outgoing::Streamed(message, charge), failure)
         }))
     }
 }
 
 impl Conversation {
-    pub fn new(server: Arc<run::Context>, requests: Streaming<Bytes>, errors_end_it: bool) -> Self {
+    pub fn new(server: Arc<run::Context>, messages: Messages, errors_end_it: bool) -> Self {
         let mut draining = server.draining.subscribe();
+        let requests = stream::unfold((messages, server.clone()), |(mut messages, server)| async {
+            let message = messages.next(&server).await.transpose()?;
+            Some((message, (messages, server)))
+        });
         Self {
             server,
-            requests: Some(requests),
+            requests: Some(requests.boxed()),
             draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
             in_order: VecDeque::new(),
             decoupled: SelectAll::new(),
@@ -76,7 +85,7 @@ impl Conversation {
     /// Starts a request, or returns the message that refuses it.
     fn start(&mut self, bytes: Bytes) -> Option<ModelStreamInferResponse> {
         let (mut name, mut id) = <(String, String)>::default();
-        let started = parse_inference(bytes, &self.server).and_then(|message| {
+        let started = parse_inference(bytes, &self.server).and_then(|(message, _charge)| {
             (name, id) = (message.model_name.clone(), message.id.clone());
             let model = self.server.repository.model(&name, &message.model_version)?;
             let (request, wants_empty_final) = grpc::decode(message)?;
@@ -139,11 +148,11 @@ impl Stream for Conversation {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
         if let Some(refusal) = self.take_requests(context) {
-            return Poll::Ready(Some(Ok(Outgoing::Streamed(refusal))));
+            return Poll::Ready(Some(Ok(Outgoing::Streamed(refusal, Charge::default()))));
         }
         match self.next_turn(context) {
             Some((_, Some(failure))) if self.errors_end_it => self.abandon(status(failure)),
-            Some((message, _)) => return Poll::Ready(Some(Ok(Outgoing::Streamed(message)))),
+            Some((message, _)) => return Poll::Ready(Some(Ok(message))),
             None => {}
         }
         if self.requests.is_none() && self.in_order.is_empty() && self.decoupled.is_empty() {

@@ -10,10 +10,11 @@ use hyper::HeaderMap;
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use tensorferry_protocol::{Result, invalid};
 
-use super::upload::too_large;
+use crate::in_proportion;
+use crate::memory::{Budget, Buffer};
 
 /// A body that unpacks to more than this is measured before any more of it is kept.
-const TRUSTED: u64 = 16 << 20;
+const TRUSTED: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -29,7 +30,7 @@ impl Encoding {
         }
     }
 
-    fn named(name: &str) -> Option<Self> {
+    pub fn named(name: &str) -> Option<Self> {
         [Self::Gzip, Self::Deflate].into_iter().find(|it| it.name().eq_ignore_ascii_case(name))
     }
 
@@ -55,28 +56,42 @@ impl Encoding {
         offers.max_by(|one, other| one.1.total_cmp(&other.1))?.0
     }
 
-    pub fn decompress(self, packed: &[u8], limit: usize) -> Result<Bytes> {
-        let reader = |most: u64| -> io::Take<Box<dyn Read>> {
-            match self {
-                Self::Gzip => Box::new(MultiGzDecoder::new(packed)) as Box<dyn Read>,
-                Self::Deflate => Box::new(ZlibDecoder::new(packed)),
+    /// `None` if it unpacks to more than `limit` bytes.
+    pub fn decompress(self, packed: &[u8], limit: usize, budget: &Budget) -> Result<Option<Bytes>> {
+        let mut buffer = Buffer::new(budget, limit);
+        // Deflate expands up to a thousandfold.
+        in_proportion(packed.len().saturating_mul(256), || {
+            if self.unpack(packed, TRUSTED.min(limit), |piece| buffer.push(piece))?.is_none() {
+                let Some(len) = self.unpack(packed, limit, |_| Ok(()))? else { return Ok(None) };
+                buffer = Buffer::new(budget, len);
+                buffer.grow_to(len)?;
+                self.unpack(packed, len, |piece| buffer.push(piece))?;
             }
-            .take(most)
+            Ok(Some(buffer.into_bytes()))
+        })
+    }
+
+    /// Gives `sink` each piece and returns their total size, or stops with `None` past `most`.
+    fn unpack(
+        self,
+        packed: &[u8],
+        most: usize,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Option<usize>> {
+        let mut reader: Box<dyn Read> = match self {
+            Self::Gzip => Box::new(MultiGzDecoder::new(packed)),
+            Self::Deflate => Box::new(ZlibDecoder::new(packed)),
         };
         let corrupt = |error| invalid!("the request body is not valid {}: {error}", self.name());
-        let (mut bytes, too_many) = (Vec::new(), (limit as u64).saturating_add(1));
-        let mut len = reader(TRUSTED.min(too_many)).read_to_end(&mut bytes).map_err(corrupt)?;
-        if len as u64 == TRUSTED {
-            len = io::copy(&mut reader(too_many), &mut io::sink()).map_err(corrupt)? as usize;
+        let (mut piece, mut total) = ([0; 32 << 10], 0);
+        loop {
+            let len = reader.read(&mut piece).map_err(corrupt)?;
+            total += len;
+            if len == 0 || total > most {
+                return Ok((total <= most).then_some(total));
+            }
+            sink(&piece[..len])?;
         }
-        if len > limit {
-            return Err(too_large(limit));
-        }
-        if len > bytes.len() {
-            bytes = Vec::with_capacity(len);
-            reader(too_many).read_to_end(&mut bytes).map_err(corrupt)?;
-        }
-        Ok(bytes.into())
     }
 
     pub fn compress(self, pieces: &[Bytes]) -> Bytes {

@@ -84,7 +84,8 @@ impl Body for Download {
                 _ => break,
             }
         }
-        Poll::Ready(Some(Ok(Frame::data(std::mem::take(text).into()))))
+        let charge = call.charge_heap(text.len());
+        Poll::Ready(Some(Ok(Frame::data(charge.attach(std::mem::take(text).into())))))
     }
 
     fn size_hint(&self) -> SizeHint {

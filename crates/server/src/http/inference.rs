@@ -14,16 +14,18 @@ use super::download::{Download, JSON, Response, append_event, error, respond};
 use super::upload::{Upload, too_large};
 use crate::call::Call;
 use crate::in_proportion;
+use crate::memory::Charge;
 use crate::model::Model;
 use crate::payload::{self, INLINE_BYTES, Payload};
 
 /// How many bytes of a body are JSON. The rest are tensors.
 static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
 
-/// An input larger than this gets its block only once a part of it has really come.
-const TRUSTED: usize = 16 << 20;
+/// All uploads together may hold this much of the arena ahead of their bytes, or a sixteenth of it
+/// if that is less.
+const MOST_ADVANCED: usize = 64 << 20;
 
-pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload) -> Result<Response> {
+pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload<'_>) -> Result<Response> {
     if model.signature.decoupled {
         return Err(http::refuse_decoupled());
     }
@@ -40,6 +42,7 @@ pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload) -> Re
         let bytes = pieces.iter().map(Bytes::len).sum();
         pieces = vec![in_proportion(bytes, || encoding.compress(&pieces))];
     }
+    pieces[0] = call.charge_heap(pieces[0].len()).attach(std::mem::take(&mut pieces[0]));
     let mut response =
         respond(200, json_length.map_or(JSON, |_| "application/octet-stream"), pieces);
     let headers = response.headers_mut();
@@ -51,7 +54,7 @@ pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload) -> Re
 async fn start(
     model: Arc<Model>,
     headers: &HeaderMap,
-    mut upload: Upload,
+    mut upload: Upload<'_>,
 ) -> Result<(Call, Format)> {
     let json = match json_length(headers)? {
         None => upload.rest().await?,
@@ -73,17 +76,18 @@ async fn start(
     model.signature.admit(&mut request)?;
     check_sizes(&request, name, &upload)?;
 
-    let (mut request, inputs) = request.take_inputs();
+    let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
     for input in inputs {
         if let Some(span) = request.shared_input(&input.name) {
             request.inputs.push(model.read_shared(input, span)?);
             continue;
         }
         request.inputs.push(match input.data {
-            Source::Binary(len) => read_binary(&model, input.with(()), len, &mut upload).await?,
+            Source::Binary(len) => {
+                read_binary(&model, &mut charge, input.with(()), len, &mut upload).await?
+            }
             Source::Json(elements) => in_proportion(json.len(), || {
-                let bytes = elements.parse(&input)?;
-                Payload::of_input(&context.arena, name, input.with(bytes.into()))
+                Payload::of_json(&model, &mut charge, input.with(elements))
             })?,
         });
     }
@@ -129,19 +133,27 @@ fn surplus(model: &str) -> Failure {
     invalid!("unexpected additional input data for model '{model}'")
 }
 
-/// Reads a large input into its own block of the arena, piece by piece as it comes.
+/// Reads a large input into its own block of the arena, piece by piece as it comes. Unless the
+/// block can be advanced to it, a quarter must come first: a client pays for what it holds.
 async fn read_binary(
     model: &Model,
+    charge: &mut Charge,
     input: Tensor<()>,
     len: usize,
-    upload: &mut Upload,
+    upload: &mut Upload<'_>,
 ) -> Result<Tensor<Payload>> {
     let (arena, name) = (&model.context.arena, &model.signature.model);
-    let deposit = match len {
-        ..=INLINE_BYTES => len,
-        _ if len <= TRUSTED => 0,
-        _ => len / 16,
-    };
+    let (advances, mut _advance) = (&model.context.advances, Charge::default());
+    let mut deposit = len;
+    if len > INLINE_BYTES {
+        let awaited = len.saturating_sub(upload.at_hand().await?);
+        let most = MOST_ADVANCED.min(arena.limit() as usize / 16);
+        if awaited == 0 || advances.total() + awaited <= most {
+            (deposit, _advance) = (0, advances.charge(awaited));
+        } else {
+            deposit = len / 4;
+        }
+    }
     let first = upload.take(deposit).await?;
     if first.len() < deposit {
         return Err(short(&input.name, name, len - first.len()));
@@ -149,9 +161,11 @@ async fn read_binary(
     if first.len() == len {
         return Payload::of_input(arena, name, input.with(first));
     }
+    model.reserve(charge, len)?;
     let mut block = payload::allocate(arena, &input, len)?;
     let (start, rest) = block.as_mut().split_at_mut(first.len());
     start.copy_from_slice(&first);
+    drop(first);
     if let missing @ 1.. = upload.fill(rest).await? {
         return Err(short(&input.name, name, missing));
     }
@@ -161,11 +175,23 @@ async fn read_binary(
     Ok(input.with(Payload::Tensor(block.into_tensor())))
 }
 
-async fn start_generating(model: Arc<Model>, headers: &HeaderMap, upload: Upload) -> Result<Call> {
+async fn start_generating(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: Upload<'_>,
+) -> Result<Call> {
     let json = upload.decoded(headers).await?.rest().await?;
     let deepest = model.context.options.max_json_depth;
-    let request = in_proportion(json.len(), || generate::decode(&model.signature, &json, deepest))?;
-    model.call(request)
+    let request = in_proportion(json.len(), || {
+        let mut request = generate::decode(&model.signature, &json, deepest)?;
+        model.signature.admit(&mut request)?;
+        let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
+        for input in inputs {
+            request.inputs.push(Payload::of_json(&model, &mut charge, input)?);
+        }
+        Result::<_>::Ok(request)
+    })?;
+    Call::start(model, request)
 }
 
 /// On these two routes Triton answers 400 to any error of the model's.
@@ -173,7 +199,11 @@ fn generating_status(failure: &Failure) -> u16 {
     if failure.code == Code::Unavailable { 503 } else { 400 }
 }
 
-pub async fn generate(model: Arc<Model>, headers: &HeaderMap, upload: Upload) -> Result<Response> {
+pub async fn generate(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: Upload<'_>,
+) -> Result<Response> {
     let mut call = start_generating(model, headers, upload).await?;
     let response = match call.only_response().await {
         Ok(response) => response,
@@ -181,15 +211,17 @@ pub async fn generate(model: Arc<Model>, headers: &HeaderMap, upload: Upload) ->
     };
     let bytes = response.outputs.iter().map(|output| output.data.len()).sum();
     let json = in_proportion(bytes, || generate::encode(call.origin(), &response))?;
-    Ok(respond(200, JSON, vec![json]))
+    Ok(respond(200, JSON, vec![call.charge_heap(json.len()).attach(json)]))
 }
 
 pub async fn generate_stream(
     model: Arc<Model>,
     headers: &HeaderMap,
-    upload: Upload,
+    upload: Upload<'_>,
 ) -> Result<Response> {
+    let busy = upload.busy;
     let mut call = start_generating(model, headers, upload).await?;
+    busy.set_stream(call.place());
     let (mut text, mut status) = (Vec::new(), 200);
     // The first event decides the status.
     if let Some(event) = call.next().await {

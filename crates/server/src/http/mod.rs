@@ -8,61 +8,87 @@ mod regions;
 mod upload;
 
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
-use hyper_util::server::graceful::Watcher;
 use percent_encoding::percent_decode_str;
 use tensorferry_protocol::config::to_json;
 use tensorferry_protocol::{Code, Result};
 
+pub use self::compression::Encoding;
 use self::download::{JSON, Response, error, respond};
 use self::operations::{Operation, operate};
 use self::regions::RegionRoute;
+pub use self::upload::StallTimer;
 use self::upload::Upload;
 use crate::access::Api;
+use crate::net::{Activity, Busy, Command, Tracked};
 use crate::run::Context;
 use crate::tls::Connection;
 use crate::{control, metrics};
 
 const TEXT: &str = "text/plain";
 
-pub fn serve(stream: Connection, context: Arc<Context>, watcher: Watcher) {
-    let service = service_fn(move |request| {
+pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+    let answer = |request, busy: Busy| {
         let context = context.clone();
         async move {
-            let response = route(&context, request).await;
-            Ok::<_, Infallible>(
-                response.unwrap_or_else(|it| error(it.code.http_status(), &it.message)),
-            )
+            let response = route(&context, request, &busy).await;
+            (response.unwrap_or_else(|it| error(it.code.http_status(), &it.message)), busy)
         }
+    };
+    converse(connection, &activity, answer).await;
+}
+
+pub async fn serve_metrics(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+    let answer = |request: Request<Incoming>, busy| {
+        let context = context.clone();
+        async move {
+            if !matches!(request.uri().path(), "/metrics" | "/metrics/") {
+                return (error(404, "Not Found"), busy);
+            }
+            match control::aside(&context, |it| metrics::text(it)).await {
+                Ok(text) => (respond(200, "text/plain; charset=utf-8", text), busy),
+                Err(failure) => (error(500, &failure.message), busy),
+            }
+        }
+    };
+    converse(connection, &activity, answer).await;
+}
+
+async fn converse<F: Future<Output = (Response, Busy)>>(
+    connection: Connection,
+    activity: &Arc<Activity>,
+    answer: impl Fn(Request<Incoming>, Busy) -> F,
+) {
+    let service = service_fn(|request| {
+        answer(request, activity.begin_request())
+            .map(|(response, busy)| Ok::<_, Infallible>(response.map(|body| Tracked(body, busy))))
     });
     let mut builder = http1::Builder::new();
     // Some clients look headers up by their exact case.
     builder.auto_date_header(false).title_case_headers(true);
-    tokio::spawn(watcher.watch(builder.serve_connection(TokioIo::new(stream), service)));
-}
-
-pub fn serve_metrics(stream: Connection, context: Arc<Context>, watcher: Watcher) {
-    let service = service_fn(move |request: Request<Incoming>| {
-        let context = context.clone();
-        async move {
-            if !matches!(request.uri().path(), "/metrics" | "/metrics/") {
-                return Ok::<_, Infallible>(error(404, "Not Found"));
+    let mut connection = builder.serve_connection(TokioIo::new(connection), service);
+    loop {
+        match activity.run(&mut connection).await {
+            Err(Command::Drain) => Pin::new(&mut connection).graceful_shutdown(),
+            // hyper never frees a buffer that a large body has grown, so start it afresh.
+            Err(Command::Shrink) => {
+                let parts = connection.into_parts();
+                if !parts.read_buf.trim_ascii().is_empty() {
+                    return;
+                }
+                connection = builder.serve_connection(parts.io, parts.service);
             }
-            Ok(match control::aside(&context, |it| metrics::text(it)).await {
-                Ok(text) => respond(200, "text/plain; charset=utf-8", text),
-                Err(failure) => error(500, &failure.message),
-            })
+            _ => return,
         }
-    });
-    tokio::spawn(
-        watcher.watch(http1::Builder::new().serve_connection(TokioIo::new(stream), service)),
-    );
+    }
 }
 
 enum Route<'a> {
@@ -157,10 +183,14 @@ impl<'a> Route<'a> {
     }
 }
 
-async fn route(context: &Arc<Context>, request: Request<Incoming>) -> Result<Response> {
+async fn route(
+    context: &Arc<Context>,
+    request: Request<Incoming>,
+    busy: &Busy,
+) -> Result<Response> {
     let (head, body) = request.into_parts();
     let (options, repository) = (&context.options, &context.repository);
-    let upload = Upload::new(body, options.http_max_input_size);
+    let upload = Upload::new(body, context, busy);
     let Some(route) = Route::parse(head.uri.path()) else { return Ok(error(404, "Not Found")) };
     if let Some(header) = options.http_keys.lacking(route.api(), &head.headers) {
         return Ok(error(403, &format!("This API is restricted, expecting header '{header}'")));

@@ -40,7 +40,7 @@ pub async fn operate(
     context: &Arc<Context>,
     operation: Operation,
     head: &Parts,
-    upload: Upload,
+    upload: Upload<'_>,
 ) -> Result<Response> {
     if matches!(operation, Operation::Load(_) | Operation::Unload(_)) {
         control::permit(context)?;

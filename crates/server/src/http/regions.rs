@@ -55,7 +55,7 @@ impl RegionRoute {
         self,
         context: &Context,
         headers: &HeaderMap,
-        upload: Upload,
+        upload: Upload<'_>,
     ) -> Result<Response> {
         let Self { extension, name, action } = self;
         let (regions, deepest) = (&context.regions, context.options.max_json_depth);

@@ -1,5 +1,7 @@
 //! A request's body, read piece by piece and within a limit.
 
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -7,18 +9,49 @@ use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::{Body, Incoming};
 use tensorferry_protocol::{Failure, Result, invalid};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::compression::Encoding;
-use crate::in_proportion;
+use crate::memory::Buffer;
+use crate::net::Busy;
+use crate::run::Context;
 
-/// A client that stops in the middle of a body must not keep its memory for ever.
-const STALL: Duration = Duration::from_secs(60);
+/// Each so many bytes of a body must come in this time, or a client that stops or trickles would
+/// keep its memory for ever.
+const STALL_BYTES: usize = 64 << 10;
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For how long the rest of a refused body is read and thrown away.
 const LINGER: Duration = Duration::from_secs(10);
 
-pub struct Upload {
+/// The time limit on one body.
+#[derive(Default)]
+pub struct StallTimer {
+    /// How many times [`STALL_BYTES`] had come when the body last had to be waited for, and the deadline.
+    waiting: Option<(usize, Instant)>,
+}
+
+impl StallTimer {
+    /// Waits for the piece that follows `received` bytes.
+    pub async fn limit<T>(&mut self, received: usize, piece: impl Future<Output = T>) -> Result<T> {
+        let mut piece = pin!(piece);
+        if let Poll::Ready(piece) =
+            std::future::poll_fn(|context| Poll::Ready(piece.as_mut().poll(context))).await
+        {
+            return Ok(piece);
+        }
+        let step = received / STALL_BYTES;
+        self.waiting.take_if(|waiting| waiting.0 != step);
+        let (_, deadline) = *self.waiting.get_or_insert((step, Instant::now() + STALL_TIMEOUT));
+        let stalled = |_| invalid!("the request body stalled for {STALL_TIMEOUT:?}");
+        timeout_at(deadline, piece).await.map_err(stalled)
+    }
+}
+
+pub struct Upload<'a> {
+    context: &'a Context,
+    pub busy: &'a Busy,
+    timer: StallTimer,
     /// `None` once it has ended.
     incoming: Option<Incoming>,
     /// Received, and not yet handed out.
@@ -34,9 +67,10 @@ pub fn too_large(limit: usize) -> Failure {
     )
 }
 
-impl Upload {
-    pub fn new(incoming: Incoming, limit: usize) -> Self {
-        Self { incoming: Some(incoming), chunk: Bytes::new(), received: 0, limit }
+impl<'a> Upload<'a> {
+    pub fn new(incoming: Incoming, context: &'a Context, busy: &'a Busy) -> Self {
+        let (limit, (timer, chunk)) = (context.options.http_max_input_size, Default::default());
+        Self { context, busy, timer, incoming: Some(incoming), chunk, received: 0, limit }
     }
 
     /// The body with its `Content-Encoding` undone. One that says it is too large is refused unread.
@@ -46,9 +80,8 @@ impl Upload {
         }
         if let Some(encoding) = Encoding::of_request(headers)? {
             let packed = self.rest().await?;
-            // Deflate expands up to a thousandfold.
-            let unpack = || encoding.decompress(&packed, self.limit);
-            self.chunk = in_proportion(packed.len().saturating_mul(256), unpack)?;
+            let unpacked = encoding.decompress(&packed, self.limit, &self.context.budget)?;
+            self.chunk = unpacked.ok_or_else(|| too_large(self.limit))?;
         }
         Ok(self)
     }
@@ -63,13 +96,12 @@ impl Upload {
         self.limit
     }
 
-    /// Up to `most` bytes, and none only at the end.
-    async fn next(&mut self, most: usize) -> Result<Bytes> {
+    /// Waits for bytes, and returns how many are at hand: none only at the end.
+    pub async fn at_hand(&mut self) -> Result<usize> {
         while self.chunk.is_empty()
             && let Some(incoming) = self.incoming.as_mut().filter(|it| !it.is_end_stream())
         {
-            let frame = timeout(STALL, incoming.frame()).await;
-            match frame.map_err(|_| invalid!("the request body stalled for {STALL:?}"))? {
+            match self.busy.await_body(self.timer.limit(self.received, incoming.frame())).await? {
                 None => self.incoming = None,
                 Some(Ok(frame)) => self.chunk = frame.into_data().unwrap_or_default(),
                 Some(Err(error)) => return Err(invalid!("the request body is truncated: {error}")),
@@ -79,7 +111,13 @@ impl Upload {
                 return Err(too_large(self.limit));
             }
         }
-        Ok(self.chunk.split_to(most.min(self.chunk.len())))
+        Ok(self.chunk.len())
+    }
+
+    /// Up to `most` bytes, and none only at the end.
+    async fn next(&mut self, most: usize) -> Result<Bytes> {
+        let len = self.at_hand().await?.min(most);
+        Ok(self.chunk.split_to(len))
     }
 
     /// The next `len` bytes, or fewer if the body ends. Memory grows only as they come.
@@ -91,12 +129,13 @@ impl Upload {
         if piece.len() == len || self.left() == Some(0) {
             return Ok(piece);
         }
-        let mut all = Vec::new();
+        let left = self.left().map_or(self.limit, |left| left + piece.len());
+        let mut all = Buffer::new(&self.context.budget, len.min(left));
         while piece.has_remaining() {
-            all.extend_from_slice(&piece);
+            all.push(&piece)?;
             piece = if all.len() < len { self.next(len - all.len()).await? } else { Bytes::new() };
         }
-        Ok(all.into())
+        Ok(all.into_bytes())
     }
 
     pub async fn rest(&mut self) -> Result<Bytes> {
@@ -118,12 +157,16 @@ impl Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for Upload<'_> {
     /// Most clients send all of a body before they read. If we closed now, they would see a broken
     /// pipe and not the error.
     fn drop(&mut self) {
         if let Some(mut incoming) = self.incoming.take().filter(|it| !it.is_end_stream()) {
-            let discard = async move { while let Some(Ok(_)) = incoming.frame().await {} };
+            let busy = self.busy.clone();
+            let discard = async move {
+                while let Some(Ok(_)) = incoming.frame().await {}
+                drop(busy);
+            };
             tokio::spawn(timeout(LINGER, discard));
         }
     }

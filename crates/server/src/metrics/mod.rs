@@ -20,12 +20,15 @@ use self::page::Sample::{Counter, Gauge};
 pub use self::statistics::{Counters, Ending};
 use crate::model::Model;
 use crate::run::Context;
+use crate::share::Usage;
 
 #[derive(Default)]
 pub struct Metrics {
     pub custom: Arc<Custom>,
     machine: Machine,
     failed_loads: AtomicU64,
+    pub open_connections: AtomicU64,
+    pub dropped_connections: AtomicU64,
 }
 
 impl Metrics {
@@ -53,15 +56,22 @@ pub fn statistics(context: &Context, name: &str, version: &str) -> Result<ModelS
 /// What `/metrics` says.
 pub fn text(context: &Context) -> Result<String> {
     let (metrics, mut page) = (&context.metrics, Page::default());
-    context.repository.models(None).iter().for_each(|model| report(model, &mut page));
+    let usage = Usage::measure(context).unwrap_or_default();
+    context.repository.models(None).iter().for_each(|model| report(model, &usage, &mut page));
     let arena = context.arena.stats().map_err(|error| Code::Internal.because(error))?;
     let failed_loads = metrics.failed_loads.load(Relaxed);
+    let [open, dropped] =
+        [&metrics.open_connections, &metrics.dropped_connections].map(|it| it.load(Relaxed) as f64);
+    let buffered = context.budget.meter.total() as f64;
     for (name, help, sample) in [
         ("arena_live_bytes", "Tensors that are held or queued", Gauge(arena.live_bytes as f64)),
         ("arena_reserved_bytes", "Memory that the arena has", Gauge(arena.reserved_bytes as f64)),
         ("arena_members", "The server and its workers", Gauge(arena.members as f64)),
         ("copied_bytes_total", "Tensor bytes copied so far", Counter(arena.copied_bytes as f64)),
         ("load_failures_total", "Loads and reloads that failed", Counter(failed_loads as f64)),
+        ("buffered_bytes", "Requests and responses on the server's heap", Gauge(buffered)),
+        ("connections", "Open connections", Gauge(open)),
+        ("dropped_connections_total", "Connections closed at the limit", Counter(dropped)),
     ] {
         page.add(&format!("tensorferry_{name}"), help, &[], sample);
     }
@@ -72,7 +82,7 @@ pub fn text(context: &Context) -> Result<String> {
     page.into_text().map_err(|error| Code::Internal.because(error))
 }
 
-fn report(model: &Model, page: &mut Page) {
+fn report(model: &Model, usage: &Usage, page: &mut Page) {
     let (tally, labels) = (
         model.counters.tally(),
         [("model", &*model.signature.model), ("version", &*model.version)],
@@ -114,6 +124,10 @@ fn report(model: &Model, page: &mut Page) {
         &labels,
         pending,
     );
+    let held = Gauge(usage.of(model) as f64);
+    page.add("tensorferry_model_arena_bytes", "What it holds of the arena", &labels, held);
+    let refusals = Counter(model.counters.memory_refusals.load(Relaxed) as f64);
+    page.add("tensorferry_memory_refusals_total", "Requests past its share", &labels, refusals);
     let restarts = Counter(model.counters.restarts.load(Relaxed) as f64);
     page.add(
         "tensorferry_worker_restarts_total",

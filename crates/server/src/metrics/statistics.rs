@@ -16,6 +16,7 @@ use crate::locked;
 pub struct Counters {
     tally: Mutex<Tally>,
     pub restarts: AtomicU64,
+    pub memory_refusals: AtomicU64,
 }
 
 #[derive(Clone, Default)]

@@ -6,12 +6,14 @@
 //! | `sequences`, `strategy` | Requests that are bound to one instance, and their batches |
 //! | `batching` | How many requests make the next call of `execute` |
 //! | `worker` | What one worker has been given |
+//! | `stalls` | Requests that a silent model or a stopped client holds up |
 //! | `ordering` | Responses that must not overtake each other |
 
 mod batching;
 mod line;
 mod ordering;
 mod sequences;
+mod stalls;
 mod strategy;
 mod worker;
 
@@ -29,10 +31,12 @@ use self::sequences::Sequences;
 pub use self::worker::Execution;
 use self::worker::Worker;
 use crate::call::Caller;
-use crate::locked;
+use crate::memory::Charge;
 use crate::payload::Payload;
 use crate::process::{Process, TICK};
+use crate::run::Context;
 use crate::wire::{Answer, Notice, Progress};
+use crate::{Level, locked};
 
 /// How many requests a model's only worker is given beyond the one that it is working on, so that
 /// it need not wait for the server between them. With several workers, or with any choice of what
@@ -42,7 +46,7 @@ const LOOKAHEAD: usize = 32;
 pub struct Scheduler {
     signature: Arc<Signature>,
     lookahead: usize,
-    most_waiting: usize,
+    context: Arc<Context>,
     ordering: Option<Arc<Ordering>>,
     state: Mutex<State>,
     /// Told when `State::due` comes nearer.
@@ -71,6 +75,8 @@ struct Job {
     /// `None` for one that only fills a place in a batch, or that is open in its worker already.
     caller: Option<Caller>,
     since: Instant,
+    /// For the memory that it takes until a worker begins it.
+    charges: [Charge; 2],
 }
 
 /// What there is for an instance to do.
@@ -82,6 +88,10 @@ enum Next {
 }
 
 impl Job {
+    fn new(number: u64, request: Request<Payload>, caller: Option<Caller>, since: Instant) -> Self {
+        Self { number, request, caller, since, charges: Default::default() }
+    }
+
     fn fail(self, failure: &Failure) {
         self.caller.into_iter().for_each(|caller| caller.fail(failure.clone()));
     }
@@ -99,12 +109,11 @@ fn overfull(model: &str, most: usize) -> Failure {
 }
 
 impl Scheduler {
-    /// `most_waiting` holds unless the config has a limit of its own.
     pub fn new(
         config: &Config,
         signature: Arc<Signature>,
         seats: usize,
-        most_waiting: usize,
+        context: Arc<Context>,
     ) -> Self {
         let waiting = match config.sequences() {
             Some(settings) => Waiting::Sequences(Sequences::new(settings, &signature, seats)),
@@ -126,22 +135,34 @@ impl Scheduler {
             state: Mutex::new(state),
             clock: Condvar::new(),
             signature,
-            most_waiting,
+            context,
         }
     }
 
     /// Takes an admitted request, and returns its number.
-    pub fn submit(&self, request: Request<Payload>, caller: Caller) -> Result<u64> {
+    pub fn submit(
+        &self,
+        request: Request<Payload>,
+        caller: Caller,
+        charges: [Charge; 2],
+    ) -> Result<u64> {
         let (state, model) = (&mut *locked(&self.state), &self.signature.model);
         if !state.is_staffed() {
             let cause = format!("model '{model}' is not ready: its worker died and is restarting");
             return Err(Code::Unavailable.because(cause));
         }
-        let has_room = state.pending() < self.most_waiting;
-        let room = || has_room.then_some(()).ok_or_else(|| overfull(model, self.most_waiting));
+        let (most_open, most_waiting) =
+            (self.context.options.max_open_requests, self.context.options.max_queued_requests);
+        if state.open() >= most_open {
+            return Err(Code::Unavailable.because(format_args!(
+                "model '{model}' has {most_open} open requests (--max-open-requests)"
+            )));
+        }
+        let has_room = state.pending() < most_waiting;
+        let room = || has_room.then_some(()).ok_or_else(|| overfull(model, most_waiting));
         state.latest_request += 1;
         let number = state.latest_request;
-        let job = Job { number, request, caller: Some(caller), since: Instant::now() };
+        let job = Job { number, request, caller: Some(caller), since: Instant::now(), charges };
         let deadline = match &mut state.waiting {
             Waiting::Line(line) => line.push(job, room)?,
             Waiting::Sequences(sequences) => {
@@ -267,9 +288,18 @@ impl Scheduler {
         self.dispatch(state);
     }
 
-    /// The client has taken responses of this cost.
+    /// The caller wants an early end, and still reads. False unless a worker has begun the request.
+    pub fn ask_to_stop(&self, request: u64) -> bool {
+        locked(&self.state).seats.iter_mut().flatten().any(|worker| worker.ask_to_stop(request))
+    }
+
+    /// The client has taken responses of this cost. Even with none, it shows that it is reading.
     pub fn credit(&self, request: u64, cost: usize) {
-        locked(&self.state).notify(request, |_| Notice::Credit { request, cost });
+        locked(&self.state).seats.iter_mut().flatten().any(|worker| worker.credit(request, cost));
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        locked(&self.state).seats.iter().flatten().map(|worker| worker.pid).collect()
     }
 
     pub fn seat(&self, seat: usize, process: &Process) {
@@ -337,9 +367,24 @@ impl Scheduler {
         locked(&self.state).sequences()?.seat_for(request)
     }
 
-    /// Retries what found no room, and returns for how long the worker's oldest call has run.
+    /// Ends the worker's requests that have stalled, and returns for how long it has been silent in
+    /// a call of `execute`.
     pub fn tend(&self, seat: usize) -> Duration {
-        locked(&self.state).seats[seat].as_mut().map_or(Duration::ZERO, Worker::tend)
+        let mut state = locked(&self.state);
+        let has_backlog = state.pending() > 0;
+        let Some(worker) = &mut state.seats[seat] else { return Duration::ZERO };
+        let (silence, stalled) =
+            worker.find_stalls(&self.context.options, has_backlog, Instant::now());
+        let mut causes = Vec::new();
+        for (request, cause) in stalled {
+            let cause = format!("a request to model '{}' was ended: {cause}", self.signature.model);
+            worker.abort(request, Code::Unavailable.because(&cause));
+            causes.push(cause);
+        }
+        drop(state);
+        causes.dedup();
+        causes.iter().for_each(|cause| self.context.log.write(Level::Warning, cause));
+        silence
     }
 
     /// Asks each worker whether its model is ready.
@@ -370,6 +415,11 @@ impl State {
 
     fn pending(&self) -> usize {
         self.waiting.len() + self.seats.iter().flatten().map(Worker::unbegun).sum::<usize>()
+    }
+
+    /// How many requests have not ended.
+    fn open(&self) -> usize {
+        self.waiting.len() + self.seats.iter().flatten().map(|it| it.flights.len()).sum::<usize>()
     }
 
     fn sequences(&self) -> Option<&Sequences> {

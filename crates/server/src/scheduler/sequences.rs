@@ -178,7 +178,7 @@ impl Sequences {
             None => {
                 self.latest_filler += 1;
                 let (number, request) = (self.latest_filler, filler.clone()?);
-                Some(Job { number, request, caller: None, since: Instant::now() })
+                Some(Job::new(number, request, None, Instant::now()))
             }
         });
         Next::Batch(jobs.collect())
@@ -216,7 +216,7 @@ impl Sequences {
                 (Err(failure), _) => self.break_off(&id, 0, failure),
                 (Ok(true), Some(request)) => {
                     let request = Request { flags: 0, ..request };
-                    sequence.jobs.push_front(Job { number, request, caller: None, since: now });
+                    sequence.jobs.push_front(Job::new(number, request, None, now));
                     self.owners.insert(number, id);
                 }
                 (Ok(false), Some(_)) => {

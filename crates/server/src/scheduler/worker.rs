@@ -1,41 +1,56 @@
 //! What one worker has been given, and how far it has come.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use tensorferry::Queue;
 use tensorferry_protocol::{Failure, Request, Result, Signature};
 use tokio::sync::oneshot;
 
 use super::Job;
 use crate::call::Caller;
+use crate::channel::Channel;
+use crate::memory::Charge;
 use crate::payload::{self, Payload};
-use crate::process::{Process, TICK};
-use crate::wire::{self, Answer, Notice, Order, Progress};
+use crate::process::Process;
+use crate::wire::{Answer, Notice, Order, Progress};
 
 type Numbered = (u64, Request<Payload>);
 
 pub struct Worker {
-    orders: Queue,
-    notices: Queue,
-    /// Notices that found no room in the arena.
-    unsent: VecDeque<Notice>,
-    /// Each open request's batch and caller.
-    flights: HashMap<u64, (u64, Caller)>,
+    pub pid: u32,
+    orders: Channel,
+    notices: Channel,
+    /// The open requests.
+    pub(super) flights: HashMap<u64, Flight>,
     /// The batch that it is working on.
-    current: Option<Batch>,
+    pub(super) current: Option<Batch>,
     /// Batches that it has been given and has not begun. They survive its death.
-    ahead: VecDeque<(Batch, Vec<Numbered>)>,
+    ahead: VecDeque<(Batch, Vec<Numbered>, Vec<Charge>)>,
     /// Calls that go on as coroutines.
-    detached: HashMap<u64, Batch>,
+    pub(super) detached: HashMap<u64, Batch>,
     probes: Vec<oneshot::Sender<bool>>,
     pub has_worked: bool,
+    /// Since when it has sent no answer. Like each `quiet_since`, it is cleared by an answer and set
+    /// by [`Self::find_stalls`], so that an answer need not read the clock.
+    pub(super) quiet_since: Option<Instant>,
 }
 
-struct Batch {
-    number: u64,
+pub(super) struct Flight {
+    pub batch: u64,
+    caller: Caller,
+    /// The cost of the responses that the client has yet to take.
+    pub unread: usize,
+    pub quiet_since: Option<Instant>,
+    /// Since when its client has taken nothing while others wait for it.
+    pub blocking_since: Option<Instant>,
+}
+
+pub(super) struct Batch {
+    pub number: u64,
     /// When it was begun, or until then when it was given.
     since: Instant,
+    pub quiet_since: Option<Instant>,
     execution: Execution,
 }
 
@@ -52,15 +67,16 @@ pub struct Execution {
 impl Worker {
     pub fn new(process: &Process) -> Self {
         Self {
+            pid: process.pid.as_raw_pid() as u32,
             orders: process.orders.clone(),
             notices: process.notices.clone(),
-            unsent: VecDeque::new(),
             flights: HashMap::new(),
             current: None,
             ahead: VecDeque::new(),
             detached: HashMap::new(),
             probes: Vec::new(),
             has_worked: false,
+            quiet_since: None,
         }
     }
 
@@ -72,6 +88,11 @@ impl Worker {
         self.ahead.len()
     }
 
+    /// Requests of this batch and of later ones have not been begun.
+    pub fn first_unbegun(&self) -> u64 {
+        self.ahead.front().map_or(u64::MAX, |(batch, ..)| batch.number)
+    }
+
     /// If the batch cannot be sent, its requests have been failed with the error.
     pub(super) fn give(
         &mut self,
@@ -80,8 +101,17 @@ impl Worker {
         signature: &Signature,
     ) -> Result<()> {
         let (since, mut execution) = (Instant::now(), Execution::default());
+        let flight = |caller| Flight {
+            batch: number,
+            caller,
+            unread: 0,
+            quiet_since: None,
+            blocking_since: None,
+        };
+        let mut charges = Vec::new();
         let requests = jobs.into_iter().map(|job| {
-            self.flights.extend(job.caller.map(|caller| (job.number, (number, caller))));
+            self.flights.extend(job.caller.map(|caller| (job.number, flight(caller))));
+            charges.extend(job.charges.into_iter().filter(|charge| !charge.is_empty()));
             if self.flights.contains_key(&job.number) {
                 execution.batch_size += signature.batch_size(&job.request);
                 execution.requests += 1;
@@ -90,42 +120,75 @@ impl Worker {
             (job.number, job.request)
         });
         let order = Order::Execute(number, requests.collect());
-        let sent = wire::put(&self.orders, &order, Some(TICK)).map_err(payload::failure);
-        let (Order::Execute(_, requests), batch) = (order, Batch { number, since, execution })
+        // This may be a network thread, and it has the scheduler's lock.
+        let sent = self.orders.send(&order, Some(Duration::ZERO)).map_err(payload::failure);
+        let (Order::Execute(_, requests), batch) =
+            (order, Batch { number, since, quiet_since: None, execution })
         else {
             return sent;
         };
         match &sent {
             Ok(()) if self.current.is_none() => self.current = Some(batch),
-            Ok(()) => self.ahead.push_back((batch, requests)),
+            Ok(()) => self.ahead.push_back((batch, requests, charges)),
             Err(failure) => {
                 let flights = requests.iter().filter_map(|(number, _)| self.flights.remove(number));
-                flights.for_each(|(_, caller)| caller.fail(failure.clone()));
+                flights.for_each(|flight| flight.caller.fail(failure.clone()));
             }
         }
         sent
     }
 
     pub fn batch_of(&self, request: u64) -> Option<u64> {
-        self.flights.get(&request).map(|&(batch, _)| batch)
-    }
-
-    fn caller(&self, request: u64) -> Option<Caller> {
-        self.flights.get(&request).map(|(_, caller)| caller.clone())
+        self.flights.get(&request).map(|flight| flight.batch)
     }
 
     /// Who is to be told an answer. The request is closed if it is the last.
     pub fn caller_of(&mut self, answer: &Answer) -> Option<Caller> {
         let request = answer.request;
+        let Entry::Occupied(mut entry) = self.flights.entry(request) else {
+            if !answer.last {
+                // It only fills a place in a batch, and its sender would wait for credit.
+                self.notify(Notice::Cancel { request, batch: 0, must_run: true });
+            }
+            return None;
+        };
+        let flight = entry.get_mut();
+        (flight.quiet_since, self.quiet_since) = (None, None);
+        if let Some(current) = self.current.as_mut().filter(|it| it.number == flight.batch) {
+            current.quiet_since = None;
+        }
         if answer.last {
-            return self.flights.remove(&request).map(|(_, caller)| caller);
+            return Some(entry.remove().caller);
         }
-        let caller = self.caller(request);
-        if caller.is_none() {
-            // It only fills a place in a batch, and its sender would wait for credit.
-            self.notify(Notice::Cancel { request, batch: 0, must_run: true });
+        if answer.reschedules() {
+            return None;
         }
-        caller.filter(|_| !answer.reschedules())
+        flight.unread += answer.cost();
+        Some(flight.caller.clone())
+    }
+
+    /// Returns whether it has the request.
+    pub fn credit(&mut self, request: u64, cost: usize) -> bool {
+        let Some(flight) = self.flights.get_mut(&request) else { return false };
+        (flight.unread, flight.blocking_since) = (flight.unread.saturating_sub(cost), None);
+        if cost > 0 {
+            self.notify(Notice::Credit { request, cost });
+        }
+        true
+    }
+
+    /// Returns whether it has begun the request.
+    pub fn ask_to_stop(&self, request: u64) -> bool {
+        let batch = self.batch_of(request).filter(|&batch| batch < self.first_unbegun());
+        batch.map(|batch| self.notify(Notice::Stop { request, batch })).is_some()
+    }
+
+    /// Ends a request for both its client and its model.
+    pub fn abort(&mut self, request: u64, failure: Failure) {
+        if let Some(Flight { batch, caller, .. }) = self.flights.remove(&request) {
+            self.notify(Notice::Cancel { request, batch, must_run: true });
+            caller.fail(failure);
+        }
     }
 
     /// Returns the call that has ended, if one has.
@@ -147,7 +210,7 @@ impl Worker {
 
     /// Returns the batch that it was working on.
     fn begin_next(&mut self, now: Instant) -> Option<Batch> {
-        let next = self.ahead.pop_front().map(|(mut batch, _)| {
+        let next = self.ahead.pop_front().map(|(mut batch, ..)| {
             batch.execution.queued += (now - batch.since) * batch.execution.requests as u32;
             Batch { since: now, ..batch }
         });
@@ -157,28 +220,20 @@ impl Worker {
     /// Fails the requests that it had begun, and returns the others if all its progress is `known`.
     pub(super) fn dismiss(mut self, failure: &Failure, known: bool) -> Vec<Job> {
         // If it still lives, its senders must not wait for credit.
-        for (&request, &(batch, _)) in &self.flights {
-            self.unsent.push_back(Notice::Cancel { request, batch, must_run: false });
+        for (&request, flight) in &self.flights {
+            self.notify(Notice::Cancel { request, batch: flight.batch, must_run: false });
         }
-        self.flush();
         let mut unbegun = Vec::new();
-        for (batch, requests) in self.ahead.into_iter().filter(|_| known) {
+        for (batch, requests, _) in self.ahead.into_iter().filter(|_| known) {
             for (number, request) in requests {
-                let caller = self.flights.remove(&number).map(|(_, caller)| caller);
+                let caller = self.flights.remove(&number).map(|flight| flight.caller);
                 if caller.as_ref().is_some_and(|caller| !caller.has_left()) {
-                    unbegun.push(Job { number, request, caller, since: batch.since });
+                    unbegun.push(Job::new(number, request, caller, batch.since));
                 }
             }
         }
-        self.flights.into_values().for_each(|(_, caller)| caller.fail(failure.clone()));
+        self.flights.into_values().for_each(|flight| flight.caller.fail(failure.clone()));
         unbegun
-    }
-
-    /// Retries what found no room, and returns for how long its oldest call has run.
-    pub fn tend(&mut self) -> Duration {
-        self.flush();
-        let oldest = self.detached.values().chain(&self.current).map(|batch| batch.since).min();
-        oldest.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Askers share a question that is still open.
@@ -198,16 +253,8 @@ impl Worker {
         }
     }
 
-    pub fn notify(&mut self, notice: Notice) {
-        self.unsent.push_back(notice);
-        self.flush();
-    }
-
-    fn flush(&mut self) {
-        while let Some(notice) = self.unsent.front()
-            && wire::put(&self.notices, notice, Some(TICK / 10)).is_ok()
-        {
-            self.unsent.pop_front();
-        }
+    pub fn notify(&self, notice: Notice) {
+        // It fails only if an arena is broken, and then the worker ends.
+        let _ = self.notices.send_control(&notice);
     }
 }
