@@ -66,6 +66,20 @@ SCRIPTED_ASYNC = SCRIPTED.replace("def execute", "async def execute").replace(
     "return self.compile", "return await self.compile"
 )
 
+# Code for a scripted model. What either takes is in `self.kept`.
+KEEP_INPUTS = "self.kept = [*getattr(self, 'kept', []), request.inputs()]\nreturn [text('')]"
+FILL_ARENA = """
+import tensorferry as ferry
+self.kept = []
+for shift in range(28, 0, -1):
+    try:
+        while True:
+            self.kept.append(ferry.empty(1 << shift, "uint8"))
+    except ferry.ArenaFullError:
+        pass
+return [text('')]
+"""
+
 DATATYPES = (
     "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 BYTES BF16".split()
 )

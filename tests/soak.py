@@ -1,4 +1,4 @@
-"""One server under kills, disconnects and reloads: `make soak`, or `python tests/soak.py SECONDS`.
+"""One server under kills, reloads and abuse: `make soak`, or `python tests/soak.py SECONDS`.
 
 Every request must end once, and rightly; only one whose worker was killed, or whose model was
 unloaded, may fail. Between rounds the server is left to rest, and what it holds then must be flat.
@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import soak_abuse
 from serving_support import (
     DECOUPLED,
     ECHO,
@@ -80,7 +81,7 @@ MODELS = {
     "stream": (PORTS + DECOUPLED, STREAMING, DEATH),
 }
 PLAIN = [name for name in MODELS if name != "stream"]
-WORKERS = 7
+WORKERS = 7 + len(soak_abuse.WORKING)
 
 
 def payload(rng):
@@ -154,7 +155,9 @@ def workers(server):
     # A thread or a process may end while it is looked at.
     with contextlib.suppress(OSError):
         for pid in server.children():
-            found[pid] = Path(f"/proc/{pid}/cmdline").read_text().rstrip("\0").split("\0")[-1]
+            command = Path(f"/proc/{pid}/cmdline").read_text()
+            if "boot.py" in command:
+                found[pid] = command.rstrip("\0").split("\0")[-1]
     return found
 
 
@@ -199,6 +202,7 @@ def storm(server, seconds, rng):
         return counts
 
     activities = [ask_over_http, ask_over_http, ask_over_grpc, leave, kill, reload]
+    activities += soak_abuse.ACTIVITIES
     with ThreadPoolExecutor(len(activities)) as pool:
         return sum(pool.map(repeat, activities, [rng.random() for _ in activities]), Counter())
 
@@ -223,7 +227,8 @@ def rest(server):
         eventually(lambda: time.sleep(0.1) or (server.is_ready() and remains() == expected))
     except AssertionError:
         raise AssertionError(f"at rest: {remains()}, not {expected}; {server.states()}") from None
-    time.sleep(0.5)
+    # The server gives its free heap back after a second of quiet.
+    time.sleep(2)
     lasting = [pid for pid, name in workers(server).items() if re.match("steady|caller", name)]
     pids = [server.process.pid, *lasting]
     return {
@@ -237,13 +242,17 @@ def rest(server):
 def soak(folder, seconds, seed):
     for name, (config, code, _) in MODELS.items():
         add_model(folder / "models", name, config, code)
-    command = serve_command(folder / "models", "--model-control-mode=explicit", "--load-model=*")
+    soak_abuse.add_models(folder / "models")
+    loads = [f"--load-model={name}" for name in (*MODELS, *soak_abuse.WORKING)]
+    flags = "--model-control-mode=explicit", *loads, *soak_abuse.FLAGS
+    command = serve_command(folder / "models", *flags)
     rng, counts, history = random.Random(seed), Counter(), []
     with Server(command, folder / "log") as server:
         server.models = folder / "models"
         for number in range(1, ROUNDS + 1):
             counts += storm(server, seconds / ROUNDS, rng)
             history.append(rest(server))
+            counts.update(soak_abuse.fill_the_arena(server))
             shown = ", ".join(f"{value:.0f} {name}" for name, value in history[-1].items())
             print(f"round {number} of {ROUNDS}: {shown}", flush=True)
         assert server.stop() == 0

@@ -14,6 +14,8 @@ from grpc_support import scripted
 from serving_support import (
     DECOUPLED,
     ECHO,
+    FILL_ARENA,
+    KEEP_INPUTS,
     SCRIPTED,
     SCRIPTED_CONFIG,
     add_model,
@@ -28,18 +30,6 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 ARENA = f"--arena-size={64 * MIB}"
-KEEP = "self.kept = [*getattr(self, 'kept', []), request.inputs()]\nreturn [text('')]"
-FILL = """
-import tensorferry as ferry
-self.kept = []
-for shift in range(26, 0, -1):
-    try:
-        while True:
-            self.kept.append(ferry.empty(1 << shift, "uint8"))
-    except ferry.ArenaFullError:
-        pass
-return [text('')]
-"""
 
 
 @pytest.fixture
@@ -63,7 +53,7 @@ def echoes(server, size=4 * MIB):
 
 def test_a_model_that_keeps_its_inputs_is_refused_alone_and_by_name(serve):
     server = serve(ARENA)
-    answers = [server.ask("script/infer", *upload(KEEP, 4 * MIB)) for _ in range(16)]
+    answers = [server.ask("script/infer", *upload(KEEP_INPUTS, 4 * MIB)) for _ in range(16)]
     assert [status for status, _ in answers] == [200] * 11 + [503] * 5
     assert "model 'script' is over its share" in answers[-1][1]["error"]
     assert echoes(server)
@@ -71,12 +61,14 @@ def test_a_model_that_keeps_its_inputs_is_refused_alone_and_by_name(serve):
     assert server.count("tensorferry_memory_refusals_total", model="script") == 5
     assert server.count("tensorferry_model_arena_bytes", model="script") >= 44 * MIB
     server.run("del self.kept; return [text('')]")
-    assert server.ask("script/infer", *upload(KEEP, 4 * MIB))[0] == 200
+    assert server.ask("script/infer", *upload(KEEP_INPUTS, 4 * MIB))[0] == 200
 
 
 def test_the_only_model_may_use_nearly_all(serve):
     server = serve(ARENA, "--model-control-mode=explicit", "--load-model=script")
-    assert all(server.ask("script/infer", *upload(KEEP, 4 * MIB))[0] == 200 for _ in range(15))
+    assert all(
+        server.ask("script/infer", *upload(KEEP_INPUTS, 4 * MIB))[0] == 200 for _ in range(15)
+    )
 
 
 def test_a_backlog_leaves_room_for_other_models(serve, tmp_path):
@@ -167,18 +159,15 @@ def test_grpc_responses_that_nobody_takes_are_charged_to_their_model(serve):
     sizes = [f"--{it}-max-input-size={8 * MIB}" for it in ("http", "grpc")]
     server = serve(ARENA, *sizes)
     request = scripted(f"return [blob(np.zeros({12 * MIB}, 'u1'))]", "script")
-    with grpc.insecure_channel(server.grpc, [("grpc.http2.bdp_probe", 0)]) as channel:
-        stub = GRPCInferenceServiceStub(channel)
-        unread = []
+    options, unread = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)], []
+    ended = "nv_inference_request_(success|failure)"
+    with contextlib.ExitStack() as channels:
         while "model 'script' is over its share of the server's buffers" not in server.log:
             assert len(unread) < 10
-            unread.append(stub.ModelStreamInfer(iter([request])))
-            eventually(
-                lambda: server.count("nv_inference_request_(success|failure)") == len(unread)
-            )
+            channel = channels.enter_context(grpc.insecure_channel(server.grpc, options))
+            unread.append(GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request])))
+            eventually(lambda: server.count(ended) == len(unread))
         assert echoes(server)
-        for responses in unread:
-            responses.cancel()
     eventually(lambda: server.count("tensorferry_buffered_bytes") == 0)
 
 
@@ -187,7 +176,7 @@ def test_a_full_arena_stops_only_what_needs_room_in_it(repository, serve, tmp_pa
     finalize = "\ndef finalize(self): pb.Logger.log('finalized')"
     add_model(repository, "stream", SCRIPTED_CONFIG + DECOUPLED, SCRIPTED + finalize)
     server = serve(ARENA, "--model-control-mode=explicit", "--load-model=*")
-    server.run(FILL, "hog")
+    server.run(FILL_ARENA, "hog")
 
     (dropped,) = server.stream("request.get_response_sender()")
     assert "dropped the request's response sender" in str(dropped)
@@ -217,7 +206,7 @@ def test_liveness_answers_at_once_while_requests_meet_a_full_arena(repository, s
     server = serve(ARENA, "--http-thread-count=1")
     slow = script(f"wait_for('{tmp_path}/gate'); return [text('')]")
     waiting = [server.send("/v2/models/script/infer", slow) for _ in range(2)]
-    server.run(FILL, "hog")
+    server.run(FILL_ARENA, "hog")
     times = []
     for _ in range(15):
         waiting.append(server.send("/v2/models/script/infer", slow))

@@ -76,17 +76,24 @@ impl Model {
 
     /// Charges a request that waits for the model, or an encoded response that waits for its client.
     pub fn charge_heap(&self, len: usize) -> Charge {
-        self.heap.charge(if len > UNCHARGED_BYTES { len } else { 0 })
+        if len <= UNCHARGED_BYTES {
+            return Charge::default();
+        }
+        // A response may be larger than the whole budget, and must not leave others with none.
+        self.heap.charge(len.min(self.context.budget.free() / 4 * 3))
     }
 
-    /// Refuses `len` more bytes that would be charged, if the model's are too many already.
+    /// Refuses `len` bytes that would take the model past its share, unless it holds none.
     pub fn check_heap(&self, len: usize) -> Result<()> {
-        let budget = &self.context.budget;
-        if len <= UNCHARGED_BYTES || is_fair(self.heap.total(), budget.free()) {
+        if len <= UNCHARGED_BYTES {
+            return Ok(());
+        }
+        let (budget, held) = (&self.context.budget, self.heap.total());
+        if held == 0 || is_fair(held + len, budget.free().saturating_sub(len)) {
             return Ok(());
         }
         let holder = format_args!("model '{}'", self.signature.model);
-        Err(self.report(budget.refuse(holder, self.heap.total())))
+        Err(self.report(budget.refuse(holder, held)))
     }
 
     fn free(&self) -> usize {

@@ -3,6 +3,7 @@
 //!
 //! Time in which a model waits for a client never counts against the model.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use super::worker::Worker;
@@ -47,10 +48,8 @@ impl Worker {
         }
 
         for flight in self.flights.values_mut() {
-            if is_loop_blocked || flight.unread >= window {
+            if mem::take(&mut flight.has_moved) || is_loop_blocked || flight.unread >= window {
                 flight.quiet_since = None;
-            }
-            if flight.quiet_since.is_none() {
                 let batch = self.current.as_mut().filter(|it| it.number == flight.batch);
                 if let Some(batch) = batch.or(self.detached.get_mut(&flight.batch)) {
                     batch.quiet_since = None;

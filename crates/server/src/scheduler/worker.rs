@@ -31,8 +31,8 @@ pub struct Worker {
     pub(super) detached: HashMap<u64, Batch>,
     probes: Vec<oneshot::Sender<bool>>,
     pub has_worked: bool,
-    /// Since when it has sent no answer. Like each `quiet_since`, it is cleared by an answer and set
-    /// by [`Self::find_stalls`], so that an answer need not read the clock.
+    /// Since when it has sent no answer. An answer only clears it, so as not to read the clock, and
+    /// [`Self::find_stalls`] sets it.
     pub(super) quiet_since: Option<Instant>,
 }
 
@@ -41,6 +41,8 @@ pub(super) struct Flight {
     caller: Caller,
     /// The cost of the responses that the client has yet to take.
     pub unread: usize,
+    /// Whether it has had an answer since [`Worker::find_stalls`] last looked.
+    pub has_moved: bool,
     pub quiet_since: Option<Instant>,
     /// Since when its client has taken nothing while others wait for it.
     pub blocking_since: Option<Instant>,
@@ -105,6 +107,7 @@ impl Worker {
             batch: number,
             caller,
             unread: 0,
+            has_moved: false,
             quiet_since: None,
             blocking_since: None,
         };
@@ -123,7 +126,7 @@ impl Worker {
         // This may be a network thread, and it has the scheduler's lock.
         let sent = self.orders.send(&order, Some(Duration::ZERO)).map_err(payload::failure);
         let (Order::Execute(_, requests), batch) =
-            (order, Batch { number, since, quiet_since: None, execution })
+            (order, Batch { number, since, quiet_since: Some(since), execution })
         else {
             return sent;
         };
@@ -153,7 +156,7 @@ impl Worker {
             return None;
         };
         let flight = entry.get_mut();
-        (flight.quiet_since, self.quiet_since) = (None, None);
+        (flight.has_moved, self.quiet_since) = (true, None);
         if let Some(current) = self.current.as_mut().filter(|it| it.number == flight.batch) {
             current.quiet_since = None;
         }
@@ -212,7 +215,7 @@ impl Worker {
     fn begin_next(&mut self, now: Instant) -> Option<Batch> {
         let next = self.ahead.pop_front().map(|(mut batch, ..)| {
             batch.execution.queued += (now - batch.since) * batch.execution.requests as u32;
-            Batch { since: now, ..batch }
+            Batch { since: now, quiet_since: Some(now), ..batch }
         });
         std::mem::replace(&mut self.current, next)
     }
