@@ -247,7 +247,8 @@ def soak(folder, seconds, seed):
     flags = "--model-control-mode=explicit", *loads, *soak_abuse.FLAGS
     command = serve_command(folder / "models", *flags)
     rng, counts, history = random.Random(seed), Counter(), []
-    with Server(command, folder / "log") as server:
+    # Each of glibc's pools keeps some free memory, which would hide a leak or look like one.
+    with Server(command, folder / "log", {"MALLOC_ARENA_MAX": "1"}) as server:
         server.models = folder / "models"
         for number in range(1, ROUNDS + 1):
             counts += storm(server, seconds / ROUNDS, rng)

@@ -40,17 +40,16 @@ def connect():
 
 
 def until_closed(connection):
-    received = b""
     with contextlib.suppress(ConnectionResetError):
-        while more := connection.recv(MIB):
-            received += more
-    return received
+        while connection.recv(MIB):
+            pass
 
 
-def frame_types(received):
-    while received:
-        yield received[3]
-        received = received[9 + int.from_bytes(received[:3]) :]
+def frame_types(connection):
+    with connection.makefile("rb") as frames:
+        while head := frames.read(9):
+            frames.read(int.from_bytes(head[:3]))
+            yield head[3]
 
 
 def gated(folder, answer="text('done')"):
@@ -114,7 +113,7 @@ def test_tcp_probes_a_silent_client(serve, connect):
 
 def test_a_grpc_client_that_answers_no_ping_is_closed(serve, connect):
     server = serve("--grpc-keepalive-time=100", "--grpc-keepalive-timeout=100")
-    assert PING in frame_types(until_closed(connect(server, PREFACE, server.grpc)))
+    assert PING in list(frame_types(connect(server, PREFACE, server.grpc)))
     assert "ignoring" not in server.log
 
 
@@ -124,7 +123,7 @@ def test_an_old_grpc_connection_is_sent_away_and_its_requests_finish(serve, conn
         request = scripted(gated(tmp_path), "script")
         responses = GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
         eventually((tmp_path / "begun").exists)
-        assert GOAWAY in frame_types(until_closed(connect(server, PREFACE, server.grpc)))
+        assert GOAWAY in frame_types(connect(server, PREFACE, server.grpc))
         (tmp_path / "gate").touch()
         assert summary(next(responses))[1] == "done"
 

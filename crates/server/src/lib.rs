@@ -1,7 +1,7 @@
 //! Serves a Triton repository of Python models, each instance in a process of its own.
 //!
 //! No interpreter is in the request path. The server and its workers are members of one arena,
-//! and talk through its public queues. Three rules hold throughout:
+//! and talk through its public queues and those of a second, small one. Three rules hold throughout:
 //!
 //! - **Every request ends exactly once.** The scheduler, not a queue, knows what is in flight, and
 //!   one thread a worker both relays its answers and mourns it.

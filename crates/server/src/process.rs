@@ -131,7 +131,9 @@ impl Process {
             Err(error) => {
                 // Its device failed, say. There is no telling which request the reply was for.
                 self.lost_a_reply.set(true);
-                let ended = (0..10).find_map(|_| {
+                // A worker that is known to be dead can take long to exit, while its driver cleans up.
+                let looks = if matches!(error, Error::PeerDied(_)) { 1000 } else { 10 };
+                let ended = (0..looks).find_map(|_| {
                     thread::sleep(TICK / 10);
                     self.ending()
                 });

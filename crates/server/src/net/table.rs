@@ -8,10 +8,11 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Protocol;
 use super::connection::{Activity, Command};
+use crate::Level;
+use crate::run::Context;
 use crate::throttle::Throttle;
-use crate::{Level, run::Context};
 
-/// For a TLS handshake, HTTP's headers and the preface of HTTP/2.
+/// For a TLS handshake, HTTP's headers, the preface of HTTP/2, and the answer to a GOAWAY.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// While a model is refused memory, a client that takes nothing of a response has this long.
@@ -127,7 +128,7 @@ impl Table {
     }
 
     /// Applies the time limits, and returns how many bytes were received since the last time.
-    pub fn sweep(&mut self, is_draining: bool) -> u64 {
+    pub fn sweep(&mut self, is_stopping: bool) -> u64 {
         self.forget_ended();
         let (now, options) = (Instant::now(), &self.context.options);
         let is_short_of_memory = self.context.is_short_of_memory.swap(false, Relaxed);
@@ -146,8 +147,7 @@ impl Table {
                 );
                 self.context.log.write(Level::Warning, message);
                 entry.activity.tell(Command::Close);
-            } else if let Some(command) = entry.next_command(now, is_draining || overage.is_some())
-            {
+            } else if let Some(command) = entry.next_command(now, is_stopping, overage.is_some()) {
                 entry.activity.tell(command);
             }
         }
@@ -189,15 +189,16 @@ impl Entry {
         news
     }
 
-    fn next_command(&mut self, now: Instant, must_drain: bool) -> Option<Command> {
+    fn next_command(&mut self, now: Instant, is_stopping: bool, is_old: bool) -> Option<Command> {
         let quiet = now - self.since;
-        if must_drain && !self.is_draining {
+        if (is_stopping || is_old) && !self.is_draining {
             (self.is_draining, self.since) = (true, now);
             return Some(Command::Drain);
         }
         match self.phase {
             Phase::Busy => None,
-            _ if self.is_draining => (quiet > DRAIN_TIMEOUT).then_some(Command::CloseIfWaiting),
+            _ if is_stopping => (quiet > DRAIN_TIMEOUT).then_some(Command::CloseIfWaiting),
+            Phase::Idle if is_old => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Headers => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Idle => {
                 let has_grown = self.received - self.received_when_shrunk > WORTH_SHRINKING;
