@@ -39,6 +39,7 @@ def test_a_restart_runs_the_code_and_config_that_were_loaded(folder, serve, tmp_
     (scratch := tmp_path / "scratch").mkdir()
     server = serve(*EXPLICIT, env={"TMPDIR": str(scratch)})
     loaded = server.evaluate("[self.seen, self.config]")
+    (folder / "notes.txt").write_text("old")
     restart(server)
     assert server.evaluate("pb.get_model_dir()") == str(folder / "1")
 

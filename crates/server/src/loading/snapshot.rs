@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::SystemTime;
@@ -84,9 +84,9 @@ impl Snapshot {
     /// Gives `start` a folder with the files as they were, and fails if they changed meanwhile.
     pub fn start<T>(&self, start: impl FnOnce(&Path) -> Result<T, String>) -> Result<T, String> {
         let (folder, now) = (&self.scope.folder, self.scope.list());
-        if now.entries == self.entries {
+        if self.is_same(&now) {
             let started = start(folder)?;
-            if self.scope.list().entries != self.entries {
+            if self.scope.list().entries != now.entries {
                 return Err(format!("{} changed while the worker started", folder.display()));
             }
             return Ok(started);
@@ -97,6 +97,15 @@ impl Snapshot {
         })?;
         let started = start(&copy)?;
         self.check_uncopied(&self.scope.list()).map(|()| started)
+    }
+
+    /// A file that was only touched, or deployed again, is the same.
+    fn is_same(&self, now: &Listing) -> bool {
+        let copies = locked(&self.copies);
+        let is_same = |(path, entry): (&PathBuf, &Entry)| {
+            self.entries.get(path) == Some(entry) || copies.is_copy_of(&self.scope.folder, path)
+        };
+        now.entries.len() == self.entries.len() && now.entries.iter().all(is_same)
     }
 
     fn check_uncopied(&self, now: &Listing) -> Result<(), String> {
@@ -204,6 +213,15 @@ impl Copies {
             }
         }
         Ok(Self { store: Some(store), ranges, restored: None })
+    }
+
+    fn is_copy_of(&self, folder: &Path, path: &Path) -> bool {
+        let (Some(store), Some(range)) = (&self.store, self.ranges.get(path)) else { return false };
+        let (file, len) = (folder.join(path), range.end - range.start);
+        let mut copy = vec![0; len as usize];
+        fs::metadata(&file).is_ok_and(|it| it.len() == len)
+            && store.read_exact_at(&mut copy, range.start).is_ok()
+            && fs::read(&file).is_ok_and(|it| it == copy)
     }
 }
 
