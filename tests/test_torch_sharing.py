@@ -262,7 +262,9 @@ def test_a_batch_made_without_workers_is_the_processs_own():
 @pytest.mark.parametrize("ones", [np.ones, torch.ones])
 def test_a_program_may_keep_more_results_and_batches_than_the_arena_holds(ones):
     context = ferry.get_context("fork", ferry.Arena(64 * MIB))
-    with ferry.Executor(2, context) as executor, context.Pool(2) as pool:
+    # OpenMP's threads do not survive a fork, and torch would wait for them.
+    setup = (torch.set_num_threads, (1,))
+    with ferry.Executor(2, context, *setup) as executor, context.Pool(2, *setup) as pool:
         kept = [*executor.map(ones, [MIB] * 20), *pool.imap(ones, [MIB] * 20)]
     dataset = [ones(MIB // 4)] * 80
     kept += DataLoader(dataset, 2, num_workers=1, multiprocessing_context=context)
