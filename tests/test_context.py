@@ -5,6 +5,7 @@ import os
 import queue
 import random
 import re
+import signal
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, eventually, finish, kill, run_python
+from support import MIB, PATIENCE, eventually, finish, kill, run_python, start
 from workers_support import assert_no_orphans, die, double, fill
 
 import tensorferry as ferry
@@ -201,7 +202,7 @@ def test_a_long_imap_fits_a_small_arena_and_a_busy_pool_terminates():
         arrays = (np.full(MIB, i, "uint8") for i in range(100))
         assert list(pool.imap(np.max, arrays)) == list(range(100))
         pool.imap(time.sleep, (taken.append(0) or 10 * PATIENCE for _ in range(100)))
-        eventually(lambda: len(taken) == 3)
+        eventually(lambda: len(taken) >= 3)
     assert multiprocessing.active_children() == []
 
 
@@ -290,3 +291,59 @@ def test_a_process_pool_executor_gets_its_results_by_the_arena(method, most, are
         assert pool.submit(os.getpid).result(PATIENCE) != os.getpid()
     assert [it[0] for it in results] == list(range(5))
     assert arena.stats().live_bytes == 5 * 800
+
+
+def test_a_pool_reads_arguments_before_a_worker_is_free(arena, tmp_path):
+    buffer, results = np.zeros(4), []
+    with ferry.get_context("fork", arena).Pool(1) as pool:
+        pool.apply_async(eventually, ((tmp_path / "go").exists,))
+        for value in range(4):
+            copied, buffer[:] = arena.stats().copied_bytes, value
+            results.append(pool.apply_async(np.mean, (buffer,)))
+            eventually(lambda copied=copied: arena.stats().copied_bytes > copied)
+        (tmp_path / "go").touch()
+        assert [it.get(PATIENCE) for it in results] == [0, 1, 2, 3]
+
+
+def add_into(pair):
+    total, array = pair
+    total += array[0]
+    return array
+
+
+def test_a_chunk_may_be_larger_than_the_arena():
+    arena = ferry.Arena(8 * MIB)
+    total, arrays = ferry.share(np.zeros(1), arena), [np.full(MIB // 4, it) for it in range(6)]
+    with ferry.get_context("fork", arena).Pool(1) as pool:
+        results = pool.map(add_into, [(total, it) for it in arrays], 6)
+    assert np.array_equal(results, arrays) and total == 15
+
+
+def test_a_pools_replacements_see_the_program_as_it_is(arena, monkeypatch):
+    with ferry.get_context("fork", arena).Pool(1, maxtasksperchild=1) as pool:
+        monkeypatch.setenv("LATE", "yes")
+        assert [pool.apply(os.getenv, ("LATE",)) for _ in range(2)] == [None, "yes"]
+
+
+def sleep_until_terminated(folder):
+    signal.signal(signal.SIGTERM, lambda *_: ((folder / "cleaned").touch(), os._exit(0)))
+    (folder / "begun").touch()
+    time.sleep(PATIENCE)
+
+
+def test_terminating_a_pool_runs_a_workers_handler(arena, tmp_path):
+    with ferry.get_context("fork", arena).Pool(1) as pool:
+        pool.apply_async(sleep_until_terminated, (tmp_path,))
+        eventually((tmp_path / "begun").exists)
+    assert (tmp_path / "cleaned").exists()
+
+
+def test_a_task_finished_by_another_process_hides_no_later_death(arena):
+    tasks = ferry.get_context("fork", arena).JoinableQueue()
+    tasks.put(1)
+    tasks.get()
+    finish(start("fork", tasks.task_done))
+    tasks.put(2)
+    finish(start("fork", tasks.get))
+    with pytest.raises(ferry.PeerDiedError):
+        tasks.join()

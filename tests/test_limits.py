@@ -166,3 +166,21 @@ def test_the_size_of_dev_shm_does_not_matter():
         assert "/dev/shm" not in open("/proc/self/maps").read()
     """
     run_python(program, prefix=with_small_dev_shm())
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(14, "14"), (30, "ArenaFullError")])
+def test_putting_every_task_before_getting_a_result_does_not_hang(count, outcome):
+    program = f"""
+        import numpy as np, tensorferry as ferry
+        context = ferry.get_context("fork", ferry.Arena(16 << 20))
+        tasks, results = context.Queue(), context.Queue()
+        work = lambda: [results.put(tasks.get() + 1) for _ in range({count})]
+        context.Process(target=work, daemon=True).start()
+        try:
+            for _ in range({count}):
+                tasks.put(np.zeros(1 << 20, "uint8"))
+            print(sum(int(results.get()[0]) for _ in range({count})))
+        except ferry.ArenaFullError:
+            print("ArenaFullError")
+    """
+    assert run_python(program) == outcome + "\n"

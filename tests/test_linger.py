@@ -85,3 +85,10 @@ def test_a_senseless_time_is_refused(name, linger):
     with pytest.raises(ValueError, match="linger"):
         ferry.Arena.open(name, linger=linger)
     assert is_free(name)
+
+
+def test_the_creators_own_read_does_not_end_the_wait(name):
+    visit = f"import tensorferry; tensorferry.Arena.open({name!r})"
+    program = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {visit!r}])"
+    run(name, f"{program}; arena.store.put('w', 7); arena.store.get('w')")
+    assert run(name, "print(arena.store.get('w'))") == "7\n"

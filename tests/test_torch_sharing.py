@@ -4,6 +4,7 @@ import copy
 import io
 import multiprocessing
 import socket
+import time
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -269,3 +270,53 @@ def test_a_program_may_keep_more_results_and_batches_than_the_arena_holds(ones):
     dataset = [ones(MIB // 4)] * 80
     kept += DataLoader(dataset, 2, num_workers=1, multiprocessing_context=context)
     assert len(kept) == 80 and all(it.min() == it.max() == 1 for it in kept)
+
+
+def add_one_to(tensor):
+    tensor.numpy()[:] += 1
+
+
+@pytest.mark.parametrize("ask", [torch.Tensor.share_memory_, lambda it: it])
+def test_a_crowded_arena_ends_no_sharing(ask):
+    context = ferry.get_context("fork", arena := ferry.Arena(64 * MIB))
+    with context.Pool(1, torch.set_num_threads, (1,)) as pool:
+        result = ask(pool.apply(torch.zeros, (5 * MIB,)))
+        with_the_rest = ferry.empty(30 * MIB, "uint8", arena=arena)
+        pool.apply(add_one_to, (result,))
+    assert result.min() == 1 and with_the_rest.nbytes
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_loader_may_fetch_more_ahead_than_the_arena_holds():
+    context = ferry.get_context("fork", ferry.Arena(32 * MIB))
+    dataset = [torch.full((MIB,), it) for it in map(float, range(24))]
+    batches = iter(DataLoader(dataset, 2, num_workers=4, multiprocessing_context=context))
+    time.sleep(0.5)
+    assert [batch[:, -1].tolist() for batch in batches] == [[it, it + 1] for it in range(0, 24, 2)]
+
+
+def test_torchs_own_loader_does_not_write_to_a_shared_dataset():
+    dataset = ferry.share(np.zeros((4, 3)))
+    for batch in torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1):
+        batch += 1
+    assert not dataset.any()
+
+
+def test_a_shared_array_stays_shared_after_its_sender_has_gone():
+    shared, queue = ferry.share(np.zeros(4)), multiprocessing.Queue()
+    finish(start("fork", queue.put, shared))
+    queue.get()[:] = 1
+    assert shared.all()
+
+
+def test_an_array_that_nobody_has_any_more_is_not_taken_for_a_later_one(arena):
+    queue = multiprocessing.Queue()
+    finish(start("fork", lambda: queue.put(ferry.share(np.ones(4), arena))))
+    arena.stats()
+    later = ferry.share(np.zeros(4), arena)
+    assert queue.get().all() and not later.any()
+
+
+def test_torch_can_be_imported_after_a_reload():
+    program = "import importlib, tensorferry; importlib.reload(tensorferry); import torch"
+    assert run_python(f"{program}; print(tensorferry.share(torch.ones(1)).is_shared())") == "True\n"

@@ -23,7 +23,7 @@ class DeviceProperties:
     segment_granularity: int = 0
     """Segments are multiples of this many bytes. Zero allows any multiple of the host's page."""
     is_software: bool = False
-    """Whether the host's processor emulates it. The server uses such a device only when asked to."""
+    """Whether the host emulates it. The server uses such a device only when asked to."""
 
 
 class Backend:

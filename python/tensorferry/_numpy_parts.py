@@ -27,8 +27,8 @@ def array_parts(array: Any) -> Any:
     if all(getattr(cls, hook) is getattr(np.ndarray, hook) for hook in _PICKLE_HOOKS):
         return _as_subclass, (np.ndarray.view(array, np.ndarray), cls)
     if cls is np.ma.MaskedArray:
-        mask = None if array.mask is np.ma.nomask else array.mask
-        return _masked, (array.data, mask, array._fill_value, array.hardmask)
+        # As pickle makes it: with a whole mask, and a soft one.
+        return _masked, (array.data, np.ma.getmaskarray(array), array._fill_value)
     return NotImplemented
 
 
@@ -47,11 +47,10 @@ def _as_subclass(array: Any, cls: type) -> Any:
     return np.ndarray.__new__(cls, array.shape, array.dtype, span, offset, array.strides)
 
 
-def _masked(data: Any, mask: Any, fill_value: Any, hard_mask: bool) -> Any:
+def _masked(data: Any, mask: Any, fill_value: Any) -> Any:
     import numpy as np
 
-    mask = np.ma.nomask if mask is None else mask
-    masked = np.ma.MaskedArray(data, mask, hard_mask=hard_mask)
+    masked = np.ma.MaskedArray(data, mask)
     # The public setter would cast a default such as 999999 to the array's type.
     masked._fill_value = fill_value  # type: ignore[attr-defined]
     return masked

@@ -46,7 +46,7 @@ def dumps(message: object, lifter: Any, may_carry_files: bool) -> bytes:
 class _Pickler(ForkingPickler):
     """Without the hook for `multiprocessing`'s own messages."""
 
-    __init__ = pickle.Pickler.__init__  # type: ignore[assignment]
+    __init__ = pickle.Pickler.__init__
 
 
 def class_override(pickler: Any) -> Callable[[object], Any] | None:

@@ -10,19 +10,23 @@ import operator
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures.process import BrokenProcessPool
-from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE  # type: ignore[attr-defined]
+from multiprocessing.pool import CLOSE, INIT, RUN, TERMINATE
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
 from tensorferry._errors import InvalidError, log_failure
 from tensorferry._executor.crew import EXIT_PRIORITY, Crew
-from tensorferry._executor.task import TaskFuture, as_call
+from tensorferry._executor.task import Call, TaskFuture, as_call, from_queue
 from tensorferry._executor.worker import Terms
 from tensorferry._inheritance import leave_behind
-from tensorferry._native import Arena, mark_background_thread
+from tensorferry._native import Arena, Queue, mark_background_thread
+
+# Bytes of tasks that are read before a worker is free. A standard pool's pipe holds 64 KiB.
+_READ_AHEAD = 256 << 10
 
 
 class Pool(multiprocessing.pool.Pool):
@@ -51,7 +55,7 @@ class Pool(multiprocessing.pool.Pool):
         terms = Terms(initializer, tuple(initargs), maxtasksperchild, is_pool=True)
         self._crew = Crew(self._processes, context, arena, terms)
         self._crew.start()
-        self._jobs = _Jobs(self._crew)
+        self._jobs = _Jobs(self._crew, arena)
         # What the standard methods use.
         self._taskqueue, self._cache = self._jobs.waiting, self._jobs.results
         # As a standard pool, it does not hold up the program's exit.
@@ -86,12 +90,14 @@ class _Jobs:
     Nothing here refers to the `Pool` but those results, so dropping it ends the workers.
     """
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Crew, arena: Arena | None) -> None:
         # Each call's tasks, and a function to tell their number to. `None` comes last.
         self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.results: dict[int, Any] = {}
         self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._crew, self._is_aborted = crew, False
+        self._crew, self._arena, self._is_aborted = crew, arena, False
+        self._unsent: deque[tuple[threading.Event, int]] = deque()
+        self._unsent_bytes = 0
         leave_behind(self.waiting)
         self._feeder, self._collector = (
             threading.Thread(target=work, name="tensorferry-pool", daemon=True)
@@ -114,8 +120,9 @@ class _Jobs:
         for job, index, fn, args, kwargs in tasks:
             count += 1
             try:
+                call, nbytes = self._stage(as_call(fn, args, kwargs))
                 sent = threading.Event()
-                future = self._crew.accept(as_call(fn, args, kwargs), sent.set)
+                future = self._crew.accept(call, sent.set)
             except RuntimeError as error:
                 self._outcomes.put((job, index, (False, error)))
                 # An iterable may have no end, but a map needs an answer to each of its tasks.
@@ -123,10 +130,30 @@ class _Jobs:
                     break
                 continue
             future._notify(functools.partial(self._report, job, index, sent))
-            # The iterable may reuse its buffer for the next item.
-            sent.wait()
+            del call
+            self._unsent.append((sent, nbytes))
+            self._unsent_bytes += nbytes
+            while self._unsent and (
+                self._unsent_bytes > _READ_AHEAD or self._unsent[0][0].is_set()
+            ):
+                oldest, nbytes = self._unsent.popleft()
+                oldest.wait()
+                self._unsent_bytes -= nbytes
         if set_length:
             set_length(count)
+
+    def _stage(self, call: Call) -> tuple[Call, int]:
+        """Writes a call into the arena now, as the program may go on to reuse its arguments.
+
+        Returns the call that stands for it, and its size.
+        """
+        try:
+            staged: Queue[Call] = Queue(0, self._arena)
+            staged.put(call)
+            return as_call(from_queue, (staged,), {}), staged._unread_bytes()
+        except Exception:
+            # Sending it will wait for room, or say what is wrong. Nothing more is read meanwhile.
+            return call, _READ_AHEAD + 1
 
     def _report(self, job: int, index: int, sent: threading.Event, future: TaskFuture[Any]) -> None:
         sent.set()

@@ -43,18 +43,20 @@ class _Tally:
         self._arena, self._words = arena, _native.empty(_MEMBER_SLOTS, "int64", arena=arena)
         memoryview(self._words).cast("B")[:] = bytes(self._words.nbytes)
 
-    def add(self, amount: int) -> None:
-        """Changes this process's number, but not to below zero."""
-        slot, member = self._arena._member()
+    def add(self, amount: int, owner: tuple[int, int] | None = None) -> bool:
+        """Changes a slot's and member's number, by default ours, unless it would be negative."""
+        slot, member = owner or self._arena._member()
         while True:
             word = atomic_add(self._words, slot, 0)
-            number = word % (1 << 32) if word >> 32 == member else 0
-            if atomic_replace(self._words, slot, word, member << 32 | max(0, number + amount)):
-                return
+            number = amount + (word % (1 << 32) if word >> 32 == member else 0)
+            if number < 0 or atomic_replace(self._words, slot, word, member << 32 | number):
+                return number >= 0
 
-    def total(self) -> int:
-        counts = (divmod(word, 1 << 32) for word in memoryview(self._words).tolist() if word)
-        return sum(number for member, number in counts if self._arena._member_lives(member))
+    def numbers(self) -> dict[tuple[int, int], int]:
+        """By slot and member."""
+        words = [(slot, word) for slot, word in enumerate(memoryview(self._words).tolist()) if word]
+        lives = self._arena._member_lives
+        return {(slot, word >> 32): word % (1 << 32) for slot, word in words if lives(word >> 32)}
 
 
 class SimpleQueue(Generic[T]):
@@ -151,7 +153,13 @@ class JoinableQueue(Generic[T]):
 
     def _finish(self) -> None:
         self._finished.add(1)
-        self._in_hand.add(-1)
+        # Another took it. If that one lives, its number would hide a later death.
+        if not self._in_hand.add(-1) and self._count_lost() < 0:
+            any(self._in_hand.add(-1, owner) for owner in self._in_hand.numbers())
+
+    def _count_lost(self) -> int:
+        # In this order, a task that was taken is found in hand or finished.
+        return self._taken.value - sum(self._in_hand.numbers().values()) - self._finished.value
 
     def join(self) -> None:
         """Waits until every task has been taken and finished.
@@ -160,9 +168,7 @@ class JoinableQueue(Generic[T]):
         """
         nap, deadline = _LONGEST_NAP / 256, time.monotonic() + _HAND_OVER_TIMEOUT
         while not self._is_idle():
-            # In this order, a task that was taken is found in hand or finished.
-            lost = self._taken.value - self._in_hand.total() - self._finished.value
-            if lost <= 0:
+            if (lost := self._count_lost()) <= 0:
                 deadline = time.monotonic() + _HAND_OVER_TIMEOUT
             elif time.monotonic() > deadline:
                 raise PeerDiedError(

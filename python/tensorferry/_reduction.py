@@ -9,13 +9,23 @@ import functools
 import pickle
 import sys
 import weakref
-from multiprocessing import reduction
+from multiprocessing import AuthenticationError, reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from tensorferry._errors import InvalidError
-from tensorferry._native import Admission, Arena, Queue, Tensor, Ticket, arena_of, take_apart
-from tensorferry._pickling import class_override
+from tensorferry._native import (
+    Admission,
+    Arena,
+    Queue,
+    Tensor,
+    Ticket,
+    arena_of,
+    downgrade,
+    take_apart,
+    upgrade,
+)
+from tensorferry._pickling import attached, class_override
 from tensorferry._torch_parts import bytes_of, view_parts
 
 
@@ -34,7 +44,7 @@ class _Passage:
 def _admit(fd: Any, number: int, is_default: bool) -> Admission | Exception:
     try:
         descriptor = fd.detach()
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, AuthenticationError) as error:
         return error
     return Admission(descriptor, number, is_default)
 
@@ -83,12 +93,16 @@ def reduce_queue(queue: Queue[Any]) -> Any:
     return Admission.queue, (passage, passage.ticket.carry_queue(queue))
 
 
-def _tensor(admission: Admission | Exception, view: bytes, flavor: int, copy: bytes | None) -> Any:
+def _tensor(
+    admission: Admission | Exception, view: bytes, flavor: int, fallback: tuple[bytes, bytes] | None
+) -> Any:
     if isinstance(admission, Admission):
         return admission.tensor(view, flavor)
-    if copy is None:
+    if fallback is None:
         raise admission
-    return pickle.loads(copy)
+    reference, copy = fallback
+    shared = upgrade(reference, flavor)
+    return pickle.loads(copy) if shared is None else shared
 
 
 def _storage(*carried: Any) -> Any:
@@ -97,6 +111,11 @@ def _storage(*carried: Any) -> Any:
 
 def _is_torchs(obj: object, name: str) -> bool:
     return type(obj) is getattr(sys.modules.get("torch"), name, None)
+
+
+def _is_in_a_loaders_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None and not get_spawning_popen()
 
 
 def _touches_an_arena(obj: object) -> bool:
@@ -125,15 +144,17 @@ def _reduce_shared(obj: Any, passages: dict[Arena, _Passage]) -> Any:
             return _reduce_arrow_buffer(obj)
         return take_apart(obj) if _touches_an_arena(obj) else NotImplemented
     if _is_torchs(obj, "Tensor"):
-        return view_parts(obj)
-    copy = None
+        # Or a batch of torch's own loader could be a view of the dataset.
+        return (attached, (obj.clone(),)) if _is_in_a_loaders_worker() else view_parts(obj)
+    fallback = None
     if not is_storage and get_spawning_popen() is None:
         if type(obj) is Tensor and obj.device.type != "cpu":
             return NotImplemented
-        # A ticket is fetched from its sender. Unlike torch's tensors, arrays outlive theirs.
-        copy = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        # A ticket is fetched from its sender, and arrays outlive theirs. The copy is for a receiver
+        # that is no member of the arena, or for when nobody has the array any more.
+        fallback = downgrade(obj, arena), pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     passage = _passage(arena, passages)
-    carried = (passage, *passage.ticket.carry_tensor(tensor), copy)
+    carried = (passage, *passage.ticket.carry_tensor(tensor), fallback)
     return _storage if is_storage else _tensor, carried
 
 

@@ -10,7 +10,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from tensorferry._native import is_in_arena
+from tensorferry._native import arena_of, is_in_arena, share
+from tensorferry._torch_parts import bytes_of
 
 _MODULE = "torch.storage"
 
@@ -29,19 +30,30 @@ def _wrap(module: Any) -> None:
 
     @functools.wraps(torchs_share_memory)
     def share_memory_(self: Any, *args: Any, **options: Any) -> Any:
-        return self if _is_ours(self) else torchs_share_memory(self, *args, **options)
+        if not _is_ours(self):
+            return torchs_share_memory(self, *args, **options)
+        # It stays where it is, and from now on counts as asked for.
+        share(bytes_of(self), arena_of(bytes_of(self)))
+        return self
 
     cls.is_shared, cls.share_memory_ = is_shared, share_memory_
 
 
 class _WrapOnImport:
-    """A finder that leaves the finding to the others."""
+    """A finder that leaves the finding to the others, which may ask it in turn."""
+
+    _is_asking = False
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name != _MODULE:
+        if name != _MODULE or self._is_asking:
             return None
-        others = (it.find_spec(name, *where) for it in sys.meta_path if it is not self)
-        spec: Any = next(filter(None, others), None)
+        self._is_asking = True
+        try:
+            spec: Any = next(
+                filter(None, (it.find_spec(name, *where) for it in sys.meta_path)), None
+            )
+        finally:
+            self._is_asking = False
         if spec is not None:
             execute = spec.loader.exec_module
 

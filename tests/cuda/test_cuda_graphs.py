@@ -74,6 +74,26 @@ def test_no_drop_ruins_a_capture_and_each_is_released_at_the_programs_next_wait(
     eventually(get_in_vain)
 
 
+def test_a_thread_that_is_waiting_in_get_ruins_no_capture(q):
+    given, stream = exported([]), cu.new_stream()
+    (reader := threading.Thread(target=q.get)).start()
+    time.sleep(0.2)
+    try:
+        with capture(stream):
+            del given
+            time.sleep(0.3)
+    finally:
+        q.put(None)
+        reader.join()
+
+
+def test_exports_alone_release_earlier_ones():
+    freed = []
+    for _ in range(20):
+        exported(freed)
+    eventually(lambda: freed)
+
+
 def test_a_stream_that_is_capturing_keeps_what_its_earlier_work_uses():
     freed, stream = [], cu.new_stream()
     tensor = watched(freed)

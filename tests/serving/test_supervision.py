@@ -95,7 +95,7 @@ def test_requests_that_had_not_begun_survive_a_death(repository, serve, tmp_path
     server = serve()
     victim = busy(server, tmp_path)
     waiting = [server.send(INFER, script(f"return [text({it})]")) for it in range(50)]
-    assert server.is_ready()
+    eventually(lambda: server.count("nv_inference_pending_request_count", model="script") == 50)
     os.kill(*server.children(), signal.SIGKILL)
     assert victim.getresponse().status == 503
     for number, connection in enumerate(waiting):

@@ -54,16 +54,17 @@ impl<T: Default + Sync> PerProcess<T> {
 }
 
 thread_local! {
-    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+    /// The generation in which it was marked. In a child that it forks, it is the main thread.
+    static IS_BACKGROUND_IN: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
 /// Notes that the calling thread is ours, so that the program does not choose when it runs.
 pub fn mark_background_thread() {
-    IS_BACKGROUND.set(true);
+    IS_BACKGROUND_IN.set(Some(generation()));
 }
 
 pub(crate) fn is_background_thread() -> bool {
-    IS_BACKGROUND.get()
+    IS_BACKGROUND_IN.get() == Some(generation())
 }
 
 /// Starts a thread that takes no signals, so that they go on interrupting the program's own.

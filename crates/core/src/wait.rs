@@ -63,6 +63,11 @@ impl<'a> Wait<'a> {
         Self { deadline, ..self }
     }
 
+    /// Whether only success or an error can end it.
+    pub fn is_endless(&self) -> bool {
+        self.deadline.is_none()
+    }
+
     /// How long the next sleep may last, or `None` once the deadline has passed.
     pub fn next_sleep(&self) -> Option<Duration> {
         let Some(deadline) = self.deadline else { return Some(Self::LONGEST_SLEEP) };

@@ -7,7 +7,7 @@
 use std::ffi::{OsString, c_void};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::process::{Command, Stdio};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, io, mem};
@@ -37,9 +37,7 @@ static COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 #[derive(Clone, Copy)]
 pub enum Linger {
     Never,
-    /// No program but its creator has joined it.
-    UntilJoined,
-    /// Another has joined, but nothing has been read since: that may be one more sender.
+    /// No program but its creator has read anything. One that only joins may be a second sender.
     UntilRead,
     /// It was given a time.
     Always,
@@ -49,7 +47,7 @@ impl Member {
     fn linger(&self) -> Linger {
         use Linger::*;
         let state = self.region.header().seldom.linger.get() as usize;
-        [Never, UntilJoined, UntilRead, Always].get(state).copied().unwrap_or(Never)
+        [Never, UntilRead, Always].get(state).copied().unwrap_or(Never)
     }
 
     pub fn change_linger(&self, from: Linger, to: Linger) {
@@ -65,7 +63,7 @@ impl Member {
 
     #[inline]
     pub fn note_read(&self) {
-        if let Linger::UntilRead = self.linger() {
+        if self.is_guest.load(Relaxed) && matches!(self.linger(), Linger::UntilRead) {
             self.change_linger(Linger::UntilRead, Linger::Never);
         }
     }

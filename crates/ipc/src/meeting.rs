@@ -1,6 +1,7 @@
 //! Joining an arena by its name, or being the one to create it.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -103,7 +104,7 @@ fn found(address: &Address, limit: Option<u64>) -> Result<Option<Arena>> {
     let Some(door) = address.take()? else { return Ok(None) };
     let member = members.create(limit.unwrap_or_else(default_limit))?;
     member.region.header().seldom.stated_limit.set(limit.unwrap_or(0));
-    member.change_linger(Linger::Never, Linger::UntilJoined);
+    member.change_linger(Linger::Never, Linger::UntilRead);
     member.keep_door(door)?;
     Ok(Some(Arena { member }))
 }
@@ -134,7 +135,7 @@ fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
     let known = Members::lock().living();
     let arena = Admission::new(envelope, ticket as u32)?.arena().clone();
     if !known.iter().any(|member| member.key() == arena.member.key()) {
-        arena.member.change_linger(Linger::UntilJoined, Linger::UntilRead);
+        arena.member.is_guest.store(true, Relaxed);
     }
     arena.member.forget_dead_keeper();
     Ok(Some(arena))

@@ -33,6 +33,8 @@ pub struct Member {
     /// Locked only while the list of members is.
     pub seat: Mutex<Seat>,
     pub has_janitor: AtomicBool,
+    /// It, or a process that it was forked from, joined by name an arena that another had made.
+    pub is_guest: AtomicBool,
     /// The host blocks in the table of holds. Written only while that is locked.
     pub held_bytes: AtomicU64,
 }
@@ -88,6 +90,7 @@ impl Members {
             name: name.0.into(),
             seat: Mutex::new(Seat { pin, spare, doorman: None }),
             has_janitor: false.into(),
+            is_guest: false.into(),
             held_bytes: 0.into(),
         });
         self.all.retain(|member| member.strong_count() > 0);

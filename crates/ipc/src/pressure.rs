@@ -71,6 +71,12 @@ impl Queue {
         Ok(spare.is_none())
     }
 
+    /// The bytes of the host that reading the whole queue would free.
+    #[doc(hidden)]
+    pub fn unread_host_bytes(&self, wait: Wait) -> Result<u64> {
+        self.unread_bytes(&self.member().ledger(wait)?, 0)
+    }
+
     /// What reading the whole queue would free in a pool.
     fn unread_bytes(&self, ledger: &Ledger, pool: usize) -> Result<u64> {
         let mut bytes = 0;

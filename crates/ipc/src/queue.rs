@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use tensorferry_core::{Address, Error, Result, Wait, release_parked};
 
 use crate::block::Kind;
+use crate::deadlock::{Stall, note_reader};
 use crate::entry::{self, Manifest};
 use crate::fence::{self, Verdict, drain_fences_at_exit};
 use crate::hold::Hold;
@@ -216,13 +217,21 @@ impl Queue {
     ) -> Result<Pending<'_>> {
         let member = self.member();
         let (region, header) = (&member.region, member.region.header());
-        let (mut hope, mut had_backlog) = (None, false);
+        let (mut hope, mut had_backlog, mut stall) = (None, false, Stall::default());
         // Once the room signal is armed, the epoch from before the last attempt.
         let mut armed = None;
         loop {
             // Look first, or a receiver could empty the queue between the failure and the look.
             let backlog = !self.is_empty();
-            let excess = if backlog { self.check_backlog(requests, shared, wait)? } else { None };
+            let mut excess =
+                if backlog { self.check_backlog(requests, shared, wait)? } else { None };
+            let is_deadlock =
+                backlog && armed.is_some() && wait.is_endless() && stall.is_deadlock(self)?;
+            if is_deadlock {
+                // Nobody else could use the room that was kept for them.
+                self.allowance().store(region.limit(), SeqCst);
+                excess = None;
+            }
             let shortage = match excess {
                 Some(shortage) => shortage,
                 None => match member.try_reserve(requests, wait)? {
@@ -230,7 +239,7 @@ impl Queue {
                     Err(shortage) => shortage,
                 },
             };
-            if shortage.is_hopeless(region) {
+            if shortage.is_hopeless(region) || is_deadlock {
                 return Err(shortage.into_error(region, false));
             }
             if backlog {
@@ -271,12 +280,17 @@ impl Queue {
     ) -> Result<T> {
         let readable = &self.state().readable;
         self.member().name()?;
+        note_reader();
+        release_parked(self.state().head.get() == 0, wait);
         let (taken, holds) = loop {
-            release_parked(self.state().head.get() == 0, wait);
             let seen = readable.epoch();
             match self.take(wait)? {
                 Some(taken) => break taken,
                 None => self.pause(&self.0.reading, readable, seen, wait, self.complaint())?,
+            }
+            // Another thread may have begun a capture by now, so this takes a sender in need.
+            if self.member().region.header().seldom.room_wanted.get() != 0 {
+                release_parked(true, wait);
             }
         };
         self.member().keep_tidy();

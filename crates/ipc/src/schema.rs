@@ -144,6 +144,8 @@ pub struct Slot {
     pub pid: Word32,
     /// Summed over everyone who ever had the slot.
     pub copied_bytes: Word64,
+    /// When it last found itself waiting in vain for room, in milliseconds.
+    pub stalled_at: Word64,
 }
 
 /// One extent of the heap. Records refer to each other by number; zero is none.
@@ -170,7 +172,7 @@ pub struct Record {
     /// lender has closed it.
     pub next_entry: Word32,
     /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in
-    /// milliseconds. Zero for neither.
+    /// milliseconds. For the host's, the mark of its weak references. Zero for none.
     pub guard: Word32,
 }
 

@@ -84,6 +84,10 @@ impl Hold {
                 if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == self.block) {
                     return Ok(copy.clone());
                 }
+                // A copy would free nothing, and would part it from its other holders.
+                if !self.is_ours_alone() {
+                    return self.into_storage();
+                }
                 None
             }
             Sharing::Explicit | Sharing::Implicit => return self.into_storage(),

@@ -6,8 +6,9 @@ use pyo3::exceptions::{PyAttributeError, PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use tensorferry_core::{Device, Result, Stream, Tensor};
+use tensorferry_core::{Device, Result, Stream, Tensor, release_parked};
 
+use crate::blocking::blocking;
 use crate::dlpack::{self, Owned};
 use crate::dlpack_device::{self, numbers_streams, stream_number};
 use crate::errors::OrRaise;
@@ -15,6 +16,15 @@ use crate::framework::their_streams;
 use crate::lazy::helper;
 use crate::tensor::PyTensor;
 use crate::torch::{Torch, record_use_by_torch};
+
+/// A program may make no other call of ours, so each export also lets go of earlier ones.
+fn record_use_by_another(py: Python, tensor: &Tensor, device: Device) -> PyResult<()> {
+    tensor.storage().record_unseen_use(device);
+    blocking(py, None, |wait| {
+        release_parked(false, wait);
+        Ok(())
+    })
+}
 
 pub fn dlpack_device(device: Device) -> (u32, i32) {
     let device = dlpack_device::describe(device);
@@ -50,7 +60,7 @@ pub fn to_capsule<'py>(
         py.detach(|| order_consumer(device, stream)).or_raise(py)?;
         match helper(py, "is_called_by_torch")?.call0()?.is_truthy()? {
             true => record_use_by_torch(py, tensor.storage(), device)?,
-            false => tensor.storage().record_unseen_use(device),
+            false => record_use_by_another(py, &tensor, device)?,
         }
     }
     match max_version {
@@ -88,7 +98,7 @@ pub fn cuda_array_interface<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<B
         let text = format!("{tensor:?} has no __cuda_array_interface__; use DLPack");
         return Err(PyAttributeError::new_err(text));
     };
-    tensor.storage().record_unseen_use(device);
+    record_use_by_another(py, tensor, device)?;
     let address = if tensor.nbytes() == 0 { 0 } else { tensor.data_ptr() as usize };
     let strides = PyTuple::new(py, tensor.strides().iter().map(|stride| stride * item))?;
     let interface = PyDict::new(py);

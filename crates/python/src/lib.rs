@@ -61,7 +61,9 @@ mod _native {
         store::PyStore,
         stream::PyStream,
         tensor::{PyTensor, tensor_from_bytes},
-        ticket::{PyAdmission, PyTicket, arena_of, is_in_arena, keeps_arena_memory},
+        ticket::{
+            PyAdmission, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory, upgrade,
+        },
         workers::{atomic_add, atomic_replace, forsake, mark_background_thread},
     };
 

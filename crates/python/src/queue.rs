@@ -184,6 +184,12 @@ impl PyQueue {
         })
     }
 
+    /// The bytes of the host that its unread messages take.
+    fn _unread_bytes(&self, py: Python) -> PyResult<u64> {
+        let queue = self.open(py)?;
+        blocking(py, None, |wait| queue.unread_host_bytes(wait))
+    }
+
     /// `put(obj, block=False)`.
     fn put_nowait(&self, obj: &Bound<PyAny>) -> PyResult<()> {
         self.put(obj, false, None, None)

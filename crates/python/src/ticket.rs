@@ -7,6 +7,7 @@ use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
 use tensorferry_ipc::{Admission, Arena, Flavor, Ticket, default_arena, lent_flavor};
 
 use crate::arena::PyArena;
+use crate::blocking::blocking;
 use crate::errors::{OrRaise, invalid};
 use crate::framework::{dress, plain, their_streams};
 use crate::queue::PyQueue;
@@ -33,6 +34,25 @@ pub fn is_in_arena(address: usize, len: usize) -> bool {
 #[pyfunction]
 pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
     plain(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
+}
+
+/// A reference to a shared host tensor that keeps nothing alive.
+#[pyfunction]
+pub fn downgrade(object: &Bound<PyAny>, arena: &PyArena) -> PyResult<Vec<u8>> {
+    let py = object.py();
+    let (tensor, _) = plain(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+    arena.0.downgrade(&tensor).or_raise(py)
+}
+
+/// That tensor, if it still lives in one of this process's arenas.
+#[pyfunction]
+pub fn upgrade<'py>(
+    py: Python<'py>,
+    reference: &[u8],
+    flavor: usize,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let found = blocking(py, None, |wait| tensorferry_ipc::upgrade(reference, wait))?;
+    found.map(|tensor| dress(py, tensor, FLAVORS[flavor % FLAVORS.len()])).transpose()
 }
 
 #[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]

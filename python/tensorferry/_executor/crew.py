@@ -32,9 +32,9 @@ _NAP = 0.002
 _PAUSE_AFTER_INTERRUPT = 0.25
 
 
-def _try_to_send(post: Post, task: Task) -> Exception | None:
+def _try_to_send(post: Post, task: Task, may_overflow: bool = False) -> Exception | None:
     try:
-        post.send(task.call.wait())
+        post.send(task.call.wait(), may_overflow)
     except Exception as error:
         # The traceback would keep the arguments, in a cycle with the future.
         return error.with_traceback(None)
@@ -192,7 +192,7 @@ class Crew:
             while True:
                 # Look first, or the last of them could finish between the failure and the look.
                 running = len(self._busy_posts)
-                if not isinstance(refusal := _try_to_send(post, task), ArenaFullError):
+                if not isinstance(refusal := _try_to_send(post, task, not running), ArenaFullError):
                     self._busy_posts.add(post)
                     return refusal
                 if not running:

@@ -12,6 +12,7 @@ from multiprocessing.connection import Pipe
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from tensorferry import _overflow
 from tensorferry._errors import ArenaFullError, PeerDiedError
 from tensorferry._executor.task import Call, caused_by, unpack
 from tensorferry._executor.worker import Lines, Terms, keep, serve
@@ -29,6 +30,7 @@ _MOST_REFUSALS = 3
 
 # How long an idle worker has to end by itself, and flush its output, when its pool is terminated.
 _ABORT_TIMEOUT = 1.0
+_TERMINATE_TIMEOUT = 10.0
 
 
 class WorkerDiedError(PeerDiedError, BrokenProcessPool):
@@ -64,7 +66,8 @@ class Post:
         self._context, self._terms = context, terms
         self._calls: Queue[tuple[int, Call] | None] = Queue(0, arena)
         self._replies: Queue[tuple[int | None, bool, Any]] = Queue(0, arena)
-        self._has_keeper = context.get_start_method() == "fork"
+        # A standard pool's replacements see the program as it is by then.
+        self._has_keeper = context.get_start_method() == "fork" and not terms.is_pool
         # The worker's, once it is ready.
         self._pid: int | None = None
         self._served = 0
@@ -149,9 +152,12 @@ class Post:
         if self._notice()[0] == "ended":
             self._replace()
 
-    def send(self, call: Call) -> None:
+    def send(self, call: Call, may_overflow: bool) -> None:
         self._number += 1
-        self._calls.put((self._number, call))
+        if may_overflow:
+            _overflow.send(self._calls.put, (self._number, call), self._calls.arena)
+        else:
+            self._calls.put((self._number, call))
 
     def receive(self) -> tuple[bool, Any]:
         """Whether the call that was sent returned, and its result or exception."""
@@ -208,6 +214,10 @@ class Post:
 
     def close(self, *, at_once: bool = False) -> None:
         if at_once:
+            if self._terms.is_pool:
+                # As a standard pool does, so that a handler can clean up.
+                self.process.terminate()
+                self.process.join(_TERMINATE_TIMEOUT)
             self.process.kill()
         else:
             self._stop_worker()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
-from tensorferry._native import Future
+from tensorferry._native import Future, Queue
 
 T = TypeVar("T")
 
@@ -25,6 +25,11 @@ def as_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
             # Sending it will fail in the same way, and the future will say so.
             pass
     return fn, None, args, kwargs
+
+
+def from_queue(staged: Queue[Call]) -> Any:
+    """Performs a call that was written ahead of time."""
+    return perform(staged._get_result())
 
 
 def perform(call: Call) -> Any:

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
+from tensorferry import _overflow
 from tensorferry._errors import ArenaFullError
 from tensorferry._executor.task import Call, pack, perform
 from tensorferry._native import Queue
@@ -75,7 +76,7 @@ def _serve_one(lines: Lines, terms: Terms) -> bool:
         failure = pack(error)
     else:
         try:
-            lines.replies._put_result((number, True, result))
+            _overflow.send(lines.replies._put_result, (number, True, result), lines.replies.arena)
             return True
         except Exception as error:
             is_encoding = terms.is_pool and not isinstance(error, ArenaFullError)
@@ -103,7 +104,7 @@ def keep(lines: Lines, terms: Terms) -> None:
     while True:
         worker = worker_process(multiprocessing.get_context("fork"), work, (), sheds=False)
         # Programs take a worker's number from these.
-        worker.name, worker._identity = keeper.name, keeper._identity  # type: ignore[attr-defined]
+        worker.name, worker._identity = keeper.name, keeper._identity
         worker.start()
         worker.join()
         lines.notices.send(("ended", worker.exitcode))

@@ -4,7 +4,6 @@ torch's own function walks the samples, so containers and the types that a progr
 come out as ever. Only the functions that make tensors are exchanged, in a copy of its table.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,8 +40,7 @@ def _stack_if_large(samples: Any, **_: Any) -> Any:
     is_large = first.layout == torch.strided and first.nbytes * len(samples) >= _LARGE
     # From four dimensions on, torch keeps a channels-last layout.
     if is_large and (first.dim() < 4 or first.is_contiguous()):
-        with contextlib.suppress(ArenaFullError):
-            return _stack(None, samples, is_private=True)
+        return _stack(None, samples, is_private=True)
     return torchs.collate_tensor_fn(samples)
 
 
@@ -53,10 +51,10 @@ def _ours(fn: Callable[..., Any], arena: Arena | None) -> Callable[..., Any]:
 
 
 def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None, is_private: bool = False) -> Any:
-    """`None` for a type of element that the arena does not know."""
+    """`None` if the arena has no room, or does not know the type of element."""
     try:
         return torch.from_dlpack(empty_unasked(shape, dtype, arena, is_private))
-    except InvalidError:
+    except (ArenaFullError, InvalidError):
         return None
 
 

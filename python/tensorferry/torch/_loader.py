@@ -13,7 +13,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_collate, get_worker_info
 
-from tensorferry import _native
+from tensorferry import _native, _overflow
 from tensorferry._context import unwrap
 from tensorferry._inheritance import leave_behind
 from tensorferry._native import Arena
@@ -92,7 +92,7 @@ class _Queue:
 
     def put(self, message: Any) -> None:
         try:
-            self._queue._put_unshared(message)
+            _overflow.send(self._queue._put_unshared, message, self._queue.arena)
         except Exception:
             if (worker := get_worker_info()) is None:
                 raise
