@@ -1,6 +1,6 @@
 //! One worker process, from its start to how it ended.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{OnceCell, RefCell};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitStatus};
 use std::sync::{Arc, Mutex, mpsc};
@@ -40,7 +40,8 @@ pub struct Process {
     context: Arc<Context>,
     /// How it ended. While this is locked and `None`, the pid is still the worker's.
     ending: Arc<Mutex<Option<String>>>,
-    lost_a_reply: Cell<bool>,
+    /// Why a reply could not be read. No later one is, or a stream would go on with a gap.
+    loss: OnceCell<String>,
     metrics: RefCell<Holdings>,
 }
 
@@ -97,7 +98,7 @@ impl Process {
             name: name.into(),
             context: context.clone(),
             ending,
-            lost_a_reply: Cell::new(false),
+            loss: OnceCell::new(),
             metrics: RefCell::new(Holdings::new(context.metrics.custom.clone())),
         };
         process.orders.send_control(&greeting).map(|()| process)
@@ -106,6 +107,10 @@ impl Process {
     /// The worker's next reply, other than for the log, a question or a call. `None` after about a
     /// [`TICK`] without one. The error says how it ended, and comes only after all that it said.
     pub fn hear(&self) -> Result<Option<Reply>, String> {
+        if let Some(loss) = self.loss.get() {
+            thread::sleep(TICK / 10);
+            return self.ending().map_or(Ok(None), |how| Err(format!("{how}; {loss}")));
+        }
         self.vigil.keep(&self.replies);
         match self.replies.recv(TICK) {
             Ok(Some(Reply::Log(level, message))) => {
@@ -130,21 +135,20 @@ impl Process {
             Ok(reply) => Ok(reply),
             Err(error) => {
                 // Its device failed, say. There is no telling which request the reply was for.
-                self.lost_a_reply.set(true);
-                // A worker that is known to be dead can take long to exit, while its driver cleans up.
-                let looks = if matches!(error, Error::PeerDied(_)) { 1000 } else { 10 };
-                let ended = (0..looks).find_map(|_| {
-                    thread::sleep(TICK / 10);
-                    self.ending()
-                });
+                self.loss.get_or_init(|| error.to_string());
                 self.kill();
-                Err(ended.unwrap_or_else(|| format!("was killed, as its reply was lost: {error}")))
+                match error {
+                    // It was dying already, so its exit status names the cause. Its driver may
+                    // hold that back for any time.
+                    Error::PeerDied(_) => Ok(None),
+                    _ => Err(format!("was killed, as its reply was lost: {error}")),
+                }
             }
         }
     }
 
     pub fn was_fully_heard(&self) -> bool {
-        !self.lost_a_reply.get()
+        self.loss.get().is_none()
     }
 
     fn ending(&self) -> Option<String> {
