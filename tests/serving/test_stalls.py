@@ -49,6 +49,16 @@ def test_the_timeout_counts_from_a_requests_last_response(repository, serve):
     assert "model 'threads' was ended" in server.log and "restarting" not in server.log
 
 
+def test_a_warm_up_that_streams_is_timed_in_the_same_way(repository, serve):
+    sample = """model_warmup { batch_size: 1
+      inputs { key: "code" value { data_type: TYPE_STRING dims: [1] input_data_file: "code" } } }"""
+    folder = add_model(repository, "plain", SCRIPTED_CONFIG + DECOUPLED + sample) / "warmup"
+    folder.mkdir()
+    code = (SENDER + STEADY.format(sleep="time.sleep")).encode()
+    (folder / "code").write_bytes(len(code).to_bytes(4, "little") + code)
+    assert serve("--execute-timeout-secs=1").is_ready("plain")
+
+
 def test_a_stuck_event_loop_is_replaced_and_a_wait_for_a_client_is_not(repository, serve):
     add_streams(repository, "async", "plain")
     server = serve("--execute-timeout-secs=1", f"--stream-buffer-size={MIB}")

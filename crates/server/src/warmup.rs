@@ -132,14 +132,15 @@ impl Warmup<'_> {
             .send(&Order::Execute(WARM_UP, requests), Some(10 * TICK))
             .map_err(|error| payload::failure(error).message)?;
         let limit = self.context.options.execute_timeout_secs.map(Duration::from_secs_f64);
-        let started = Instant::now();
+        let mut answered = Instant::now();
         while open > 0 || !has_returned {
             self.wait.check()?;
-            if let Some(limit) = limit.filter(|&limit| started.elapsed() > limit) {
+            if let Some(limit) = limit.filter(|&limit| answered.elapsed() > limit) {
                 return Err(format!("execute timed out after {limit:?} (--execute-timeout-secs)"));
             }
             let reply = process.hear().map_err(|how| format!("the worker {how}"))?;
             let Some(Reply::Answers(answers, progress)) = reply else { continue };
+            answered = Instant::now();
             has_returned |= matches!(progress, Some(Progress::Returned | Progress::Rejoined(_)));
             for answer in answers {
                 let request = answer.request;
