@@ -19,6 +19,9 @@ HALF_A_HEADER = b"GET /v2 HTTP/1.1\r\nHost: "
 # That of HTTP/2, and an empty frame of settings.
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 PING, GOAWAY = 6, 7
+NO_BODY = f"POST {INFER} HTTP/1.1\r\nContent-Length: 9\r\n\r\n".encode()
+# A frame of headers that says POST, http and /, with no message behind it.
+NO_MESSAGE = PREFACE + bytes([0, 0, 3, 1, 4, 0, 0, 0, 1, 0x83, 0x86, 0x84])
 
 
 @pytest.fixture
@@ -70,14 +73,17 @@ def test_unfinished_headers_time_out_and_an_idle_connection_does_not(serve, conn
 
 
 @pytest.mark.parametrize(
-    "first_bytes", [HALF_A_HEADER, f"POST {INFER} HTTP/1.1\r\nContent-Length: 9\r\n\r\n".encode()]
+    "first_bytes", [HALF_A_HEADER, NO_BODY, NO_BODY.replace(b"script", b"absent"), NO_MESSAGE]
 )
 def test_at_the_limit_connections_that_only_wait_make_room(serve, connect, tmp_path, first_bytes):
     server = serve("--max-connections=8")
     running = server.send(INFER, script(gated(tmp_path)))
     eventually((tmp_path / "begun").exists)
     for _ in range(40):
-        connect(server, first_bytes)
+        connection = connect(server, first_bytes, server.grpc if PREFACE in first_bytes else None)
+        # Where the server says something, it has then seen the request.
+        if PREFACE in first_bytes or b"absent" in first_bytes:
+            assert connection.recv(1)
     assert server.is_ready()
     assert server.count("tensorferry_dropped_connections_total") >= 30
     assert server.log.count("--max-connections") == 1
@@ -140,6 +146,13 @@ def test_connections_with_no_request_do_not_delay_the_exit(serve, connect):
     connect(server, HALF_A_HEADER)
     connect(server, b"", server.grpc)
     connect(server, PREFACE, server.grpc)
+    assert server.is_ready() and server.stop() == 0 and "[script_0] bye" in server.log
+
+
+def test_a_body_that_never_comes_does_not_use_up_the_time_to_exit(serve, connect):
+    server = serve("--exit-timeout-secs=1000")
+    connect(server, NO_BODY)
+    connect(server, NO_MESSAGE, server.grpc)
     assert server.is_ready() and server.stop() == 0 and "[script_0] bye" in server.log
 
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{FutureExt, Stream};
+use futures_util::Stream;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -30,7 +30,7 @@ use self::codec::{Codec, Outgoing};
 use self::messages::Messages;
 use self::stream::Conversation;
 use crate::memory::Charge;
-use crate::net::{Activity, Command, Tracked};
+use crate::net::{Activity, Busy, Command, Tracked};
 use crate::run::Context;
 use crate::tls::Connection;
 use crate::{control, in_proportion};
@@ -45,11 +45,11 @@ const NOT_SERVING: u32 = 2;
 
 pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
     let service = service_fn(|request| {
-        let busy = activity.begin_request();
-        route(context.clone(), request).map(|response| {
-            let response = response.unwrap_or_else(Status::into_http);
+        let (context, busy) = (context.clone(), activity.begin_request());
+        async move {
+            let response = route(context, request, &busy).await.unwrap_or_else(Status::into_http);
             Ok::<_, Infallible>(response.map(|body| Tracked(body, busy)))
-        })
+        }
     });
     let options = &context.options;
     let ping_interval = Some(options.grpc_keepalive_time).filter(|&time| time > 0);
@@ -80,6 +80,7 @@ pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<
 async fn route(
     context: Arc<Context>,
     request: hyper::Request<Incoming>,
+    busy: &Busy,
 ) -> Result<hyper::Response<Body>, Status> {
     let method = Method { context, uri: request.uri().clone() };
     let keys = &method.context.options.grpc_keys;
@@ -98,7 +99,7 @@ async fn route(
             errors_end_it,
         )));
     }
-    let message = Messages::new(request)?.only(&method.context).await?;
+    let message = busy.await_body(Messages::new(request)?.only(&method.context)).await?;
     let answer = method.answer(message).await.map_err(status)?;
     Ok(respond(futures_util::stream::iter([Ok(answer)])))
 }

@@ -163,10 +163,8 @@ impl Drop for Upload<'_> {
     fn drop(&mut self) {
         if let Some(mut incoming) = self.incoming.take().filter(|it| !it.is_end_stream()) {
             let busy = self.busy.clone();
-            let discard = async move {
-                while let Some(Ok(_)) = incoming.frame().await {}
-                drop(busy);
-            };
+            let discard =
+                async move { while let Some(Ok(_)) = busy.await_body(incoming.frame()).await {} };
             tokio::spawn(timeout(LINGER, discard));
         }
     }

@@ -45,7 +45,8 @@ pub struct Activity {
     /// What `received` was when a request last ended.
     received_by_then: AtomicU64,
     pub is_write_blocked: AtomicBool,
-    awaits_body: AtomicBool,
+    /// How many of the guards only wait for the client to send a body.
+    awaited_bodies: AtomicUsize,
     /// The request whose responses it streams.
     stream: Mutex<Option<Arc<Place>>>,
     commands: AtomicU8,
@@ -69,7 +70,7 @@ impl Activity {
 
     /// Whether all that it does is wait for its client to send.
     pub fn is_waiting(&self) -> bool {
-        !self.is_busy() || self.awaits_body.load(Relaxed)
+        self.guards.load(SeqCst) <= self.awaited_bodies.load(SeqCst) && !self.has_unsent()
     }
 
     /// Whether it has had a request, and nothing has come since the last.
@@ -130,12 +131,18 @@ impl Busy {
         Self(activity)
     }
 
-    /// Waits for more of an HTTP/1 body. Meanwhile the connection may be closed to make room.
+    /// Waits for more of a request's body. Meanwhile the connection may be closed to make room.
     pub async fn await_body<T>(&self, piece: impl Future<Output = T>) -> T {
-        self.0.awaits_body.store(true, Relaxed);
-        let piece = piece.await;
-        self.0.awaits_body.store(false, Relaxed);
-        piece
+        /// A gRPC call may be dropped while its connection goes on.
+        struct Awaited<'a>(&'a AtomicUsize);
+        impl Drop for Awaited<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, SeqCst);
+            }
+        }
+        self.0.awaited_bodies.fetch_add(1, SeqCst);
+        let _awaited = Awaited(&self.0.awaited_bodies);
+        piece.await
     }
 
     pub fn set_stream(&self, place: Arc<Place>) {

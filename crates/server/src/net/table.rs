@@ -196,7 +196,10 @@ impl Entry {
             return Some(Command::Drain);
         }
         match self.phase {
-            Phase::Busy => None,
+            // A body that never comes would leave the models no time to finalize.
+            Phase::Busy => {
+                (is_stopping && quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting)
+            }
             _ if is_stopping => (quiet > DRAIN_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Idle if is_old => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Headers => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
