@@ -80,6 +80,7 @@ fn an_error_gives_its_line_and_cause() {
         ("max_\u{200b}batch_size: 1".into(), 1, "U+200B is invisible; delete it (column 5"),
         (port("").replace('y', "y\u{200b}"), 2, "U+200B is invisible"),
         ("\nmax_batch_size: ${size}".into(), 2, "template"),
+        ("output { name: \"${name}\" }".into(), 1, "template"),
         ("max_batch_size: {{ size }}".into(), 1, "template"),
         ("max_batch_size = 1".into(), 1, "U+003D (=) is not allowed here (column 16"),
         ("max_batch_size 1 2".into(), 1, "(in `max_batch_size 1 2`)"),

@@ -34,12 +34,14 @@ fn find_stray(piece: &str, rest: &str, field: &str) -> Option<usize> {
         '#' => None,
         quote @ ('"' | '\'') => {
             let is_closed = piece.len() > 1 && piece.ends_with(quote);
-            piece.find(|letter| {
+            // A parameter may be any text. In a name, no client would ever match these.
+            let is_name = field != "string_value";
+            let stray = piece.find(|letter| {
                 matches!(letter, char::REPLACEMENT_CHARACTER | '\0')
                     || !is_closed && QUOTES.contains(&letter)
-                    // A parameter may be any text. In a name, no client would ever match it.
-                    || field != "string_value" && INVISIBLE.contains(&letter)
-            })
+                    || is_name && INVISIBLE.contains(&letter)
+            });
+            stray.or_else(|| piece.find("${").filter(|_| is_name))
         }
         '{' => (rest.starts_with("{{") || rest.starts_with("{%")).then_some(0),
         it if is_in_word(it) || it.is_whitespace() || PUNCTUATION.contains(it) => None,
