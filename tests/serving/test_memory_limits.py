@@ -94,6 +94,22 @@ def test_a_backlog_of_calls_leaves_room_for_other_models(repository, serve, tmp_
     assert echoes(server)
 
 
+@pytest.mark.parametrize("keeper", ["script", "caller"])
+def test_a_model_that_keeps_what_other_models_give_it_is_refused_too(repository, serve, keeper):
+    add_model(repository, "caller")
+    server, large = serve(ARENA), "np.zeros(4 << 20, 'u1')"
+    theirs = KEEP_INPUTS if keeper == "script" else f"return [blob({large})]"
+    code = f"""
+    inputs = [pb.Tensor("code", np.array([{theirs!r}], object))]
+    inputs += [pb.Tensor("data", {large})] if {keeper == "script"} else []
+    call = pb.InferenceRequest(model_name="script", inputs=inputs, requested_output_names=[])
+    self.kept = [call.exec() for _ in range(16)]
+    return [text(self.kept[-1].error().message())]
+    """
+    assert f"model '{keeper}' is over its share" in server.run(code, "caller")
+    assert echoes(server)
+
+
 @pytest.mark.parametrize("sent", [0, 1000])
 def test_uploads_whose_body_never_comes_hold_next_to_nothing(serve, sent):
     server, (body, headers) = serve(ARENA), to_echo(15 * MIB)
@@ -143,6 +159,20 @@ def test_bodies_that_unpack_share_one_budget_under_a_cap(serve):
         assert {*outcomes[0], *outcomes[1]} <= {400, 503, "NOT_FOUND", "UNAVAILABLE"}
     assert server.memory("VmHWM") - before < 2 * 96 * MIB
     assert echoes(server) and server.count("tensorferry_buffered_bytes") == 0
+
+
+def test_a_config_in_a_request_is_charged_for_what_it_becomes(serve):
+    server = serve(ARENA, "--model-control-mode=explicit")
+    before, config = server.memory("VmHWM"), '{"input":[' + "{}," * 2 * MIB + "{}]}"
+    status, answer = control(server, "load", "echo", config=config)
+    assert status == 503 and "its config is too large" in answer["error"]
+    assert server.memory("VmHWM") - before < 10 * len(config)
+
+
+def test_an_error_quotes_only_so_much_of_a_request(serve):
+    request = {"inputs": [tensor("é" * MIB, "UINT8", [1], [0])]}
+    error = serve().ask("echo/infer", request)[1]["error"]
+    assert error.startswith("unexpected inference input 'éé") and len(error) < MIB // 4
 
 
 def test_requests_that_wait_on_the_heap_are_charged_to_their_model(serve, tmp_path):

@@ -74,7 +74,9 @@ def test_each_model_that_cannot_load_has_its_reason_and_the_others_are_served(re
     add_model(repository, "script")
     for litter in (".git", "lost+found", "System Volume Information", "@eaDir"):
         (repository / litter).mkdir()
+    (repository / "unmounted").symlink_to("absent")
     server = serve(KEEP_GOING)
+    assert "unmounted is skipped: it is a link to nothing" in server.log
     states = server.states()
     assert states.pop("script") is None and states.keys() == configs.keys() | codes.keys()
     for name, (_, cause) in (configs | codes).items():

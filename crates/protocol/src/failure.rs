@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// A message may quote a request, and no budget counts one that waits for its client.
+const LONGEST_MESSAGE: usize = 256 << 10;
+
 /// A result whose error is a [`Failure`].
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -34,7 +37,11 @@ impl Code {
 
     /// A failure with this code.
     pub fn because(self, message: impl ToString) -> Failure {
-        Failure { code: self, message: message.to_string() }
+        let mut message = message.to_string();
+        if message.len() > LONGEST_MESSAGE {
+            message = format!("{}...", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]);
+        }
+        Failure { code: self, message }
     }
 
     /// The HTTP status that Triton gives it.

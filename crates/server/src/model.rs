@@ -158,7 +158,7 @@ impl Model {
                 input.data = input.data.duplicate(&self.context.arena, Some(Device::cpu()))?;
             }
         }
-        self.check_backlog(host_bytes(&request.inputs))?;
+        self.check_share(host_bytes(&request.inputs))?;
         Call::start(self, request)
     }
 

@@ -63,8 +63,18 @@ impl Model {
         Ok(())
     }
 
-    /// Refuses `len` bytes that are in the arena already, if too many wait for the model or for its
-    /// clients. What its workers hold does not count: they may have made these very bytes.
+    /// Refuses `len` bytes that another model has put in the arena, if this one is over its share.
+    pub fn check_share(&self, len: usize) -> Result<()> {
+        let fits = |held| is_fair(held, self.free());
+        if len == 0 || fits(self.context.arena.host_bytes_used() as usize) || self.is_alone() {
+            return Ok(());
+        }
+        let usage = Usage::measure(&self.context)?;
+        if fits(usage.of(self)) { Ok(()) } else { Err(self.refuse(len, &usage)) }
+    }
+
+    /// Refuses `len` bytes of its own outputs, if too many wait for the model or for its clients.
+    /// What its workers hold does not count: they have made these very bytes.
     pub fn check_backlog(&self, len: usize) -> Result<()> {
         let fits = || is_fair(self.share.total(), self.free());
         if len == 0 || fits() || self.is_alone() {

@@ -83,6 +83,7 @@ impl Supervisor {
     fn relay(&self, process: &Process) -> Result<(), String> {
         let (context, scheduler) = (&self.life.context, &self.scheduler);
         let limit = context.options.execute_timeout_secs.map(Duration::from_secs_f64);
+        process.calls.owner.get_or_init(|| self.life.model.clone());
         let (mut looked, mut verdict) = (Instant::now(), None);
         while !self.life.is_over() {
             match process.hear().map_err(|how| verdict.take().unwrap_or(how))? {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -18,12 +18,15 @@ use crate::model::Model;
 use crate::payload::{self, Payload};
 use crate::relay::{self, Task, Window};
 use crate::run::Context;
+use crate::share::host_bytes;
 use crate::wire::Answer;
 use crate::{Level, locked};
 
 /// Dropping it, as the worker's death does, cancels the calls.
 pub struct Switchboard {
     context: Arc<Context>,
+    /// The worker's model, once that is loaded. What its calls return counts in its share.
+    pub owner: OnceLock<Weak<Model>>,
     line: Arc<Line>,
     /// Those of the processes that the model has forked, by pid.
     children: Mutex<HashMap<u64, Arc<Line>>>,
@@ -43,7 +46,8 @@ struct Open {
 
 impl Switchboard {
     pub fn new(context: Arc<Context>, results: Channel) -> Self {
-        Self { context, line: Line::new(results), children: Mutex::default() }
+        let (owner, children) = Default::default();
+        Self { context, owner, line: Line::new(results), children }
     }
 
     pub fn hear(&self, number: u64, news: CallNews) {
@@ -96,15 +100,18 @@ impl Switchboard {
     /// Inside [`relay::drive`], so that the task is listed before it runs.
     fn connect(&self, line: &Arc<Line>, number: u64, mut call: Call<Payload>) {
         let window = Arc::new(Window::new(self.context.options.stream_buffer_size));
-        let open = &line.open;
+        let (open, owner) = (&line.open, self.owner.get().cloned().unwrap_or_default());
         let (line, theirs, place) = (line.clone(), window.clone(), call.place());
         let _task = relay::spawn(&self.context.runtime, async move {
             while let Some(Event { outcome, last, .. }) = call.next().await {
+                let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
+                let fits = owner.upgrade().map_or(Ok(()), |model| model.check_share(bytes));
                 let answer = Answer { request: number, outcome, last };
                 theirs.charge(answer.cost());
-                if let Err(error) = line.send(&answer) {
+                let sent = fits.and_then(|()| line.send(&answer).map_err(payload::failure));
+                if let Err(failure) = sent {
                     drop(answer);
-                    line.fail(number, payload::failure(error));
+                    line.fail(number, failure);
                     break;
                 }
                 drop(answer);

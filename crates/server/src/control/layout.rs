@@ -98,6 +98,11 @@ pub fn nested_model(folder: &Path) -> Option<String> {
     ))
 }
 
+/// Each may be a model whose volume is not mounted.
+pub fn dangling_links(root: &Path) -> impl Iterator<Item = PathBuf> {
+    entries(root).unwrap_or_default().into_iter().filter(|it| it.is_symlink() && !it.exists())
+}
+
 fn is_model(folder: &Path) -> bool {
     let has_code = |it: &PathBuf| version(name_of(it)).is_some() && it.join("model.py").is_file();
     folder.join(CONFIG).is_file() || entries(folder).is_ok_and(|all| all.iter().any(has_code))

@@ -24,9 +24,13 @@ use self::errand::{Errand, Record, Sources};
 use self::source::discover;
 pub use self::source::{Source, read_text};
 use self::turns::Turns;
+use crate::memory::Charge;
 use crate::repository::READY;
 use crate::run::Context;
 use crate::{Level, locked};
+
+/// A config in JSON can take this many times its size while it is parsed.
+const CONFIG_GROWTH: usize = 128;
 
 /// Triton's `--model-control-mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -69,6 +73,10 @@ pub fn start(context: &Arc<Context>) -> Result<(), String> {
         let roots = options.model_repository.iter().flat_map(std::path::absolute);
         roots.filter_map(|it| layout::why_no_repository(&it)).next().or_else(nested)
     };
+    for link in options.model_repository.iter().flat_map(|root| layout::dangling_links(root)) {
+        let warning = format_args!("{} is skipped: it is a link to nothing", link.display());
+        context.log.write(Level::Warning, warning);
+    }
     if folders.is_empty() {
         if let Some(cause) = misplaced() {
             return Err(cause);
@@ -121,7 +129,14 @@ pub fn load(
 ) -> Result<()> {
     permit(context)?;
     let folders = discover(&context.options).map_err(|cause| Code::Internal.because(cause))?;
+    let (mut charge, len) = (Charge::default(), overrides.config.as_ref().map_or(0, String::len));
+    context.budget.reserve(&mut charge, CONFIG_GROWTH * len).map_err(|cause| {
+        cause
+            .code
+            .because(format_args!("failed to load '{name}', its config is too large: {cause}"))
+    })?;
     let source = Source::requested(&context.options, &folders, name, overrides)?;
+    drop(charge);
     let named = Sources::from([(name.into(), Arc::new(source))]);
     match (Errand { context, asker }).load(named, &folders).remove(name) {
         None => Ok(()),
