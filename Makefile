@@ -11,7 +11,7 @@ unexport CONDA_PREFIX
 
 .PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: soak lint bench build wheel gpu-bundle header clean
+.PHONY: soak lint check-layers bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: build
@@ -69,7 +69,7 @@ test-wheel: build $(VENV)/has-test
 test-release: build $(VENV)/has-test
 	$(BIN)/pytest tests/release
 
-lint: $(VENV)/has-build $(VENV)/has-lint
+lint: check-layers $(VENV)/has-build $(VENV)/has-lint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 benches/rust/src/main.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
@@ -78,6 +78,10 @@ lint: $(VENV)/has-build $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# The table of layers is in the doc that opens each of these files.
+check-layers:
+	$(PYTHON) testing/check_layers.py crates/*/src/lib.rs python/tensorferry/__init__.py
 
 # make bench ONLY="handoff rust" runs some of the suites. The steady suite needs strace, and
 # the serving suite wrk.
