@@ -69,6 +69,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use call::{Call, Event};
 pub use calls::{Dialer, Holding, Outcall, Parents};
 pub use embedded::Embedded;
+#[doc(hidden)]
+pub use grpc::read_grpc_body;
 pub use link::Link;
 pub use log::Level;
 pub use options::Options;

@@ -28,6 +28,7 @@ use tonic::codec::EncodeBody;
 
 use self::codec::{Codec, Outgoing};
 use self::messages::Messages;
+pub use self::messages::read_grpc_body;
 use self::stream::Conversation;
 use crate::memory::Charge;
 use crate::net::{Activity, Busy, Command, Tracked};
@@ -99,7 +100,8 @@ async fn route(
             errors_end_it,
         )));
     }
-    let message = busy.await_body(Messages::new(request)?.only(&method.context)).await?;
+    let (limit, budget) = (method.context.options.grpc_max_input_size, &method.context.budget);
+    let message = busy.await_body(Messages::new(request)?.only(limit, budget)).await?;
     let answer = method.answer(message).await.map_err(status)?;
     Ok(respond(futures_util::stream::iter([Ok(answer)])))
 }

@@ -68,7 +68,8 @@ impl Conversation {
     pub fn new(server: Arc<run::Context>, messages: Messages, errors_end_it: bool) -> Self {
         let mut draining = server.draining.subscribe();
         let requests = stream::unfold((messages, server.clone()), |(mut messages, server)| async {
-            let message = messages.next(&server).await.transpose()?;
+            let limit = server.options.grpc_max_input_size;
+            let message = messages.next(limit, &server.budget).await.transpose()?;
             Some((message, (messages, server)))
         });
         Self {
