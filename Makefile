@@ -11,7 +11,7 @@ unexport CONDA_PREFIX
 
 .PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: soak lint check-layers bench build wheel gpu-bundle header clean
+.PHONY: docs soak lint check-layers bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: build
@@ -38,7 +38,7 @@ test-cuda: build fake-driver $(VENV)/has-test
 	$(ON_FAKE_CUDA) $(BIN)/tensorferry check-plugin cuda
 	$(ON_FAKE_CUDA) $(BIN)/pytest tests/cuda tests/portable --device cuda
 
-# A wheel and one script, for an offline machine with a GPU. See docs/cuda.md.
+# A wheel and one script, for an offline machine with a GPU. See docs/reference/cuda.md.
 gpu-bundle: $(VENV)/has-build
 	rm -rf dist/gpu-bundle target/gpu-bundle
 	$(BIN)/maturin build --locked --release --out dist/gpu-bundle
@@ -54,7 +54,7 @@ test-vulkan: build $(VENV)/has-test
 test-parity: build $(VENV)/has-test
 	$(BIN)/pytest tests/parity
 
-# Ten minutes of kills, disconnects and reloads, or DURATION seconds. See docs/operating.md.
+# Ten minutes of kills, disconnects and reloads, or DURATION seconds. See docs/design.md.
 soak: build $(VENV)/has-test
 	$(BIN)/python tests/soak.py $(DURATION)
 
@@ -82,6 +82,10 @@ lint: check-layers $(VENV)/has-build $(VENV)/has-lint
 # The table of layers is in the doc that opens each of these files.
 check-layers:
 	$(PYTHON) testing/check_layers.py crates/*/src/lib.rs python/tensorferry/__init__.py
+
+# The manual as a site, in target/site. It reads the sources, so it needs no build.
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
 
 # make bench ONLY="handoff rust" runs some of the suites. The steady suite needs strace, and
 # the serving suite wrk.

@@ -1,5 +1,5 @@
 """What tensorferry relies on and NVIDIA does not promise, asked of the driver alone. One that fails
-on a real driver means that the fake, the backend and docs/cuda.md all need correcting."""
+on a real driver means that the fake, the backend and docs/reference/cuda.md need correcting."""
 
 import ctypes
 import mmap

@@ -36,7 +36,7 @@ def test_an_outside_crate_runs_the_manuals_rust_on_the_packaged_crates(tmp_path)
         patches += f'{name} = {{ path = "../{file.stem}" }}\n'
     (outside / "src").mkdir(parents=True)
     (outside / "Cargo.toml").write_text(MANIFEST + patches)
-    pages = "".join(it.read_text() for it in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    pages = "".join(it.read_text() for it in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
     blocks = re.findall(r"^```rust\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)
     assert blocks
     for block in blocks:

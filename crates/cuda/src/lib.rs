@@ -8,7 +8,7 @@
 //! - All work is done in primary contexts, so addresses and streams are those of torch and CuPy.
 //!   Only [`Backend::set_device`] changes which context a thread has.
 //!
-//! `docs/cuda.md` lists the driver's quirks, and what has not been seen on a real one.
+//! `docs/reference/cuda.md` lists the driver's quirks, and what has run on a real one.
 //!
 //! This crate is an implementation detail. Only what the `tensorferry` crate re-exports is stable.
 

@@ -40,7 +40,7 @@ pub use tensorferry_ipc::{
     Arena, Copying, Queue, Stats, Store, Value, default_arena, lend, pin_memory,
 };
 
-/// What a backend is written with. `docs/backends.md` is the guide.
+/// What a backend is written with. `docs/how-to/add-a-device.md` is the guide.
 pub mod vendor {
     pub use tensorferry_core::{
         Abilities, Address, Backend, Callback, Direction, Loan, LoanHandle, Properties, RawEvent,
