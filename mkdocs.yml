@@ -25,6 +25,7 @@ theme:
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey, accent: blue }
 
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }

@@ -11,11 +11,12 @@ import griffe
 RUST = Path(__file__).resolve().parents[2] / "crates/python/src"
 
 # Classes that users get from calls but cannot import. docs/api names them as `tensorferry.Store`.
-RETURNED = {"DeviceInterface", "MemoryStats", "Outputs", "Responses", "Stats", "Store", "Worker"}
+RETURNED = {"DeviceInterface", "MemoryStats", "Outputs", "Responses", "Stats", "Store"}
 
 ITEM = re.compile(
-    r"(?P<doc>(?:^ *///.*\n)*)(?P<attributes>(?:^ *#\[(?s:.*?)\]\n)*)"
-    r" *(?:pub(?:\(\w+\))? )?(?:unsafe )?(?:fn|struct) (?P<name>\w+)",
+    r"(?P<doc>(?:^ *///.*\n)*)"
+    r"(?P<attributes>(?:^ *#\[(?:[^][]|\[[^]]*\])*\]\n)*)"
+    r" *(?:pub(?:\(\w+\))? )?(?:unsafe )?(?:fn|struct) (?:r#)?(?P<name>\w+)",
     re.MULTILINE,
 )
 METHODS = re.compile(r"^#\[pymethods\]\nimpl (\w+) \{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
@@ -52,18 +53,33 @@ def walk(parent):
             yield from walk(member)
 
 
+def is_returned(member):
+    if member.is_class and member.name == "Worker":  # Pools and the server have workers too.
+        return "DeviceInterface" in member.parent.members
+    return member.is_class and member.name in RETURNED
+
+
+def add_native_docstrings(package):
+    docstrings = native_docstrings()
+    for member in walk(package["_native"]):
+        name = member.path.removeprefix("tensorferry._native.")
+        is_exported = name.partition(".")[0] in {*package.exports, *RETURNED}
+        if docstrings.get(name):
+            member.docstring = griffe.Docstring(docstrings[name], parent=member)
+        elif is_exported and not member.name.startswith("_"):
+            raise LookupError(f"found no doc comment for {name} in {RUST}")
+        # The reference shows the arguments of `__init__`, which a native class lacks.
+        if member.is_class and "__new__" in member.members:
+            member.members["__init__"] = member.members["__new__"]
+
+
 class Docstrings(griffe.Extension):
     def on_package(self, *, pkg, **_):
-        native = native_docstrings()
-        for member in list(walk(pkg)):
-            if text := native.get(member.path.removeprefix("tensorferry._native.")):
-                member.docstring = griffe.Docstring(text, parent=member)
-            if member.docstring:
-                member.docstring.value = DOCTEST.sub(
-                    r"```pycon\n\g<0>\n```", member.docstring.value
-                )
-            if pkg.name == "tensorferry" and member.is_class and member.name in RETURNED:
+        if pkg.name == "tensorferry":
+            add_native_docstrings(pkg)
+            for member in filter(is_returned, list(walk(pkg))):
+                member.members.pop("__init__", None)
                 pkg.set_member(member.name, griffe.Alias(member.name, member))
-            # A native class has only `__new__`, and the reference shows the arguments of `__init__`.
-            if member.is_class and "__new__" in member.members:
-                member.members.setdefault("__init__", member.members["__new__"])
+        for member in walk(pkg):
+            if docstring := member.docstring:
+                docstring.value = DOCTEST.sub(r"```pycon\n\g<0>\n```", docstring.value)

@@ -56,7 +56,8 @@ def on_page_markdown(markdown, page, **_):
     def on_site(link):
         return os.path.relpath(address((source.parent / link[0]).resolve()), Path(here).parent)
 
-    # tests/manual.py reads these words in a fence. The site shows only the name of a file.
-    markdown = re.sub(r'^(```\w+) (needs=".*"|output)$', r"\1", markdown, flags=re.MULTILINE)
+    # tests/manual.py reads these words in a fence. The site shows titles in their place.
+    markdown = re.sub(r'^(```\w+) needs=".*"$', r"\1", markdown, flags=re.MULTILINE)
+    markdown = markdown.replace("```text output\n", '```{ .text .output title="Output" }\n')
     markdown = re.sub(r"^(```\w+) file=", r"\1 title=", markdown, flags=re.MULTILINE)
     return LINK.sub(on_site, markdown)
