@@ -56,7 +56,7 @@ test-parity: build $(VENV)/has-test
 
 # Ten minutes of kills, disconnects and reloads, or DURATION seconds. See docs/design.md.
 soak: build $(VENV)/has-test
-	$(BIN)/python tests/soak.py $(DURATION)
+	cd tests && $(BIN)/python -m soak $(DURATION)
 
 # A cluster of two nodes, in a network namespace. It needs unshare and ip.
 test-ray: build fake-driver $(VENV)/has-test $(VENV)/has-ray

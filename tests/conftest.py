@@ -7,8 +7,8 @@ import signal
 import uuid
 
 import pytest
-from serving_support import Server, serve_command
 from support import keepers
+from support.serving import Server, serve_command
 
 import tensorferry as ferry
 

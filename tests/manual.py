@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
-from serving_support import Server
-from support import PATIENCE, ROOT, require
+from support import ROOT, TIMEOUT, require
+from support.serving import Server
 
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("CONTRIBUTING.md"), *ROOT.glob("docs/**/*.md")])
 FENCE = re.compile(r"^```(\w*)([^\n]*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -55,7 +55,7 @@ def code(page, language, having):
 def run_python(page, folder, having=()):
     """A page's blocks are one program."""
     (program := folder / "page.py").write_text(code(page, "python", having))
-    subprocess.run([sys.executable, program], cwd=ROOT, check=True, timeout=2 * PATIENCE)
+    subprocess.run([sys.executable, program], cwd=ROOT, check=True, timeout=2 * TIMEOUT)
 
 
 def commands(script):
@@ -85,7 +85,7 @@ def run_command(command):
     command = re.sub(r"^pip install ", "pip install --no-index ", command)
     # `make test` would come back here, and curl takes any status for a success.
     command = re.sub(r"^make ", "make --dry-run ", command).replace("curl ", "curl --fail ")
-    options = {"env": environment, "stdout": subprocess.PIPE, "text": True, "timeout": 2 * PATIENCE}
+    options = {"env": environment, "stdout": subprocess.PIPE, "text": True, "timeout": 2 * TIMEOUT}
     done = subprocess.run(["bash", "-ec", command], **options)
     assert done.returncode == 0, command + done.stdout
     return done.stdout

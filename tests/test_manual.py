@@ -10,7 +10,7 @@ from support import ROOT, eventually, keepers
 NEEDS = {
     "gpu": "nothing: they start the GPU bundle",
     "ray": "tests/on_ray",
-    "terminals": "tests/test_weights_example.py",
+    "terminals": "tests/programs/test_weights_example.py",
 }
 
 PACKAGES = ["tensorferry", "tensorferry.ray", "tensorferry.torch", "triton_python_backend_utils"]

@@ -7,7 +7,7 @@ import os
 
 import cuda_driver as cu
 import pytest
-from support import PATIENCE
+from support import TIMEOUT
 
 import tensorferry as ferry
 
@@ -56,7 +56,7 @@ def arena(arena):
 def ferried(q):
     def ferried(message):
         q.put(message)
-        return q.get(timeout=PATIENCE)
+        return q.get(timeout=TIMEOUT)
 
     return ferried
 

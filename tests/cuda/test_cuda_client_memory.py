@@ -5,9 +5,9 @@ from ctypes import byref
 
 import cuda_driver as cu
 import pytest
-from scheduling_support import in_region
-from serving_support import add_model, echoed, parameter, serving
 from support import MIB
+from support.scheduling import in_region
+from support.serving import add_model, echoed, parameter, serving
 from tritonclient.utils import InferenceServerException
 
 ECHO = """

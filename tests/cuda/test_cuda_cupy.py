@@ -2,7 +2,7 @@
 
 import cuda_driver as cu
 import pytest
-from support import PATIENCE, eventually, finish, start
+from support import TIMEOUT, eventually, finish, start
 
 import tensorferry as ferry
 
@@ -20,7 +20,7 @@ def full(cupy, byte):
 
 
 def describe_arrival(q, back):
-    array = q.get(timeout=PATIENCE)
+    array = q.get(timeout=TIMEOUT)
     import cupy
 
     seen = cupy.empty(N, cupy.uint8)
@@ -42,7 +42,7 @@ def test_an_array_arrives_as_one_after_the_work_on_cupys_stream(cupy, arena, q, 
     with cupy.cuda.Stream(non_blocking=True) as stream, cu.held(stream.ptr):
         array.fill(7)
         q.put(ferry.lend(array) if route == "lent" else array)
-    assert back.get(timeout=PATIENCE) == (True, {7})
+    assert back.get(timeout=TIMEOUT) == (True, {7})
     assert arena.stats().copied_bytes == (0 if route == "lent" else N)
     finish(receiver)
 
@@ -52,7 +52,7 @@ def test_the_sender_may_overwrite_its_array_as_soon_as_put_returns(cupy, q):
     with cupy.cuda.Stream(non_blocking=True) as stream, cu.held(stream.ptr):
         q.put(array)
         array.fill(2)
-    received = q.get(timeout=PATIENCE)
+    received = q.get(timeout=TIMEOUT)
     assert cu.read(received.data.ptr, N) == {1}
 
 
@@ -69,7 +69,7 @@ def test_an_array_may_be_overwritten_as_soon_as_a_copy_of_it_has_begun(cupy, cud
 def test_a_block_is_not_reused_while_cupys_kernel_still_reads_it(cupy, arena, q):
     seen = full(cupy, 0)
     q.put(full(cupy, 1))
-    array = q.get(timeout=PATIENCE)
+    array = q.get(timeout=TIMEOUT)
     address, stream = array.data.ptr, cupy.cuda.Stream(non_blocking=True)
     with cu.held(stream.ptr):
         with stream:

@@ -13,7 +13,7 @@ from ctypes import byref, c_size_t
 
 import cuda_driver as cu
 import pytest
-from support import PATIENCE, eventually, finish, kill, run_python, start
+from support import TIMEOUT, eventually, finish, kill, run_python, start
 
 MEMORY_TYPE, IS_MANAGED, ORDINAL, IS_IPC_CAPABLE = 2, 8, 9, 10
 HERE = {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])}
@@ -22,7 +22,7 @@ HERE = {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), os.getenv("PYT
 @pytest.fixture
 def line():
     ends = socket.socketpair()
-    ends[0].settimeout(PATIENCE)
+    ends[0].settimeout(TIMEOUT)
     with ends[0], ends[1]:
         yield ends
 
@@ -33,7 +33,7 @@ def export_and_wait(line):
     cu.fill(0, cu.map_segment(descriptor, cu.granularity()), cu.granularity(), 7)
     cu.call("cuCtxSynchronize")
     socket.send_fds(line, [b"x"], [descriptor])
-    time.sleep(PATIENCE)
+    time.sleep(TIMEOUT)
 
 
 def peek_descriptor(line):
@@ -212,5 +212,5 @@ def test_a_child_forked_after_cuinit_is_refused_at_once():
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
-    process.join(PATIENCE)
+    process.join(TIMEOUT)
     assert process.exitcode == cu.NOT_INITIALIZED

@@ -5,7 +5,7 @@ import multiprocessing
 
 import cuda_driver as cu
 import pytest
-from support import MIB, PATIENCE, eventually, finish, kill, run_python, start
+from support import MIB, TIMEOUT, eventually, finish, kill, run_python, start
 
 import tensorferry as ferry
 
@@ -52,7 +52,7 @@ def contents(tensor):
 
 
 def answer_with_counts(q, back):
-    while q.get(timeout=PATIENCE) is not None:
+    while q.get(timeout=TIMEOUT) is not None:
         back.put(counts())
 
 
@@ -63,7 +63,7 @@ def send_and_count(q, back, results, in_arena):
     def trips(count):
         for _ in range(count):
             q.put(filled(q.arena, 1) if in_arena else tensor)
-            theirs = back.get(timeout=PATIENCE)
+            theirs = back.get(timeout=TIMEOUT)
         return counts(), theirs
 
     before, after = trips(20), trips(100)
@@ -96,7 +96,7 @@ def test_twenty_thousand_tensors_take_one_import_a_segment_and_then_none(fake, a
     for _ in range(2):
         for message in messages:
             q.put(message)
-            theirs = back.get(timeout=PATIENCE)
+            theirs = back.get(timeout=TIMEOUT)
         assert theirs["cuMemImport"] == created < 10
     q.put(None)
     finish(receiver)
@@ -104,7 +104,7 @@ def test_twenty_thousand_tensors_take_one_import_a_segment_and_then_none(fake, a
 
 def answer_with_contents(q, back):
     back.put("ready")
-    while (tensor := q.get(timeout=PATIENCE)) is not None:
+    while (tensor := q.get(timeout=TIMEOUT)) is not None:
         back.put(contents(tensor))
         del tensor
 
@@ -112,7 +112,7 @@ def answer_with_contents(q, back):
 @pytest.fixture
 def reader(q, back):
     process = start("spawn", answer_with_contents, q, back)
-    assert back.get(timeout=PATIENCE) == "ready"
+    assert back.get(timeout=TIMEOUT) == "ready"
     yield process
     q.put(None)
     finish(process)
@@ -125,13 +125,13 @@ def test_put_does_not_wait_for_the_senders_kernel_and_get_does(arena, q, back, r
     with ferry.Stream("cuda:0") as stream, cu.held(stream.handle):
         cu.fill(stream.handle, tensor.data_ptr, N, 9)
         q.put(ferry.lend(tensor) if kind == "lent" else tensor)
-    assert back.get(timeout=PATIENCE) == {9}
+    assert back.get(timeout=TIMEOUT) == {9}
 
 
 def send_unfinished(q, sent, never):
     cu.start()
     tensor = filled(q.arena, 0)
-    with cu.held(0, PATIENCE):
+    with cu.held(0, TIMEOUT):
         q.put(tensor)
         sent.put("sent")
         never.get()
@@ -140,15 +140,15 @@ def send_unfinished(q, sent, never):
 def test_a_sender_killed_before_its_kernel_finished_is_reported(q):
     sent, never = ferry.Queue(arena=q.arena), ferry.Queue(arena=q.arena)
     sender = start("spawn", send_unfinished, q, sent, never)
-    assert sent.get(timeout=PATIENCE) == "sent"
+    assert sent.get(timeout=TIMEOUT) == "sent"
     kill(sender)
     with pytest.raises(ferry.PeerDiedError):
-        q.get(timeout=PATIENCE)
+        q.get(timeout=TIMEOUT)
 
 
 def describe_arrival(q, back):
     try:
-        tensor = q.get(timeout=PATIENCE)
+        tensor = q.get(timeout=TIMEOUT)
     except ferry.DeviceError as error:
         return back.put(str(error))
     uuid = ferry.backend("cuda").get_device_properties(tensor.device).uuid
@@ -183,14 +183,14 @@ def test_a_receiver_with_no_gpu_is_told_why(arena, q, back, monkeypatch):
 
 def add_a_mark_and_hold(q, back, go):
     cu.start()
-    tensor = q.get(timeout=PATIENCE)
+    tensor = q.get(timeout=TIMEOUT)
     cu.fill(0, tensor.data_ptr, 1, 6)
     back.put(contents(tensor))
-    go.get(timeout=PATIENCE)
+    go.get(timeout=TIMEOUT)
 
 
 def forward(source, target):
-    target.put(source.get(timeout=PATIENCE))
+    target.put(source.get(timeout=TIMEOUT))
 
 
 @pytest.mark.parametrize("ending", ["exits", "is killed"])
@@ -202,7 +202,7 @@ def test_a_loan_is_forwarded_uncopied_and_freed_when_its_last_borrower(arena, q,
     del whole
     borrower = start("spawn", add_a_mark_and_hold, onward, back, go)
     finish(start("spawn", forward, q, onward))
-    assert back.get(timeout=PATIENCE) == {5, 6}
+    assert back.get(timeout=TIMEOUT) == {5, 6}
     assert (cu.read(address + 1000, 1), cu.read(address, 1000)) == ({6}, {5})
     assert (arena.stats().copied_bytes, freed) == (0, [])
     if ending == "exits":

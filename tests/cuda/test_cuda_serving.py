@@ -3,7 +3,7 @@
 import os
 
 import cuda_driver as cu
-from serving_support import add_model
+from support.serving import add_model
 
 
 def test_a_worker_leaves_it_to_its_model_to_start_cuda(repository, serve):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from support import PATIENCE, eventually, finish, kill, run_python, start
+from support import TIMEOUT, eventually, finish, kill, run_python, start
 
 import tensorferry as ferry
 
@@ -37,14 +37,14 @@ def test_every_view_arrives_as_it_was(q, dtype):
     views = [whole, whole.permute(2, 0, 1), whole[3:, 5, 1:], whole[:, ::7, ::3], whole[1, 2, 3]]
     for view in [*views, whole[:0], whole[0, 0].expand(5, 40), whole.conj()]:
         q.put(view)
-        received = q.get(timeout=PATIENCE)
+        received = q.get(timeout=TIMEOUT)
         assert (type(received), received.device) == (torch.Tensor, view.device)
         assert received.dtype == view.dtype and torch.equal(received, view)
 
 
 def answer_with_values(q, back):
     """Its first use of CUDA is a tensor that arrives."""
-    while (tensor := q.get(timeout=PATIENCE)) is not None:
+    while (tensor := q.get(timeout=TIMEOUT)) is not None:
         assert torch.cuda.is_initialized()
         with torch.cuda.stream(torch.cuda.Stream()):
             back.put(values(tensor + 0))
@@ -64,7 +64,7 @@ def test_each_route_is_ordered_after_torchs_stream_and_does_not_wait_for_it(aren
                 tensor.fill_(number)
                 q.put(wrap(tensor) if wrap else tensor)
                 assert not stream.query()
-            assert back.get(timeout=PATIENCE) == {number}
+            assert back.get(timeout=TIMEOUT) == {number}
     q.put(None)
     finish(receiver)
     assert arena.stats().copied_bytes == 3 * plain.nbytes
@@ -75,7 +75,7 @@ def check_each_generation(q, back):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for generation in range(1000):
-            tensor = q.get(timeout=PATIENCE)
+            tensor = q.get(timeout=TIMEOUT)
             torch.cuda._sleep(500_000)
             wrong += (tensor != generation).sum()
             del tensor
@@ -89,15 +89,15 @@ def test_one_buffer_refilled_behind_slow_kernels_at_both_ends_loses_no_generatio
         buffer = torch.empty(N // 16, device=DEVICE)
         for generation in range(1000):
             torch.cuda._sleep(200_000)
-            q.put(buffer.fill_(generation), timeout=PATIENCE)
-    assert back.get(timeout=PATIENCE) == 0
+            q.put(buffer.fill_(generation), timeout=TIMEOUT)
+    assert back.get(timeout=TIMEOUT) == 0
     finish(receiver)
     eventually(lambda: arena.stats().live_bytes == 0)
 
 
 def test_a_block_is_not_reused_while_torchs_kernel_still_reads_it(arena, q):
     q.put(torch.ones(N, device=DEVICE))
-    tensor, seen = q.get(timeout=PATIENCE), torch.zeros(N, device=DEVICE)
+    tensor, seen = q.get(timeout=TIMEOUT), torch.zeros(N, device=DEVICE)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stall()
@@ -121,9 +121,9 @@ def send_a_model_and_wait(q, back):
 
 def test_a_model_runs_and_trains_after_its_sender_was_killed(q, back):
     sender = start("spawn", send_a_model_and_wait, q, back)
-    assert back.get(timeout=PATIENCE) == "finished"
+    assert back.get(timeout=TIMEOUT) == "finished"
     kill(sender)
-    model, batch, expected = q.get(timeout=PATIENCE)
+    model, batch, expected = q.get(timeout=TIMEOUT)
     torch.testing.assert_close(output := model(batch), expected)
     output.sum().backward()
     assert values(model.bias.grad) == {4}
@@ -192,7 +192,7 @@ def traffic(arena):
 
     def take():
         while not is_over.is_set():
-            taken.append(q.get(timeout=PATIENCE).numel())
+            taken.append(q.get(timeout=TIMEOUT).numel())
 
     sender = start("spawn", send_ones, q)
     (thread := threading.Thread(target=take)).start()

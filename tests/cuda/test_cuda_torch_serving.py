@@ -4,7 +4,8 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serving_support import (
+from support import eventually
+from support.serving import (
     DECOUPLED,
     SCRIPTED_CONFIG,
     add_model,
@@ -13,7 +14,6 @@ from serving_support import (
     serving,
     tensor,
 )
-from support import eventually
 
 # A kernel's first launch would wait for the device, and hide a fault of order.
 SETUP = """

@@ -5,8 +5,8 @@ import os
 import signal
 
 import pytest
-from serving_support import children
 from support import ROOT, eventually, is_alive
+from support.serving import children
 
 if not os.environ.get("TENSORFERRY_TEST_OFFLINE"):
     pytest.exit("these tests start Ray, and run only under testing/offline: make test-ray")

@@ -10,7 +10,8 @@ import pytest
 import torch
 import tritonclient.http as triton
 from ray import serve as ray_serve
-from serving_support import (
+from support import eventually, is_alive
+from support.serving import (
     DECOUPLED,
     ECHO,
     SCRIPTED,
@@ -21,7 +22,6 @@ from serving_support import (
     events,
     script,
 )
-from support import eventually, is_alive
 from tritonclient.utils import InferenceServerException
 
 import tensorferry as ferry

@@ -1,5 +1,5 @@
 import manual
-from test_public_names import undocumented
+from support.docstrings import undocumented
 
 import tensorferry.ray
 

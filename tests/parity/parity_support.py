@@ -7,8 +7,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from serving_support import JSON_LENGTH, Endpoint, Server, serve_command
-from support import PATIENCE, ROOT, eventually
+from support import ROOT, TIMEOUT, eventually
+from support.serving import JSON_LENGTH, Endpoint, Server, serve_command
 
 sys.path.append(str(ROOT / "testing"))
 
@@ -36,7 +36,7 @@ def both_serving(models, *flags, ours_too=()):
             assert triton.poll() is None, "Triton crashed"
     finally:
         triton.terminate()
-        triton.wait(PATIENCE)
+        triton.wait(TIMEOUT)
         # It leaves these behind if its exit timeout runs out.
         for region in Path("/dev/shm").glob(f"{prefix}*"):
             region.unlink(missing_ok=True)

@@ -9,8 +9,9 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 from parity_support import both_serving
-from pipeline_support import add_ensemble, add_step
-from serving_support import (
+from support import eventually
+from support.pipelines import add_ensemble, add_step
+from support.serving import (
     ECHO,
     SCRIPTED_CONFIG,
     add_model,
@@ -19,7 +20,6 @@ from serving_support import (
     script,
     tensor,
 )
-from support import eventually
 from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 

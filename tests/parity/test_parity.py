@@ -9,9 +9,9 @@ import gzip
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
-from grpc_support import scripted, summary
 from parity_support import agree, both_serving, shared_fields
-from serving_support import (
+from support.grpc import scripted, summary
+from support.serving import (
     DATATYPES,
     ECHO,
     JSON_LENGTH,

@@ -7,8 +7,8 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 from parity_support import both_serving
-from scheduling_support import Line, add_scheduling_models, answer, in_region, register, shared_file
-from serving_support import events, tensor
+from support.scheduling import Line, add_scheduling_models, answer, in_region, register, shared_file
+from support.serving import events, tensor
 from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 

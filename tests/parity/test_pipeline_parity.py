@@ -4,9 +4,9 @@ import json
 
 import pytest
 from parity_support import agree, both_serving, shared_fields
-from pipeline_support import COUNT, add_callers, add_ensemble, add_ensembles, add_step
-from serving_support import script, tensor
 from support import eventually
+from support.pipelines import COUNT, add_callers, add_ensemble, add_ensembles, add_step
+from support.serving import script, tensor
 
 ENSEMBLES = ["chain", "diamond", "fork", "optional", "piped", "rebatched"]
 BROKEN = {

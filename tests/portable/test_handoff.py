@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import MIB, PATIENCE, descriptors, eventually, finish, kill, start, values
+from support import MIB, TIMEOUT, descriptors, eventually, finish, kill, start, values
 
 import tensorferry as ferry
 
@@ -30,7 +30,7 @@ def part(tensor, first, shape, strides=None):
 def test_a_tensor_in_the_arena_travels_by_reference(device, arena, q):
     tensor = shared(device, arena, range(100))
     q.put({"tensor": tensor}, copy=False)
-    received = q.get(timeout=PATIENCE)["tensor"]
+    received = q.get(timeout=TIMEOUT)["tensor"]
     assert (received.device, received.data_ptr) == (device, tensor.data_ptr)
     assert (arena.stats().copied_bytes, arena.stats(device).live_bytes) == (0, 800)
     assert arena.stats("cpu").live_bytes == 0
@@ -42,7 +42,7 @@ def test_any_other_has_its_own_elements_copied_once(device, arena, q):
     matrix = private(device, np.arange(100 * 100).reshape(100, 100))
     q.put(part(matrix, 3, [100], [100]))
     matrix.copy_(np.zeros((100, 100), "int64"))
-    column = q.get(timeout=PATIENCE)
+    column = q.get(timeout=TIMEOUT)
     assert (column.device, values(column)) == (device, list(range(3, 10_000, 100)))
     assert arena.stats(device).copied_bytes == arena.stats().copied_bytes == 800
     with pytest.raises(ferry.CopyRequiredError, match=str(device)):
@@ -53,7 +53,7 @@ def test_a_snapshot_is_a_copy_and_share_is_one_too(device, arena, q):
     tensor = ferry.share([private(device, [1, 2])], arena)[0]
     q.put(tensor, copy=True)
     tensor.copy_(np.array([3, 4]))
-    assert values(q.get(timeout=PATIENCE)) == [1, 2]
+    assert values(q.get(timeout=TIMEOUT)) == [1, 2]
     assert ferry.share(tensor, arena).data_ptr == tensor.data_ptr
     assert arena.stats().copied_bytes == 32
 
@@ -61,7 +61,7 @@ def test_a_snapshot_is_a_copy_and_share_is_one_too(device, arena, q):
 def test_tied_empty_and_host_tensors_travel_together(device, q):
     whole = private(device, range(10))
     q.put([whole, part(whole, 4, [2]), ferry.empty((0, 3), "int8", device), np.arange(3)])
-    whole, piece, nothing, array = q.get(timeout=PATIENCE)
+    whole, piece, nothing, array = q.get(timeout=TIMEOUT)
     assert (piece.data_ptr - whole.data_ptr, values(piece)) == (32, [4, 5])
     assert (nothing.device, nothing.shape, array.tolist()) == (device, (0, 3), [0, 1, 2])
 
@@ -69,14 +69,14 @@ def test_tied_empty_and_host_tensors_travel_together(device, q):
 def test_put_does_not_wait_for_the_device_and_get_does(device, q):
     tensor, later = private(device, [0] * 9), private(device, [7] * 9)
     q.put(tensor)
-    q.get(timeout=PATIENCE)
+    q.get(timeout=TIMEOUT)
     with ferry.Stream(device) as stream:
         stream._sleep(2)
         q.put(tensor.copy_(later))
         with pytest.raises(queue.Empty, match="still writing"):
             q.get(timeout=0.01)
         assert (stream.query(), q.qsize()) == (False, 1)
-    assert values(q.get(timeout=PATIENCE)) == [7] * 9
+    assert values(q.get(timeout=TIMEOUT)) == [7] * 9
 
 
 def refill(device, requests):
@@ -92,7 +92,7 @@ def test_each_generation_of_a_refilled_buffer_arrives_although_the_sender_exits(
     q = ferry.Queue(50, arena)
     sender = start("spawn", refill, str(device), q)
     for number in range(1000):
-        assert values(q.get(timeout=PATIENCE)) == [number % 10] * 256
+        assert values(q.get(timeout=TIMEOUT)) == [number % 10] * 256
     finish(sender)
 
 
@@ -100,7 +100,7 @@ def test_a_block_is_not_reused_while_the_receivers_stream_reads_it(device, arena
     q.put(private(device, [1] * 500))
     result = private(device, [0] * 500)
     with ferry.Stream(device) as stream:
-        received = q.get(timeout=PATIENCE)
+        received = q.get(timeout=TIMEOUT)
         stream._sleep(0.3)
         # This view tells tensorferry nothing, as a kernel would not.
         result.copy_(ferry.from_blob(received.data_ptr, 500, "int64", device=device))
@@ -121,31 +121,31 @@ def send_and_stay(device, q, ready, behind=0):
         q.put(ferry.empty(50, "int64", device, q.arena).copy_(tensors[0]))
     q.put("last")
     ready.put(True)
-    time.sleep(10 * PATIENCE)
+    time.sleep(10 * TIMEOUT)
 
 
-@pytest.mark.parametrize("behind", [0, 10 * PATIENCE])
+@pytest.mark.parametrize("behind", [0, 10 * TIMEOUT])
 def test_a_killed_senders_messages_arrive_unless_its_device_had_not_written_them(
     device, arena, q, behind
 ):
     ready = ferry.Queue(arena=arena)
     sender = start("spawn", send_and_stay, str(device), q, ready, behind)
-    ready.get(timeout=PATIENCE)
+    ready.get(timeout=TIMEOUT)
     kill(sender)
-    assert [values(q.get(timeout=PATIENCE))[0] for _ in range(20)] == list(range(20))
+    assert [values(q.get(timeout=TIMEOUT))[0] for _ in range(20)] == list(range(20))
     if behind:
         with pytest.raises(ferry.PeerDiedError, match="before its device had written"):
-            q.get(timeout=PATIENCE)
-    assert q.get(timeout=PATIENCE) == "last"
+            q.get(timeout=TIMEOUT)
+    assert q.get(timeout=TIMEOUT) == "last"
     eventually(lambda: arena.stats().live_bytes == 0)
 
 
 def relay(inbox, outbox):
-    outbox.put(part(inbox.get(timeout=PATIENCE), 2, [3]), copy=False)
+    outbox.put(part(inbox.get(timeout=TIMEOUT), 2, [3]), copy=False)
 
 
 def overwrite(inbox):
-    tensor = inbox.get(timeout=PATIENCE)
+    tensor = inbox.get(timeout=TIMEOUT)
     assert values(tensor) == [2, 3, 4]
     tensor.copy_(np.array([-1, -1, -1]))
 
@@ -222,14 +222,14 @@ def test_kills_at_random_moments_leave_no_wrong_byte_and_no_leak(device):
     q, results = ferry.Queue(8, arena), ferry.Queue(arena=arena)
     for wave in range(6):
         workers = [start("spawn", churn, str(device), q, results, 3 * wave + n) for n in range(3)]
-        assert [results.get(timeout=PATIENCE) for _ in workers] == ["started"] * 3
+        assert [results.get(timeout=TIMEOUT) for _ in workers] == ["started"] * 3
         for worker in workers:
             time.sleep(moments.uniform(0.05, 0.15))
             assert worker.is_alive()
             kill(worker)
     while not q.empty():
         try:
-            value, tensor = q.get(timeout=PATIENCE)
+            value, tensor = q.get(timeout=TIMEOUT)
             assert set(values(tensor)) == {value}
             del tensor
         except ferry.PeerDiedError:

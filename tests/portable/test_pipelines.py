@@ -4,10 +4,10 @@ import textwrap
 
 import numpy as np
 import pytest
-from orderings import bytes_in
-from pipeline_support import add_caller, add_ensemble
-from serving_support import add_model, parameter
-from support import PATIENCE, WITH_PLUGINS, eventually
+from support import TIMEOUT, WITH_PLUGINS, eventually
+from support.orderings import bytes_in
+from support.pipelines import add_caller, add_ensemble
+from support.serving import add_model, parameter
 
 import tensorferry as ferry
 
@@ -63,25 +63,25 @@ def ones(server, device):
 
 def said(server, code, data):
     inputs = {"code": [textwrap.dedent(code)], "data": data}
-    return server.infer("caller", inputs).wait(PATIENCE)["text"][0].decode()
+    return server.infer("caller", inputs).wait(TIMEOUT)["text"][0].decode()
 
 
 def test_a_device_tensor_passes_through_an_ensemble_uncopied(server, device, ones):
     before = server.arena.stats().copied_bytes
-    y = server.infer("relay", {"x": ones}).wait(PATIENCE)["y"]
+    y = server.infer("relay", {"x": ones}).wait(TIMEOUT)["y"]
     assert (y.device, y.data_ptr) == (device, ones.data_ptr)
     assert server.arena.stats().copied_bytes == before
 
 
 def test_each_step_sees_the_finished_work_of_the_last_and_all_is_freed(server, device, ones):
-    y = server.infer("chain", {"x": ones}).wait(PATIENCE)["y"]
+    y = server.infer("chain", {"x": ones}).wait(TIMEOUT)["y"]
     assert (y.device, bytes_in(y)) == (device, {4})
     del y
     eventually(lambda: server.arena.stats(device).live_bytes == SIZE)
 
 
 def test_each_branch_has_its_own_copy_on_the_device(server, device, ones):
-    outputs = server.infer("fork", {"x": ones}).wait(PATIENCE)
+    outputs = server.infer("fork", {"x": ones}).wait(TIMEOUT)
     assert [(it.device, bytes_in(it)) for it in outputs.values()] == [(device, {2}), (device, {4})]
 
 

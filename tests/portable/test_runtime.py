@@ -10,12 +10,12 @@ import time
 
 import numpy as np
 import pytest
-from orderings import NEW, OLD, ORDERINGS, bytes_in, filled
+from support.orderings import NEW, OLD, ORDERINGS, bytes_in, filled
 
 import tensorferry as ferry
 
 SLOW = 0.05
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def on_another_thread(work):
@@ -26,7 +26,7 @@ def on_another_thread(work):
 def in_child(method, work, *arguments):
     context = multiprocessing.get_context(method)
     with concurrent.futures.ProcessPoolExecutor(1, mp_context=context) as pool:
-        return pool.submit(work, *arguments).result(PATIENCE)
+        return pool.submit(work, *arguments).result(TIMEOUT)
 
 
 def view(tensor, shape, strides=None, offset=0, **options):
@@ -204,7 +204,7 @@ def test_the_deleter_runs_after_the_work_of_a_recorded_stream(device):
     side._sleep(SLOW)
     tensor.record_stream(side)
     del tensor
-    assert deleted.wait(PATIENCE)
+    assert deleted.wait(TIMEOUT)
     assert time.monotonic() - began >= SLOW
 
 
@@ -236,7 +236,7 @@ def test_awaiting_a_queue_gives_a_tensor_that_is_finished(device):
     writer._sleep(SLOW)
     with writer:
         queue.put(tensor.copy_(new))
-    assert bytes_in(asyncio.run(asyncio.wait_for(queue.get_async(), PATIENCE))) == {NEW}
+    assert bytes_in(asyncio.run(asyncio.wait_for(queue.get_async(), TIMEOUT))) == {NEW}
 
 
 def ask_worker(name):

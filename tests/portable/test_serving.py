@@ -6,7 +6,8 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serving_support import (
+from support import WITH_PLUGINS, eventually
+from support.serving import (
     DECOUPLED,
     SCRIPTED_CONFIG,
     add_model,
@@ -16,7 +17,6 @@ from serving_support import (
     serving,
     tensor,
 )
-from support import WITH_PLUGINS, eventually
 
 # `late(byte)` gives a tensor that a side stream will have filled only after a pause.
 SETUP = """

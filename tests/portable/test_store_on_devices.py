@@ -3,8 +3,8 @@
 import uuid
 
 import numpy as np
-from orderings import bytes_in
-from support import PATIENCE, eventually, finish, kill, start
+from support import TIMEOUT, eventually, finish, kill, start
+from support.orderings import bytes_in
 
 import tensorferry as ferry
 
@@ -45,6 +45,6 @@ def _read(name, device):
 def test_a_version_has_its_streams_work_and_outlives_its_writer(device):
     arena = ferry.Arena.open(name := str(uuid.uuid4()))
     writer = start("spawn", _publish, name, str(device))
-    arena.queue("done").get(timeout=PATIENCE)
+    arena.queue("done").get(timeout=TIMEOUT)
     kill(writer)
     finish(start("spawn", _read, name, str(device)))

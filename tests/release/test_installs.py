@@ -8,8 +8,8 @@ import sys
 import zipfile
 
 import pytest
-from serving_support import Server
 from support import ROOT
+from support.serving import Server
 
 # An sdist and a git URL are each compiled from nothing.
 pytestmark = pytest.mark.timeout(3600)

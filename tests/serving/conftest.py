@@ -1,7 +1,7 @@
 import grpc
 import pytest
-from scheduling_support import add_scheduling_models
-from serving_support import add_common_models, serving
+from support.scheduling import add_scheduling_models
+from support.serving import add_common_models, serving
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 

@@ -7,9 +7,9 @@ import zlib
 
 import grpc
 import pytest
-from scheduling_support import in_region, register
-from serving_support import ECHO, JSON_LENGTH, add_model, binary, echoed, script, tensor
 from support import MIB, eventually
+from support.scheduling import in_region, register
+from support.serving import ECHO, JSON_LENGTH, add_model, binary, echoed, script, tensor
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 

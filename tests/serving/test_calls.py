@@ -7,9 +7,9 @@ import textwrap
 
 import numpy as np
 import pytest
-from pipeline_support import CALLING, COUNT, add_caller, add_callers, ensemble
-from serving_support import DECOUPLED, SCRIPTED_ASYNC, SCRIPTED_CONFIG, add_model, until_cancelled
-from support import MIB, PATIENCE, descriptors, eventually
+from support import MIB, TIMEOUT, descriptors, eventually
+from support.pipelines import CALLING, COUNT, add_caller, add_callers, ensemble
+from support.serving import DECOUPLED, SCRIPTED_ASYNC, SCRIPTED_CONFIG, add_model, until_cancelled
 
 import tensorferry as ferry
 import triton_python_backend_utils as pb
@@ -51,7 +51,7 @@ def start(server, code, model="first", **inputs):
 
 def run(server, code, model="first", **inputs):
     """The value that the code gives to `text`."""
-    return ast.literal_eval(start(server, code, model, **inputs).wait(PATIENCE)["text"][0].decode())
+    return ast.literal_eval(start(server, code, model, **inputs).wait(TIMEOUT)["text"][0].decode())
 
 
 def through(models, code):
@@ -62,7 +62,7 @@ def through(models, code):
 
 
 def said(server, code, model="first"):
-    return start(server, code, model).wait(PATIENCE)["text"][0].decode()
+    return start(server, code, model).wait(TIMEOUT)["text"][0].decode()
 
 
 def test_a_call_carries_all_of_its_request_and_its_response(server):
@@ -122,7 +122,7 @@ def test_a_tensor_born_in_the_arena_goes_down_and_up_with_no_copy(server):
     return [call("second", {INCREMENT!r}, data).exec()]
     """
     before = server.arena.stats().copied_bytes
-    assert set(start(server, code).wait(PATIENCE)["blob"]) == {2}
+    assert set(start(server, code).wait(TIMEOUT)["blob"]) == {2}
     assert server.arena.stats().copied_bytes == before
 
 
@@ -290,7 +290,7 @@ def test_a_call_in_its_own_sequence_is_a_deadlock_though_another_instance_is_idl
         code = f"call('stateful', {HELLO!r}, correlation_id={other}, flags=3).exec()"
         inputs = {"code": [f"return [text(show({code}))]"]}
         flags = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
-        return server.infer("stateful", inputs, parameters=flags).wait(PATIENCE)["text"][0].decode()
+        return server.infer("stateful", inputs, parameters=flags).wait(TIMEOUT)["text"][0].decode()
 
     assert "would deadlock" in ask(1)
     assert ask(2) == "hello"
@@ -301,7 +301,7 @@ def test_two_models_that_call_each_other_at_once_lose_one_call(server, tmp_path)
         meet = f"open('{tmp_path}/{ours}', 'w')\nwait_for('{tmp_path}/{theirs}')\n"
         return start(server, meet + through([theirs], HELLO), ours)
 
-    answers = ferry.wait_all([cross("first", "second"), cross("second", "first")], PATIENCE)
+    answers = ferry.wait_all([cross("first", "second"), cross("second", "first")], TIMEOUT)
     assert sorted(it["text"][0][:5] for it in answers) == [b"error", b"hello"]
 
 
@@ -312,7 +312,7 @@ def test_a_slow_call_to_itself_is_no_deadlock_if_an_instance_can_take_it(server)
     inner = "await asyncio.sleep(0.6)\n" + reply.format("text('hello')")
     outer = reply.format(f"next(await call('overlapping', {inner!r}).async_exec(decoupled=True))")
     (overlapped,) = server.stream("overlapping", {"code": [outer]})
-    assert [it["text"][0] for it in (twice.wait(PATIENCE), overlapped)] == [b"hello"] * 2
+    assert [it["text"][0] for it in (twice.wait(TIMEOUT), overlapped)] == [b"hello"] * 2
 
 
 def test_the_death_of_either_side_ends_the_call(server, tmp_path):
@@ -324,7 +324,7 @@ def test_the_death_of_either_side_ends_the_call(server, tmp_path):
     os.kill(pid, signal.SIGKILL)
     eventually((tmp_path / "cancelled").exists)
     with pytest.raises(ferry.Error, match="SIGKILL"):
-        answer.wait(PATIENCE)
+        answer.wait(TIMEOUT)
     eventually(server.is_ready)
 
 
@@ -363,5 +363,5 @@ def test_a_call_that_outwaits_its_timeout_fails_and_never_runs(server, tmp_path)
     code = f"return [text(show(call('impatient', {late!r}, timeout=1000).exec()))]"
     assert "Request timeout expired" in said(server, code)
     (tmp_path / "go").touch()
-    answer.wait(PATIENCE)
+    answer.wait(TIMEOUT)
     assert (said(server, HELLO, "impatient"), (tmp_path / "ran").exists()) == ("hello", False)

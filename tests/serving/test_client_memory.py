@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.http
-from scheduling_support import fails, in_region, register, shared_file
-from serving_support import script, tensor
 from support import MIB, eventually
+from support.scheduling import fails, in_region, register, shared_file
+from support.serving import script, tensor
 
 REGIONS = "/v2/systemsharedmemory"
 

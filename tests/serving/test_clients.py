@@ -13,8 +13,8 @@ import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
 from google.protobuf import descriptor_pb2
-from serving_support import DATATYPES, JSON_LENGTH, script, tensor
-from support import PATIENCE
+from support import TIMEOUT
+from support.serving import DATATYPES, JSON_LENGTH, script, tensor
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
@@ -220,7 +220,7 @@ def test_a_grpc_stream_calls_back_with_each_response(server):
     with grpc.InferenceServerClient(server.grpc) as client:
         client.start_stream(lambda result, error: results.put(error or result))
         client.async_stream_infer("stream", [code(grpc, THREE)], enable_empty_final_response=True)
-        *words, end = [results.get(timeout=PATIENCE) for _ in range(4)]
+        *words, end = [results.get(timeout=TIMEOUT) for _ in range(4)]
     assert [it.as_numpy("text")[0] for it in words] == [b"a", b"b", b"c"]
     assert end.get_response().parameters["triton_final_response"].bool_param
 

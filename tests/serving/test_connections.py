@@ -9,9 +9,9 @@ from pathlib import Path
 
 import grpc
 import pytest
-from grpc_support import scripted, summary
-from serving_support import SCRIPTED, add_model, binary, script, serve_command
-from support import MIB, PATIENCE, eventually
+from support import MIB, TIMEOUT, eventually
+from support.grpc import scripted, summary
+from support.serving import SCRIPTED, add_model, binary, script, serve_command
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 INFER = "/v2/models/script/infer"
@@ -137,7 +137,7 @@ def test_an_old_grpc_connection_is_sent_away_and_its_requests_finish(serve, conn
 def test_the_grace_of_an_old_grpc_connection_ends(serve, tmp_path):
     server = serve("--grpc-max-connection-age=100", "--grpc-max-connection-age-grace=100")
     with grpc.insecure_channel(server.grpc) as channel, pytest.raises(grpc.RpcError) as raised:
-        GRPCInferenceServiceStub(channel).ModelInfer(scripted(gated(tmp_path), "script"), PATIENCE)
+        GRPCInferenceServiceStub(channel).ModelInfer(scripted(gated(tmp_path), "script"), TIMEOUT)
     assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
@@ -180,7 +180,7 @@ def test_sigint_during_the_drain_stops_at_once(serve, tmp_path):
         server.process.send_signal(signal.SIGINT)
         eventually(lambda: "draining" in server.log)
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
 
 
 def test_why_a_start_failed_is_in_the_log_file(repository, tmp_path):
@@ -191,5 +191,5 @@ def test_why_a_start_failed_is_in_the_log_file(repository, tmp_path):
             (f"--model-repository={tmp_path}/absent", "absent"),
         ]:
             command = serve_command(repository, flag, f"--log-file={tmp_path}/file")
-            assert subprocess.run(command, capture_output=True, timeout=PATIENCE).returncode == 1
+            assert subprocess.run(command, capture_output=True, timeout=TIMEOUT).returncode == 1
             assert cause in (tmp_path / "file").read_text()

@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from pipeline_support import add_ensemble, add_step
-from serving_support import (
+from support import eventually, is_alive
+from support.pipelines import add_ensemble, add_step
+from support.serving import (
     DECOUPLED,
     SCRIPTED,
     SCRIPTED_CONFIG,
@@ -26,7 +27,6 @@ from serving_support import (
     serving,
     tensor,
 )
-from support import eventually, is_alive
 from tritonclient.utils import InferenceServerException
 
 EXPLICIT = "--model-control-mode=explicit"

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_support import scripted, summary
-from serving_support import DECOUPLED, SCRIPTED_CONFIG, add_model, events
 from support import MIB, eventually
+from support.grpc import scripted, summary
+from support.serving import DECOUPLED, SCRIPTED_CONFIG, add_model, events
 
 SENDER = "sender = request.get_response_sender()\n"
 ERROR = "pb.InferenceResponse(error=pb.TritonError('oops', pb.TritonError.NOT_FOUND))"

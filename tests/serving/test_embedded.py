@@ -11,7 +11,8 @@ import threading
 import numpy as np
 import pytest
 import torch
-from serving_support import (
+from support import TIMEOUT, eventually, is_alive
+from support.serving import (
     DECOUPLED,
     SCRIPTED,
     SCRIPTED_CONFIG,
@@ -20,7 +21,6 @@ from serving_support import (
     add_model,
     until_cancelled,
 )
-from support import PATIENCE, eventually, is_alive
 
 import tensorferry as ferry
 
@@ -57,7 +57,7 @@ def test_tensors_of_any_library_shape_and_layout_come_back_unchanged(server):
         "BYTES": [[b"ends in zero\0", b"x" * LARGE]],
     }
     halves = torch.tensor([[1.5, -2]], dtype=torch.bfloat16)
-    outputs = server.infer("echo", inputs | {"BF16": halves}).wait(PATIENCE)
+    outputs = server.infer("echo", inputs | {"BF16": halves}).wait(TIMEOUT)
     for name, value in inputs.items():
         assert outputs[f"out_{name}"].tolist() == np.asarray(value, object).tolist()
     assert torch.from_dlpack(outputs["out_BF16"]).equal(halves)
@@ -70,7 +70,7 @@ both = text(seen).output_tensors() + blob(np.zeros(1, "u1")).output_tensors()
 return [pb.InferenceResponse(both, parameters={"spent": 3})]
 """
     options = {"outputs": ["text"], "parameters": {"k": 1, "timeout": 9}, "request_id": "r"}
-    outputs = server.infer("script", {"code": [code]}, version=1, **options).wait(PATIENCE)
+    outputs = server.infer("script", {"code": [code]}, version=1, **options).wait(TIMEOUT)
     assert {name: it[0].decode() for name, it in outputs.items()} == {
         "text": str(("r", '{"k":1}', 9))
     }
@@ -81,7 +81,7 @@ def test_an_arena_tensor_goes_to_the_model_and_back_with_no_copy(server):
     data = ferry.empty(LARGE, "uint8", arena=server.arena).numpy()
     data[:] = 1
     before = server.arena.stats().copied_bytes
-    result = run(server, INCREMENT, data=data).wait(PATIENCE)["blob"]
+    result = run(server, INCREMENT, data=data).wait(TIMEOUT)["blob"]
     assert server.arena.stats().copied_bytes == before
     assert np.shares_memory(result, data)
     assert (result == 2).all()
@@ -89,13 +89,13 @@ def test_an_arena_tensor_goes_to_the_model_and_back_with_no_copy(server):
 
 def test_a_model_writes_into_no_other_input_of_its_caller(server):
     plain = np.ones(LARGE, "u1")
-    earlier = run(server, INCREMENT, data=plain).wait(PATIENCE)["blob"]
+    earlier = run(server, INCREMENT, data=plain).wait(TIMEOUT)["blob"]
     shared = ferry.share(plain, arena=server.arena)
-    assert (run(server, INCREMENT, data=earlier).wait(PATIENCE)["blob"] == 3).all()
-    assert (run(server, INCREMENT, copy=True, data=shared).wait(PATIENCE)["blob"] == 2).all()
+    assert (run(server, INCREMENT, data=earlier).wait(TIMEOUT)["blob"] == 3).all()
+    assert (run(server, INCREMENT, copy=True, data=shared).wait(TIMEOUT)["blob"] == 2).all()
     assert [it.max() for it in (plain, earlier, shared)] == [1, 2, 1]
 
-    run(server, INCREMENT, copy=False, data=earlier).wait(PATIENCE)
+    run(server, INCREMENT, copy=False, data=earlier).wait(TIMEOUT)
     assert earlier.min() == 3
     with pytest.raises(ferry.CopyRequiredError, match="input 'data'"):
         run(server, INCREMENT, copy=False, data=plain)
@@ -108,7 +108,7 @@ def test_an_input_may_be_overwritten_as_soon_as_infer_returns(server, tmp_path):
         data[:] = value
         answers.append(run(server, INCREMENT, data=data))
     (tmp_path / "go").touch()
-    outputs = ferry.wait_all([*answers, busy], PATIENCE)
+    outputs = ferry.wait_all([*answers, busy], TIMEOUT)
     assert [set(it["blob"]) for it in outputs[:4]] == [{1}, {2}, {3}, {4}]
 
 
@@ -124,7 +124,7 @@ def test_an_input_may_be_overwritten_as_soon_as_infer_returns(server, tmp_path):
 )
 def test_a_failure_is_the_futures_exception(server, model, inputs, code, cause):
     with pytest.raises(ferry.Error, match=cause) as caught:
-        server.infer(model, inputs).wait(PATIENCE)
+        server.infer(model, inputs).wait(TIMEOUT)
     assert caught.value.code == code
 
 
@@ -173,7 +173,7 @@ def test_cancelling_the_future_or_its_task_reaches_the_model(server, tmp_path):
 def test_many_threads_each_get_their_own_answers(server):
     def ask(number):
         pair = {"a": np.full((1, 2), number, "i4"), "b": np.zeros((1, 1), "i4")}
-        return server.infer("pair", pair).wait(PATIENCE)["out_a"][0, 0]
+        return server.infer("pair", pair).wait(TIMEOUT)["out_a"][0, 0]
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         assert list(threads.map(ask, range(1000))) == list(range(1000))

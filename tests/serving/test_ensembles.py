@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 import pytest
-from pipeline_support import add_ensemble, add_ensembles, add_step, ensemble
-from serving_support import DECOUPLED, Endpoint, tensor
-from support import MIB, PATIENCE, eventually
+from support import MIB, TIMEOUT, eventually
+from support.pipelines import add_ensemble, add_ensembles, add_step, ensemble
+from support.serving import DECOUPLED, Endpoint, tensor
 
 import tensorferry as ferry
 
@@ -115,7 +115,7 @@ def ints(*values):
 
 
 def run(server, model, inputs, **options):
-    outputs = server.infer(model, inputs, **options).wait(PATIENCE)
+    outputs = server.infer(model, inputs, **options).wait(TIMEOUT)
     return {name: array.tolist() for name, array in outputs.items()}
 
 
@@ -185,9 +185,9 @@ def test_a_step_that_batches_takes_a_tensor_as_a_batch_of_one(server):
 def test_a_failing_step_fails_its_own_request_only(server):
     answers = [server.infer("fork", {"x": np.full(WIDE, it, "i4")}) for it in (1, -1, 2)]
     with pytest.raises(ferry.Error, match="in ensemble 'fork', negative") as caught:
-        answers[1].wait(PATIENCE)
+        answers[1].wait(TIMEOUT)
     assert caught.value.code == "INVALID_ARG"
-    assert [it.wait(PATIENCE)["z"][0] for it in answers[::2]] == [1, 2]
+    assert [it.wait(TIMEOUT)["z"][0] for it in answers[::2]] == [1, 2]
     answers.clear()
 
 

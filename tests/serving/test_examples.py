@@ -1,8 +1,8 @@
 """examples/models, served as a user serves them."""
 
 import pytest
-from serving_support import Server, events, serve_command
 from support import ROOT
+from support.serving import Server, events, serve_command
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CHECKPOINT = "distilbert/distilgpt2"

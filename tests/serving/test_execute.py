@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from serving_support import JSON_LENGTH, SCRIPTED_CONFIG, add_model, binary, script
 from support import MIB, eventually
+from support.serving import JSON_LENGTH, SCRIPTED_CONFIG, add_model, binary, script
 
 BINARY = {"parameters": {"binary_data_output": True}}
 

@@ -5,9 +5,9 @@ import re
 import signal
 
 import pytest
-from pipeline_support import add_ensemble, add_step
-from serving_support import SCRIPTED, SCRIPTED_CONFIG, add_model, control, parameter, script, tensor
 from support import eventually, is_alive
+from support.pipelines import add_ensemble, add_step
+from support.serving import SCRIPTED, SCRIPTED_CONFIG, add_model, control, parameter, script, tensor
 
 EXPLICIT = "--model-control-mode=explicit"
 

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_support import scripted
-from serving_support import (
+from support import MIB, eventually
+from support.grpc import scripted
+from support.serving import (
     DECOUPLED,
     ECHO,
     FILL_ARENA,
@@ -25,7 +26,6 @@ from serving_support import (
     script,
     tensor,
 )
-from support import MIB, eventually
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 

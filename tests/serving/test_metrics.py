@@ -6,7 +6,8 @@ import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving_support import (
+from support import MIB, eventually
+from support.serving import (
     ECHO,
     SCRIPTED,
     SCRIPTED_CONFIG,
@@ -17,7 +18,6 @@ from serving_support import (
     serving,
     tensor,
 )
-from support import MIB, eventually
 from tritonclient.utils import InferenceServerException
 
 import triton_python_backend_utils as pb

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from serving_support import (
+from support.serving import (
     ECHO,
     SCRIPTED,
     SCRIPTED_CONFIG,

@@ -9,7 +9,7 @@ import torchvision
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
-from support import PATIENCE, ROOT
+from support import ROOT, TIMEOUT
 from torchvision.transforms import functional
 
 import tensorferry as ferry
@@ -44,9 +44,9 @@ def test_the_pipeline_says_what_the_network_does(server, network, model):
     names = np.array(torchvision.models.ResNet18_Weights.IMAGENET1K_V1.meta["categories"], "S")
 
     broken = server.infer(model, {"image": [[png(images[0])], [b"no image"]]})
-    outputs = server.infer(model, {"image": [[png(it)] for it in images]}).wait(PATIENCE)
+    outputs = server.infer(model, {"image": [[png(it)] for it in images]}).wait(TIMEOUT)
     assert outputs["labels"].tolist() == names[classes.numpy()].tolist()
     assert outputs["scores"] == pytest.approx(scores.numpy(), rel=1e-3)
     with pytest.raises(ferry.Error, match="image 1 cannot be decoded") as caught:
-        broken.wait(PATIENCE)
+        broken.wait(TIMEOUT)
     assert caught.value.code == "INVALID_ARG"

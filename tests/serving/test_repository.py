@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from serving_support import (
+from support import TIMEOUT, eventually
+from support.serving import (
     ECHO,
     JSON_LENGTH,
     SCRIPTED,
@@ -26,13 +27,12 @@ from serving_support import (
     serve_command,
     tensor,
 )
-from support import PATIENCE, eventually
 
 KEEP_GOING = "--exit-on-error=false"
 
 
 def refusal(command):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode in (1, 2) and "Traceback" not in done.stderr
     return done.stdout + done.stderr
 

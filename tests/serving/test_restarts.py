@@ -5,8 +5,8 @@ import shutil
 import signal
 
 import pytest
-from serving_support import SCRIPTED, add_model, control, script
 from support import eventually
+from support.serving import SCRIPTED, add_model, control, script
 
 EXPLICIT = "--model-control-mode=explicit", "--load-model=script"
 READS_ITS_FILES = SCRIPTED.replace(

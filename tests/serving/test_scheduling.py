@@ -5,10 +5,10 @@ import select
 import signal
 
 import pytest
-from pipeline_support import add_step
-from scheduling_support import PORTS, WITNESS, Line, answer, fails
-from serving_support import add_model
 from support import eventually
+from support.pipelines import add_step
+from support.scheduling import PORTS, WITNESS, Line, answer, fails
+from support.serving import add_model
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
-from serving_support import add_model, binary, script, serve_command, serving
-from support import MIB, PATIENCE, require
+from support import MIB, TIMEOUT, require
+from support.serving import add_model, binary, script, serve_command, serving
 from tritonclient.grpc import service_pb2
 
 # Every API, and the routes and methods of each.
@@ -73,7 +73,7 @@ def test_each_method_needs_the_key_of_its_api(restricted):
     def is_refused(channel, method, key):
         call = channel.unary_stream(f"/{service.full_name}/{method}")
         try:
-            list(call(b"", metadata=[("triton-grpc-protocol-key", key)], timeout=PATIENCE))
+            list(call(b"", metadata=[("triton-grpc-protocol-key", key)], timeout=TIMEOUT))
         except grpc.RpcError as error:
             return "This protocol is restricted" in error.details()
         return False
@@ -115,7 +115,7 @@ def echoes_over_https(server, pems, identity):
     context = ssl.create_default_context(cafile=pems / "root.crt")
     if identity:
         context.load_cert_chain(pems / f"{identity}.crt", pems / f"{identity}.key")
-    connection = http.client.HTTPSConnection(server.http, context=context, timeout=PATIENCE)
+    connection = http.client.HTTPSConnection(server.http, context=context, timeout=TIMEOUT)
     more = script(CODE, parameters={"binary_data_output": True})
     try:
         request = binary("data", "UINT8", [DATA.size], DATA.tobytes(), **more)
@@ -171,5 +171,5 @@ def test_wrong_settings_stop_the_server_before_it_serves(repository, pems):
         (["--grpc-restricted-protocol=trace,trace:k=secret"], "more than once"),
     ]:
         command = serve_command(repository, *flags)
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
         assert done.returncode != 0 and cause in done.stderr and "secret" not in done.stderr

@@ -8,7 +8,8 @@ import signal
 import numpy as np
 import pytest
 import tritonclient.grpc
-from scheduling_support import (
+from support import MIB, eventually
+from support.scheduling import (
     ITERATIVE,
     PORTS,
     WITNESS,
@@ -17,8 +18,7 @@ from scheduling_support import (
     answer,
     fails,
 )
-from serving_support import DECOUPLED, SCRIPTED_CONFIG, add_model, events, script
-from support import MIB, eventually
+from support.serving import DECOUPLED, SCRIPTED_CONFIG, add_model, events, script
 
 NOT_STARTED = "must specify the START flag"
 

@@ -4,8 +4,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from serving_support import SCRIPTED, SCRIPTED_CONFIG, add_model
 from support import MIB, eventually
+from support.serving import SCRIPTED, SCRIPTED_CONFIG, add_model
 
 SHARING = """
 def initialize(self, args):

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serving_support import DECOUPLED, SCRIPTED_ASYNC, SCRIPTED_CONFIG, add_model, events, script
 from support import MIB, eventually
+from support.serving import DECOUPLED, SCRIPTED_ASYNC, SCRIPTED_CONFIG, add_model, events, script
 
 SENDER = "sender = request.get_response_sender()\n"
 STEADY = """

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_support import scripted, summary
-from serving_support import (
+from support import TIMEOUT, eventually, is_alive
+from support.grpc import scripted, summary
+from support.serving import (
     DECOUPLED,
     SCRIPTED,
     SCRIPTED_ASYNC,
@@ -20,7 +21,6 @@ from serving_support import (
     script,
     serve_command,
 )
-from support import PATIENCE, eventually, is_alive
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 OPEN_STREAM = (
@@ -185,7 +185,7 @@ def test_sigterm_drains_then_finalizes(repository, serve, tmp_path):
             next(stream)
         requests.put(None)
     assert [it.getresponse().status for it in (idle, running, queued)] == [200] * 3
-    assert server.process.wait(PATIENCE) == 0 and "[script_0] bye" in server.log
+    assert server.process.wait(TIMEOUT) == 0 and "[script_0] bye" in server.log
 
 
 def test_an_async_finalize_runs_in_the_loop_where_calls_overlap(repository, serve):
@@ -214,7 +214,7 @@ def test_a_signal_stops_a_server_that_is_still_loading(repository, tmp_path):
     with subprocess.Popen(serve_command(repository)) as server:
         eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         server.send_signal(signal.SIGINT)
-        assert server.wait(PATIENCE) == 0
+        assert server.wait(TIMEOUT) == 0
     eventually(lambda: not is_alive(int((tmp_path / "pid").read_text())))
 
 
