@@ -59,5 +59,5 @@ pub use registry::{
 pub use storage::Storage;
 pub use stream::Stream;
 pub use tensor::Tensor;
-pub use wait::{Blocker, Wait};
+pub use wait::{Backoff, Blocker, Wait};
 pub use worker::Worker;

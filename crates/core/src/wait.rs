@@ -1,5 +1,8 @@
 //! How long a call may block, and what its thread does meanwhile.
 
+use std::ops::RangeInclusive;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::Result;
@@ -44,7 +47,7 @@ impl Wait<'static> {
 
 impl<'a> Wait<'a> {
     /// Bounds every sleep, since whoever should end it may have been killed.
-    pub const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+    pub const MAX_SLEEP: Duration = Duration::from_millis(100);
 
     /// A timeout too long for the clock counts as none.
     pub fn new(timeout: Option<Duration>, blocker: &'a dyn Blocker) -> Self {
@@ -70,9 +73,9 @@ impl<'a> Wait<'a> {
 
     /// How long the next sleep may last, or `None` once the deadline has passed.
     pub fn next_sleep(&self) -> Option<Duration> {
-        let Some(deadline) = self.deadline else { return Some(Self::LONGEST_SLEEP) };
+        let Some(deadline) = self.deadline else { return Some(Self::MAX_SLEEP) };
         let left = deadline.saturating_duration_since(Instant::now());
-        (!left.is_zero()).then(|| left.min(Self::LONGEST_SLEEP))
+        (!left.is_zero()).then(|| left.min(Self::MAX_SLEEP))
     }
 
     /// Runs long work through the blocker.
@@ -87,5 +90,35 @@ impl<'a> Wait<'a> {
         let outcome = self.run(sleep);
         self.blocker.check()?;
         Ok(outcome)
+    }
+}
+
+/// Decides whether a waiter spins before it sleeps. On a busy machine a spin takes the processor
+/// from the very thread that is awaited, so each spin that fails doubles the waits that skip it.
+#[derive(Default)]
+pub struct Backoff {
+    /// How many waits were to skip the spin after the last failure.
+    penalty: AtomicU32,
+    skips_left: AtomicU32,
+}
+
+impl Backoff {
+    /// Whether this wait is to spin. If not, it counts as skipped.
+    #[inline]
+    pub fn should_spin(&self) -> bool {
+        self.skips_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+    }
+
+    /// Notes a spin that saw what it waited for.
+    #[inline]
+    pub fn succeeded(&self) {
+        self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
+    }
+
+    /// Notes a spin that ran out. `skips` bounds the number of waits that now skip it.
+    pub fn failed(&self, skips: RangeInclusive<u32>) {
+        let penalty = (self.penalty.load(Relaxed) * 2 + 1).clamp(*skips.start(), *skips.end());
+        self.penalty.store(penalty, Relaxed);
+        self.skips_left.store(penalty, Relaxed);
     }
 }

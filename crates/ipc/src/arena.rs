@@ -20,7 +20,7 @@ use crate::reserve::Request;
 use crate::roster::{Name, Role, Roster};
 use crate::sharing::Sharing;
 use crate::upkeep::settle_devices;
-use crate::{Copying, Draft, Flavor, Reader, Value};
+use crate::{Copying, Flavor, MessageBuilder, Reader, Value};
 
 /// Memory that processes share, and that outlives any one of them.
 ///
@@ -101,9 +101,9 @@ impl Arena {
 
     /// The same value with its tensors in the arena. Those already there are not copied.
     pub fn share(&self, value: impl Into<Value>) -> Result<Value> {
-        let mut draft = Draft::new(self);
-        value.into().write(&mut draft)?;
-        self.place(&draft, Wait::FOREVER, Value::read)?
+        let mut builder = MessageBuilder::new(self);
+        value.into().write(&mut builder)?;
+        self.share_message(&builder, Wait::FOREVER, Value::read)?
     }
 
     /// Reaps dead members, then counts.
@@ -159,30 +159,30 @@ impl Arena {
         Ok(copy)
     }
 
-    /// Lets `read` rebuild a draft with its tensors in the arena.
+    /// Lets `read` rebuild a builder with its tensors in the arena.
     #[doc(hidden)]
-    pub fn place<T>(
+    pub fn share_message<T>(
         &self,
-        draft: &Draft,
+        builder: &MessageBuilder,
         wait: Wait,
         read: impl FnOnce(&mut Reader) -> T,
     ) -> Result<T> {
         let member = &self.member;
-        let placement = Placement::plan(draft, Purpose::Share, Copying::IfNeeded, wait)?;
+        let placement = Placement::plan(builder, Purpose::Share, Copying::IfNeeded, wait)?;
         let mut pending = member.reserve(&placement.requests().collect::<Vec<_>>(), wait)?;
         let holds = pending.take_holds(placement.cargo.len());
         wait.run(|| {
-            let busy = placement.fill_from_devices(member, &holds, &draft.streams)?;
+            let busy = placement.fill_from_devices(member, &holds, &builder.streams)?;
             busy.iter().filter(|_| !placement.detours.is_empty()).try_for_each(Stream::synchronize)
         })?;
         let mut views = Bytes::new();
         placement.write_views(&mut views);
         let blocks = placement.shared.into_iter().chain(holds).collect();
         let storages = member.unload(blocks, &placement.detours, Hold::into_storage, wait)?;
-        let queues = draft.queues.clone();
+        let queues = builder.queues.clone();
         Ok(read(&mut Reader {
             arena: self,
-            tokens: &draft.tokens,
+            tokens: &builder.tokens,
             views: &views,
             storages,
             queues,

@@ -14,7 +14,7 @@ use crate::directory::Key;
 use crate::liveness::Pin;
 use crate::member::Members;
 use crate::schema::SLOTS;
-use crate::{Arena, Copying, Draft, Edition};
+use crate::{Arena, Copying, MessageBuilder, VersionRef};
 
 /// A process, a member and a byte.
 type Mark = (u32, usize, usize);
@@ -24,7 +24,7 @@ thread_local! {
 }
 
 /// The turn to make a key's first version. Dropping it gives the turn to the next.
-pub struct Claim<'a> {
+pub struct InitGuard<'a> {
     arena: &'a Arena,
     key: Key<'a>,
     pin: Option<Pin>,
@@ -32,7 +32,7 @@ pub struct Claim<'a> {
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> InitGuard<'a> {
     /// `None` if another thread or process has it.
     pub(crate) fn try_new(arena: &'a Arena, key: Key<'a>) -> Result<Option<Self>> {
         // Two keys with one byte would only take turns.
@@ -53,14 +53,19 @@ impl<'a> Claim<'a> {
         Ok(Some(Self { arena, key, pin, mark, _stays_on_its_thread: PhantomData }))
     }
 
-    /// Stores the draft, unless a plain `put` came first. Returns what the key then has.
-    pub fn fulfil(self, draft: &Draft, copying: Copying, wait: Wait) -> Result<Edition> {
-        self.arena.check_owns(draft.arena)?;
-        draft.publish_first(self.key, copying, wait)
+    /// Stores the builder, unless a plain `put` came first. Returns what the key then has.
+    pub fn publish(
+        self,
+        builder: &MessageBuilder,
+        copying: Copying,
+        wait: Wait,
+    ) -> Result<VersionRef> {
+        self.arena.check_owns(builder.arena)?;
+        builder.publish_first(self.key, copying, wait)
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for InitGuard<'_> {
     fn drop(&mut self) {
         OURS.with_borrow_mut(|ours| ours.retain(|mark| *mark != self.mark));
         match self.pin.take() {

@@ -10,7 +10,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use tensorferry_core::process::locked;
 use tensorferry_core::{Error, Result};
 
-use crate::{Admission, Queue, Ticket};
+use crate::{Queue, RedeemedTicket, Ticket};
 
 const VARIABLE: &str = "TENSORFERRY_QUEUE";
 
@@ -52,6 +52,6 @@ impl Queue {
         }
         *taken = true;
         // SAFETY: the descriptor is open, was left to us by `spawn`, and is taken only once.
-        Admission::new(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }, ticket)?.queue(queue)
+        RedeemedTicket::new(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }, ticket)?.queue(queue)
     }
 }

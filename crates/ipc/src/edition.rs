@@ -14,17 +14,17 @@ use crate::member::Member;
 use crate::placement::{Placement, Purpose};
 use crate::reserve::{Pending, Request};
 use crate::sharing::VersionView;
-use crate::{Arena, Copying, Draft, Reader};
+use crate::{Arena, Copying, MessageBuilder, Reader};
 
 /// A version that this process holds, whatever becomes of its key.
-pub struct Edition {
+pub struct VersionRef {
     version: u64,
     entry: Hold,
     label_len: usize,
     holds: SmallVec<[Hold; 1]>,
 }
 
-impl Edition {
+impl VersionRef {
     /// The caller has the arena's lock.
     pub(crate) fn hold(
         member: &Arc<Member>,
@@ -38,7 +38,7 @@ impl Edition {
     }
 
     /// Its number.
-    pub fn version(&self) -> u64 {
+    pub fn number(&self) -> u64 {
         self.version
     }
 
@@ -56,7 +56,7 @@ impl Edition {
     }
 }
 
-impl Draft<'_> {
+impl MessageBuilder<'_> {
     /// Makes this the key's next version, and returns that.
     pub(crate) fn publish(&self, key: Key, copying: Copying, wait: Wait) -> Result<u64> {
         self.commit(key, copying, wait, |ledger, pending, entry| {
@@ -67,7 +67,12 @@ impl Draft<'_> {
     }
 
     /// Makes this the key's first version, unless it has one. Returns whichever it then has.
-    pub(crate) fn publish_first(&self, key: Key, copying: Copying, wait: Wait) -> Result<Edition> {
+    pub(crate) fn publish_first(
+        &self,
+        key: Key,
+        copying: Copying,
+        wait: Wait,
+    ) -> Result<VersionRef> {
         self.commit(key, copying, wait, |ledger, pending, entry| {
             let listed = match ledger.look_up(key)? {
                 Some(listed) => listed,
@@ -77,7 +82,7 @@ impl Draft<'_> {
                     (entry, version)
                 }
             };
-            Edition::hold(&self.arena.member, ledger, key, listed)
+            VersionRef::hold(&self.arena.member, ledger, key, listed)
         })
     }
 

@@ -17,11 +17,11 @@ use crate::hold::Hold;
 use crate::message::{Bytes, decode, encode};
 use crate::placement::Placement;
 use crate::region::corrupt;
-use crate::{Arena, Draft, Queue, Reader};
+use crate::{Arena, MessageBuilder, Queue, Reader};
 
 /// An entry that is yet to be given its blocks.
 pub struct Manifest<'a> {
-    draft: &'a Draft<'a>,
+    builder: &'a MessageBuilder<'a>,
     placement: &'a Placement<'a>,
     lengths: Bytes,
     views: Bytes,
@@ -29,21 +29,21 @@ pub struct Manifest<'a> {
 
 impl<'a> Manifest<'a> {
     #[inline]
-    pub fn new(draft: &'a Draft, placement: &'a Placement) -> Self {
-        let mut this = Self { draft, placement, lengths: Bytes::new(), views: Bytes::new() };
-        let counts = (draft.queues.len(), draft.files.len(), draft.tokens.len());
+    pub fn new(builder: &'a MessageBuilder, placement: &'a Placement) -> Self {
+        let mut this = Self { builder, placement, lengths: Bytes::new(), views: Bytes::new() };
+        let counts = (builder.queues.len(), builder.files.len(), builder.tokens.len());
         encode(&mut this.lengths, &(counts, &placement.detours));
         placement.write_views(&mut this.views);
         this
     }
 
     fn count(&self) -> usize {
-        let Self { draft, placement, .. } = self;
-        placement.shared.len() + placement.cargo.len() + draft.queues.len() + draft.files.len()
+        let Self { builder, placement, .. } = self;
+        placement.shared.len() + placement.cargo.len() + builder.queues.len() + builder.files.len()
     }
 
     pub fn len(&self) -> usize {
-        4 * (1 + self.count()) + self.lengths.len() + self.draft.tokens.len() + self.views.len()
+        4 * (1 + self.count()) + self.lengths.len() + self.builder.tokens.len() + self.views.len()
     }
 
     /// `copies` are the blocks of the placement's cargo.
@@ -51,12 +51,12 @@ impl<'a> Manifest<'a> {
         let (address, len) = entry.bytes()?;
         // SAFETY: the block is ours alone until it is linked.
         let mut room = unsafe { slice::from_raw_parts_mut(address as *mut u8, len) };
-        let parts: [&[u8]; 3] = [&self.lengths, &self.draft.tokens, &self.views];
+        let parts: [&[u8]; 3] = [&self.lengths, &self.builder.tokens, &self.views];
         ([self.count() as u32].into_iter())
             .chain(self.placement.shared.iter().map(|hold| hold.block))
             .chain(copies)
-            .chain(self.draft.queues.iter().map(|queue| queue.hold().block))
-            .chain(self.draft.files.iter().map(|hold| hold.block))
+            .chain(self.builder.queues.iter().map(|queue| queue.hold().block))
+            .chain(self.builder.files.iter().map(|hold| hold.block))
             .try_for_each(|number| room.write_all(&number.to_ne_bytes()))
             .and_then(|()| parts.iter().try_for_each(|part| room.write_all(part)))
             .map_err(|_| corrupt("an entry that shrank"))

@@ -21,7 +21,7 @@ use crate::door::{answer, await_input};
 use crate::futex::Futex;
 use crate::member::Member;
 use crate::roster::{Name, Role, Roster};
-use crate::{Admission, Arena, Ticket};
+use crate::{Arena, RedeemedTicket, Ticket};
 
 /// How long what was queued or stored waits for a second program, unless a time was given.
 const DEFAULT_LINGER: Duration = Duration::from_secs(600);
@@ -196,7 +196,7 @@ pub fn run_keeper() -> ! {
 
 fn keep(ticket: OwnedFd) -> Result<()> {
     let number = env::var(VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(0);
-    let arena = Admission::without_doorman(ticket, number)?.arena().clone();
+    let arena = RedeemedTicket::without_doorman(ticket, number)?.arena().clone();
     let (member, header) = (&arena.member, arena.member.region.header());
     let (name, roster) = (member.name()?, Roster(&member.region));
     // Two members may each have started one.

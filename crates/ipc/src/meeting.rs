@@ -15,7 +15,7 @@ use crate::limit::default_limit;
 use crate::linger::Linger;
 use crate::member::Members;
 use crate::region::{check_layout, check_limit};
-use crate::{Admission, Arena, courier};
+use crate::{Arena, RedeemedTicket, courier};
 
 /// How long an arena's members may all be stopped.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -34,17 +34,17 @@ impl Arena {
     /// queue and tensor of its last member. But what was queued or stored before a second program
     /// came and read waits ten minutes for one; see [`Self::set_linger`].
     pub fn open(name: &str) -> Result<Self> {
-        Self::meet(name, None, true, Wait::FOREVER)
+        Self::open_with(name, None, true, Wait::FOREVER)
     }
 
     /// The same, with a limit for the case that the arena is created.
     pub fn open_with_limit(name: &str, bytes: u64) -> Result<Self> {
-        Self::meet(name, Some(bytes), true, Wait::FOREVER)
+        Self::open_with(name, Some(bytes), true, Wait::FOREVER)
     }
 
     /// Joins the arena that has this name, or fails with [`Error::NotFound`].
     pub fn join(name: &str) -> Result<Self> {
-        Self::meet(name, None, false, Wait::FOREVER)
+        Self::open_with(name, None, false, Wait::FOREVER)
     }
 
     /// Makes a named arena outlast its last member by `time`, however that ends. Zero ends it at
@@ -57,7 +57,7 @@ impl Arena {
     }
 
     #[doc(hidden)]
-    pub fn meet(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> Result<Self> {
+    pub fn open_with(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> Result<Self> {
         limit.map(check_limit).transpose()?;
         let (address, wait, mut call) = (Address::new(name)?, wait.capped(PATIENCE), FIRST_CALL);
         while wait.next_sleep().is_some() {
@@ -86,7 +86,7 @@ impl Arena {
     /// Makes the arena joinable by name, unless this process already knows it by one. Returns the
     /// name that it then has. Those who join, and later children, keep the name too.
     #[doc(hidden)]
-    pub fn publish(&self, name: &str) -> Result<String> {
+    pub fn listen(&self, name: &str) -> Result<String> {
         let (address, _members) = (Address::new(name)?, Members::lock());
         self.member.name()?;
         if let Some(door) = self.member.region.door.get() {
@@ -133,7 +133,7 @@ fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
     let envelope = answer.descriptors.pop();
     let envelope = envelope.ok_or_else(|| Error::os("take a ticket to an arena")(Errno::MFILE))?;
     let known = Members::lock().living();
-    let arena = Admission::new(envelope, ticket as u32)?.arena().clone();
+    let arena = RedeemedTicket::new(envelope, ticket as u32)?.arena().clone();
     if !known.iter().any(|member| member.key() == arena.member.key()) {
         arena.member.is_guest.store(true, Relaxed);
     }

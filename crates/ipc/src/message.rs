@@ -60,7 +60,7 @@ impl Flavor {
 }
 
 /// A message being written.
-pub struct Draft<'a> {
+pub struct MessageBuilder<'a> {
     pub(crate) arena: &'a Arena,
     pub(crate) tokens: Bytes,
     pub(crate) tensors: SmallVec<[Tensor; 1]>,
@@ -70,12 +70,12 @@ pub struct Draft<'a> {
     /// Streams besides our own current ones, whose work so far the message comes after.
     pub streams: Vec<Stream>,
     /// How long to wait for room even if the queue has nothing to be read.
-    pub grace: Duration,
+    pub room_timeout: Duration,
 }
 
 pub(crate) type Bytes = SmallVec<[u8; 128]>;
 
-impl<'a> Draft<'a> {
+impl<'a> MessageBuilder<'a> {
     /// An empty message for `arena`.
     pub fn new(arena: &'a Arena) -> Self {
         Self {
@@ -86,7 +86,7 @@ impl<'a> Draft<'a> {
             queues: Vec::new(),
             files: Vec::new(),
             streams: Vec::new(),
-            grace: Duration::ZERO,
+            room_timeout: Duration::ZERO,
         }
     }
 
@@ -174,12 +174,12 @@ impl<'a> Reader<'a> {
     /// What a [`Token::Tensor`] stands for.
     #[inline]
     pub fn tensor(&mut self) -> Result<Tensor> {
-        Ok(self.unguarded_tensor()?.with_read_only(self.is_stored))
+        Ok(self.writable_tensor()?.with_read_only(self.is_stored))
     }
 
     /// The same, for a library that has no read-only tensors.
     #[inline]
-    pub fn unguarded_tensor(&mut self) -> Result<Tensor> {
+    pub fn writable_tensor(&mut self) -> Result<Tensor> {
         let view = View::read(&mut self.views)?;
         let storage = match view.block {
             None => Some(Storage::empty(Device::cpu())),

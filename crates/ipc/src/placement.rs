@@ -17,7 +17,7 @@ use crate::growth::can_share;
 use crate::hold::Hold;
 use crate::identity::Identity;
 use crate::member::Member;
-use crate::message::{Bytes, Draft, Flavor, View};
+use crate::message::{Bytes, Flavor, MessageBuilder, View};
 use crate::region::ALIGNMENT;
 use crate::reserve::{LARGE, Place, Request};
 use crate::sharing::Sharing;
@@ -78,8 +78,13 @@ pub(crate) struct Placement<'a> {
 type Group<'a> = [(usize, &'a Tensor)];
 
 impl<'a> Placement<'a> {
-    pub fn plan(draft: &'a Draft, purpose: Purpose, copying: Copying, wait: Wait) -> Result<Self> {
-        let (member, tensors) = (&draft.arena.member, &draft.tensors[..]);
+    pub fn plan(
+        builder: &'a MessageBuilder,
+        purpose: Purpose,
+        copying: Copying,
+        wait: Wait,
+    ) -> Result<Self> {
+        let (member, tensors) = (&builder.arena.member, &builder.tensors[..]);
         let (views, shared, cargo) = (smallvec![], smallvec![], smallvec![]);
         let sharing = match purpose {
             Purpose::Send => Sharing::Implicit,
@@ -89,7 +94,7 @@ impl<'a> Placement<'a> {
         let (detours, devices) = Default::default();
         let mut plan = Self { tensors, views, shared, cargo, detours, devices, sharing };
         let (mut foreign, mut by_value) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
-        for (index, (tensor, &flavor)) in tensors.iter().zip(&draft.flavors).enumerate() {
+        for (index, (tensor, &flavor)) in tensors.iter().zip(&builder.flavors).enumerate() {
             let device = tensor.device();
             if !device.is_host() && !plan.devices.contains(&device) {
                 device.driver()?;

@@ -22,7 +22,7 @@ use crate::schema::QueueState;
 use crate::sharing::Spill;
 use crate::signal::{Signal, Spinner};
 use crate::word::Word32;
-use crate::{Arena, Copying, Draft, Reader, Value};
+use crate::{Arena, Copying, MessageBuilder, Reader, Value};
 
 /// After its queue has emptied, a sender waits this much longer for room: the receiver is
 /// probably about to drop what it took last.
@@ -66,9 +66,9 @@ impl Queue {
         copying: Copying,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let mut draft = self.draft();
-        message.into().write(&mut draft)?;
-        if self.send(&draft, copying, Wait::FOREVER.with_timeout(timeout))? {
+        let mut builder = self.builder();
+        message.into().write(&mut builder)?;
+        if self.send(&builder, copying, Wait::FOREVER.with_timeout(timeout))? {
             drain_fences_at_exit();
         }
         Ok(())
@@ -146,19 +146,19 @@ impl Queue {
 
     /// An empty message for this queue.
     #[doc(hidden)]
-    pub fn draft(&self) -> Draft<'_> {
-        Draft::new(&self.0.arena)
+    pub fn builder(&self) -> MessageBuilder<'_> {
+        MessageBuilder::new(&self.0.arena)
     }
 
     /// Returns whether a device has yet to write the message.
     #[doc(hidden)]
-    pub fn send(&self, draft: &Draft, copying: Copying, wait: Wait) -> Result<bool> {
-        self.0.arena.check_owns(draft.arena)?;
+    pub fn send(&self, builder: &MessageBuilder, copying: Copying, wait: Wait) -> Result<bool> {
+        self.0.arena.check_owns(builder.arena)?;
         let (member, state) = (self.member(), self.state());
         member.ensure_keeper(wait)?;
-        let placement = Placement::plan(draft, Purpose::Send, copying, wait)?;
+        let placement = Placement::plan(builder, Purpose::Send, copying, wait)?;
         release_parked(false, wait);
-        let manifest = Manifest::new(draft, &placement);
+        let manifest = Manifest::new(builder, &placement);
         let mut requests = SmallVec::<[Request; 2]>::new();
         placement.requests().for_each(|request| requests.push(request));
         requests.push(Request::host(Kind::Entry, manifest.len()));
@@ -167,7 +167,7 @@ impl Queue {
         if self.maxsize() != 0 && self.is_full() {
             self.lock_when_not_full(wait)?;
         }
-        let mut pending = self.reserve(&requests, &placement.shared, draft.grace, wait)?;
+        let mut pending = self.reserve(&requests, &placement.shared, builder.room_timeout, wait)?;
         let (copies, entry) = pending.blocks.split_at(requests.len() - 1);
         let entry = entry[0];
         manifest.write(entry, copies.iter().map(|block| block.id))?;
@@ -176,7 +176,7 @@ impl Queue {
             placement.fill(member, copies, wait)?;
         } else {
             holds.extend(pending.take_holds(requests.len() - 1));
-            busy = wait.run(|| placement.fill_from_devices(member, &holds, &draft.streams))?;
+            busy = wait.run(|| placement.fill_from_devices(member, &holds, &builder.streams))?;
         }
         if !busy.is_empty() {
             entry.guard.set(member.name()?.0);

@@ -63,17 +63,15 @@ impl Queue {
             ours.is_empty()
         };
         loop {
-            drop(wanted.wait_timeout_while(locked(wakers), Wait::LONGEST_SLEEP, is_idle));
+            drop(wanted.wait_timeout_while(locked(wakers), Wait::MAX_SLEEP, is_idle));
             let mut guard = locked(wakers);
             if is_idle(&mut guard) {
                 guard.remove(&self.key());
                 return;
             }
             drop(guard);
-            if !matches!(
-                self.await_message(Wait::at_most(Wait::LONGEST_SLEEP)),
-                Err(Error::Timeout(_))
-            ) {
+            if !matches!(self.await_message(Wait::at_most(Wait::MAX_SLEEP)), Err(Error::Timeout(_)))
+            {
                 let ours = mem::take(locked(wakers).entry(self.key()).or_default());
                 ours.iter().filter_map(Weak::upgrade).for_each(|waker| waker.wake_by_ref());
             }

@@ -47,7 +47,7 @@ pub enum Spill {
     /// Blocks that nobody can tell from a copy.
     Private,
     /// Also torch's tensors that nobody asked to share, such as results and batches.
-    Unasked,
+    Implicit,
 }
 
 /// Blocks that were copied out of the arena, each with its copy.
@@ -80,7 +80,7 @@ impl Hold {
         wait: Wait,
     ) -> Result<Arc<Storage>> {
         let window = match self.member.region.block(self.block)?.sharing() {
-            Sharing::Implicit if spill == Some(Spill::Unasked) => {
+            Sharing::Implicit if spill == Some(Spill::Implicit) => {
                 if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == self.block) {
                     return Ok(copy.clone());
                 }

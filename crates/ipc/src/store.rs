@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::claim::Claim;
+use crate::claim::InitGuard;
 use crate::directory::{Key, Label, Space};
-use crate::{Arena, Copying, Draft, Edition, Queue, Value};
+use crate::{Arena, Copying, MessageBuilder, Queue, Value, VersionRef};
 
 /// Objects under keys, for any number of readers in any number of processes.
 ///
@@ -33,11 +33,11 @@ pub struct Store {
 }
 
 /// What comes of asking for a key that may have to be made.
-pub enum Turn<'a> {
+pub enum Lookup<'a> {
     /// It has a version.
-    Found(Edition),
+    Found(VersionRef),
     /// It has none, and the caller is to make it.
-    Ours(Claim<'a>),
+    Missing(InitGuard<'a>),
 }
 
 impl Arena {
@@ -57,15 +57,15 @@ impl Arena {
     #[doc(hidden)]
     pub fn keyed_queue(&self, text: &str, maxsize: usize, wait: Wait) -> Result<Queue> {
         let key = Key::new(Space::Queues, text)?;
-        let edition = match self.find(key, 0, wait)? {
-            Some(edition) => edition,
+        let version = match self.find(key, 0, wait)? {
+            Some(version) => version,
             None => {
-                let mut draft = Draft::new(self);
-                draft.push_queue(Queue::create(self, maxsize, wait)?)?;
-                draft.publish_first(key, Copying::Never, wait)?
+                let mut builder = MessageBuilder::new(self);
+                builder.push_queue(Queue::create(self, maxsize, wait)?)?;
+                builder.publish_first(key, Copying::Never, wait)?
             }
         };
-        let queue = edition.read(wait, |reader| reader.queue())??;
+        let queue = version.read(wait, |reader| reader.queue())??;
         let (bound, wanted) = (&queue.state().maxsize, maxsize as u64);
         match bound.atomically(|bound| bound.compare_exchange(0, wanted, SeqCst, SeqCst)) {
             Err(bound) if ![0, bound].contains(&wanted) => Err(Error::Invalid(format!(
@@ -75,13 +75,13 @@ impl Arena {
         }
     }
 
-    fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<Edition>> {
+    fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<VersionRef>> {
         let ledger = self.member.ledger(wait)?;
         let listed = ledger.look_up(key)?.filter(|&(_, version)| version > newer_than);
         if listed.is_some() && key.space == Space::Store {
             self.member.note_read();
         }
-        listed.map(|listed| Edition::hold(&self.member, &ledger, key, listed)).transpose()
+        listed.map(|listed| VersionRef::hold(&self.member, &ledger, key, listed)).transpose()
     }
 }
 
@@ -96,7 +96,7 @@ impl Store {
 
     /// The same, but tensors in the arena may be stored as they are. Nobody must write them again.
     pub fn put_with(&self, key: &str, value: impl Into<Value>, copying: Copying) -> Result<u64> {
-        self.publish(key, &self.draft_of(value.into())?, copying, Wait::FOREVER)
+        self.publish(key, &self.builder_of(value.into())?, copying, Wait::FOREVER)
     }
 
     /// The key's newest version, or [`Error::NotFound`].
@@ -112,8 +112,8 @@ impl Store {
         newer_than: u64,
         timeout: Option<Duration>,
     ) -> Result<(u64, Value)> {
-        let edition = self.await_newer(key, newer_than, Wait::FOREVER.with_timeout(timeout))?;
-        Ok((edition.version(), edition.read(Wait::FOREVER, Value::read)??))
+        let version = self.await_newer(key, newer_than, Wait::FOREVER.with_timeout(timeout))?;
+        Ok((version.number(), version.read(Wait::FOREVER, Value::read)??))
     }
 
     /// The key's newest version. If it has none, one caller in all runs `make` and stores the
@@ -123,13 +123,13 @@ impl Store {
         key: &str,
         make: impl FnOnce() -> Result<V>,
     ) -> Result<Value> {
-        let edition = match self.await_turn(key, Wait::FOREVER)? {
-            Turn::Found(edition) => edition,
-            Turn::Ours(claim) => {
-                claim.fulfil(&self.draft_of(make()?.into())?, Copying::Always, Wait::FOREVER)?
+        let version = match self.get_or_lock(key, Wait::FOREVER)? {
+            Lookup::Found(version) => version,
+            Lookup::Missing(guard) => {
+                guard.publish(&self.builder_of(make()?.into())?, Copying::Always, Wait::FOREVER)?
             }
         };
-        edition.read(Wait::FOREVER, Value::read)?
+        version.read(Wait::FOREVER, Value::read)?
     }
 
     /// Removes the key, or fails with [`Error::NotFound`]. Readers keep what they have.
@@ -153,43 +153,49 @@ impl Store {
         &self.arena
     }
 
-    fn draft_of(&self, value: Value) -> Result<Draft<'_>> {
-        let mut draft = Draft::new(&self.arena);
-        value.write(&mut draft).map(|()| draft)
+    fn builder_of(&self, value: Value) -> Result<MessageBuilder<'_>> {
+        let mut builder = MessageBuilder::new(&self.arena);
+        value.write(&mut builder).map(|()| builder)
     }
 
     #[doc(hidden)]
-    pub fn publish(&self, key: &str, draft: &Draft, copying: Copying, wait: Wait) -> Result<u64> {
-        self.arena.check_owns(draft.arena)?;
-        draft.publish(Key::new(Space::Store, key)?, copying, wait)
+    pub fn publish(
+        &self,
+        key: &str,
+        builder: &MessageBuilder,
+        copying: Copying,
+        wait: Wait,
+    ) -> Result<u64> {
+        self.arena.check_owns(builder.arena)?;
+        builder.publish(Key::new(Space::Store, key)?, copying, wait)
     }
 
     #[doc(hidden)]
-    pub fn newest(&self, key: &str, wait: Wait) -> Result<Edition> {
+    pub fn newest(&self, key: &str, wait: Wait) -> Result<VersionRef> {
         self.arena.find(Key::new(Space::Store, key)?, 0, wait)?.ok_or_else(|| missing(key))
     }
 
     #[doc(hidden)]
-    pub fn await_newer(&self, text: &str, newer_than: u64, wait: Wait) -> Result<Edition> {
+    pub fn await_newer(&self, text: &str, newer_than: u64, wait: Wait) -> Result<VersionRef> {
         let key = Key::new(Space::Store, text)?;
-        let edition = self.poll(wait, || self.arena.find(key, newer_than, wait))?;
-        edition.ok_or_else(|| match newer_than {
+        let version = self.poll(wait, || self.arena.find(key, newer_than, wait))?;
+        version.ok_or_else(|| match newer_than {
             0 => timed_out(format!("nothing was stored under {text:?}")),
             _ => timed_out(format!("{text:?} has no version newer than {newer_than}")),
         })
     }
 
     #[doc(hidden)]
-    pub fn await_turn<'a>(&'a self, text: &'a str, wait: Wait) -> Result<Turn<'a>> {
+    pub fn get_or_lock<'a>(&'a self, text: &'a str, wait: Wait) -> Result<Lookup<'a>> {
         let key = Key::new(Space::Store, text)?;
-        let find = || Ok::<_, Error>(self.arena.find(key, 0, wait)?.map(Turn::Found));
+        let find = || Ok::<_, Error>(self.arena.find(key, 0, wait)?.map(Lookup::Found));
         let turn = self.poll(wait, || {
             if let Some(found) = find()? {
                 return Ok(Some(found));
             }
             // Look again: the last claim may have been fulfilled in between.
-            let claim = Claim::try_new(&self.arena, key)?;
-            claim.map(|claim| Ok(find()?.unwrap_or(Turn::Ours(claim)))).transpose()
+            let claim = InitGuard::try_new(&self.arena, key)?;
+            claim.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
         })?;
         turn.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
     }

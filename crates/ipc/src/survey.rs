@@ -12,7 +12,7 @@ use crate::roster::{Role, Roster};
 
 /// One moment of an arena. Bytes are tensor payload, on the host and all devices.
 #[derive(Default)]
-pub struct Survey {
+pub struct Usage {
     /// Each member but the caller: its pid, the bytes that it holds, and those of them that no
     /// other member, queue or key keeps.
     pub members: Vec<(u32, u64, u64)>,
@@ -24,8 +24,8 @@ pub struct Survey {
 
 impl Arena {
     #[doc(hidden)]
-    pub fn survey(&self, wait: Wait) -> Result<Survey> {
-        let (ledger, mut survey) = (self.member.ledger(wait)?, Survey::default());
+    pub fn usage(&self, wait: Wait) -> Result<Usage> {
+        let (ledger, mut survey) = (self.member.ledger(wait)?, Usage::default());
         let mut queue_keys = BTreeMap::new();
         for entry in ledger.region.listed() {
             let entry = entry?;

@@ -45,24 +45,24 @@ impl Ticket {
         Ok(Self { arena: arena.clone(), envelope, name })
     }
 
-    /// The descriptor for [`Admission::new`].
+    /// The descriptor for [`RedeemedTicket::new`].
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.envelope.as_fd()
     }
 
-    /// The number for [`Admission::new`].
+    /// The number for [`RedeemedTicket::new`].
     pub fn number(&self) -> u32 {
         self.name.0
     }
 
-    /// Holds a queue of the ticket's arena, and returns the number for [`Admission::queue`].
+    /// Holds a queue of the ticket's arena, and returns the number for [`RedeemedTicket::queue`].
     pub fn carry_queue(&self, queue: &Queue) -> Result<u32> {
         self.arena.check_owns(&queue.arena())?;
         self.carry(queue.hold())
     }
 
     /// Holds a loan, or a tensor of the ticket's arena, and returns the bytes for
-    /// [`Admission::tensor`]. A ticket has no fence: the caller first waits for it to be written.
+    /// [`RedeemedTicket::tensor`]. A ticket has no fence: the caller first waits for it to be written.
     pub fn carry_tensor(&self, tensor: &Tensor) -> Result<Vec<u8>> {
         let member = &self.arena.member;
         let (hold, offset) = (member.offer(tensor, Wait::FOREVER)?)
@@ -81,13 +81,13 @@ impl Ticket {
 }
 
 /// The receiving side. Dropping it ends the ticket, and its holds, for everyone.
-pub struct Admission {
+pub struct RedeemedTicket {
     arena: Arena,
     description: Description,
     slot: usize,
 }
 
-impl Admission {
+impl RedeemedTicket {
     /// Joins the ticket's arena.
     pub fn new(envelope: OwnedFd, number: u32) -> Result<Self> {
         Self::join(envelope, number, Member::keep_door)
@@ -149,7 +149,7 @@ impl Admission {
     }
 }
 
-impl Drop for Admission {
+impl Drop for RedeemedTicket {
     fn drop(&mut self) {
         // Closing would not do: a process that was forked meanwhile has the description too.
         self.description.unlock(self.slot);

@@ -2,7 +2,7 @@
 
 use tensorferry_core::{Error, HasTensors, Result, Tensor};
 
-use crate::{Arena, Draft, Flavor, Queue, Reader, Token};
+use crate::{Arena, Flavor, MessageBuilder, Queue, Reader, Token};
 
 /// Reading and writing recurse, so nesting has a bound.
 const DEEPEST: usize = 128;
@@ -55,15 +55,15 @@ impl Value {
             .map(|(_, value)| value)
     }
 
-    pub(crate) fn write(self, draft: &mut Draft) -> Result<()> {
-        self.write_at(draft, 0)
+    pub(crate) fn write(self, builder: &mut MessageBuilder) -> Result<()> {
+        self.write_at(builder, 0)
     }
 
-    fn write_at(self, draft: &mut Draft, depth: usize) -> Result<()> {
+    fn write_at(self, builder: &mut MessageBuilder, depth: usize) -> Result<()> {
         check_depth(depth)?;
         let mut container = |token, mut items: &mut dyn Iterator<Item = Self>| {
-            draft.push(&token);
-            (&mut items).try_for_each(|item| item.write_at(draft, depth + 1))
+            builder.push(&token);
+            (&mut items).try_for_each(|item| item.write_at(builder, depth + 1))
         };
         match self {
             Self::List(items) => {
@@ -76,15 +76,15 @@ impl Value {
                 let token = Token::Dict(items.len());
                 return container(token, &mut items.into_iter().flat_map(<[Self; 2]>::from));
             }
-            Self::None => draft.push(&Token::None),
-            Self::Bool(value) => draft.push(&Token::Bool(value)),
-            Self::Int(value) => draft.push(&Token::Int(value)),
-            Self::Float(value) => draft.push(&Token::Float(value)),
-            Self::Str(text) => draft.push(&Token::Str(&text)),
-            Self::Bytes(bytes) => draft.push(&Token::Bytes(&bytes)),
-            Self::Tensor(tensor) => draft.push_tensor(tensor, Flavor::Native),
-            Self::Queue(queue) => draft.push_queue(queue)?,
-            Self::Arena(arena) => draft.push_arena(&arena)?,
+            Self::None => builder.push(&Token::None),
+            Self::Bool(value) => builder.push(&Token::Bool(value)),
+            Self::Int(value) => builder.push(&Token::Int(value)),
+            Self::Float(value) => builder.push(&Token::Float(value)),
+            Self::Str(text) => builder.push(&Token::Str(&text)),
+            Self::Bytes(bytes) => builder.push(&Token::Bytes(&bytes)),
+            Self::Tensor(tensor) => builder.push_tensor(tensor, Flavor::Native),
+            Self::Queue(queue) => builder.push_queue(queue)?,
+            Self::Arena(arena) => builder.push_arena(&arena)?,
         }
         Ok(())
     }

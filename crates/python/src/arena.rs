@@ -10,7 +10,7 @@ use pyo3::exceptions::{PyOverflowError, PyRuntimeWarning, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tensorferry_core::{Device, Layout};
-use tensorferry_ipc::{Arena, Copying, Draft, Sharing, can_share, lend_as, lent_flavor};
+use tensorferry_ipc::{Arena, Copying, MessageBuilder, Sharing, can_share, lend_as, lent_flavor};
 
 use crate::arguments;
 use crate::blocking::blocking;
@@ -108,7 +108,7 @@ impl PyArena {
         if linger.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
             return Err(invalid(py, "linger is a number of seconds, and not negative"));
         }
-        let arena = blocking(py, None, |wait| Arena::meet(&name, limit, create, wait))?;
+        let arena = blocking(py, None, |wait| Arena::open_with(&name, limit, create, wait))?;
         if let Some(seconds) = linger {
             let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
             py.detach(|| arena.set_linger(time)).or_raise(py)?;
@@ -119,7 +119,7 @@ impl PyArena {
     /// The arena's name, which is a fresh one if it had none.
     fn _publish(&self, py: Python) -> PyResult<String> {
         let fresh = py.import("uuid")?.call_method0("uuid4")?.to_string();
-        self.0.publish(&fresh).or_raise(py)
+        self.0.listen(&fresh).or_raise(py)
     }
 
     /// The queue that has this key, made if there is none. It lasts as long as the arena.
@@ -149,7 +149,7 @@ impl PyArena {
 
     /// The rows of `tensorferry top`: members, queues and the store's keys.
     fn _survey<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let survey = blocking(py, Some(Duration::from_secs(2)), |wait| self.0.survey(wait))?;
+        let survey = blocking(py, Some(Duration::from_secs(2)), |wait| self.0.usage(wait))?;
         (survey.members, survey.queues, survey.store).into_bound_py_any(py)
     }
 
@@ -259,10 +259,10 @@ pub fn run_keeper() {
 pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<Bound<'py, PyAny>> {
     let py = obj.py();
     let arena = PyArena::or_default(py, arena)?;
-    let mut draft = Draft::new(&arena);
-    encode(obj, &mut draft, Allowed::no_files(Copying::IfNeeded))?;
-    warn_if_private(py, draft.devices())?;
-    blocking(py, None, |wait| arena.place(&draft, wait, |it| decode(py, it)))?
+    let mut builder = MessageBuilder::new(&arena);
+    encode(obj, &mut builder, Allowed::no_files(Copying::IfNeeded))?;
+    warn_if_private(py, builder.devices())?;
+    blocking(py, None, |wait| arena.share_message(&builder, wait, |it| decode(py, it)))?
 }
 
 /// A `Tensor` over a device tensor's own memory, which a queue sends with no copy although it is

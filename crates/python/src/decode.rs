@@ -44,7 +44,7 @@ fn node<'py>(
             Ok(dict.into_any())
         }
         Token::Tensor(Flavor::Torch) => {
-            let tensor = reader.unguarded_tensor().or_raise(py)?;
+            let tensor = reader.writable_tensor().or_raise(py)?;
             made.tensor(py, tensor, !reader.has_more_tensors())
         }
         Token::Tensor(flavor) => dress(py, reader.tensor().or_raise(py)?, flavor),

@@ -13,7 +13,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 use tensorferry_core::Tensor;
-use tensorferry_ipc::{Arena, Copying, Draft, Flavor, Queue, Token};
+use tensorferry_ipc::{Arena, Copying, Flavor, MessageBuilder, Queue, Token};
 
 use crate::arena::PyArena;
 use crate::blocking::blocking;
@@ -54,20 +54,24 @@ impl Allowed {
     }
 }
 
-/// Fills an empty draft.
-pub fn encode(message: &Bound<PyAny>, draft: &mut Draft, allowed: Allowed) -> PyResult<()> {
+/// Fills an empty builder.
+pub fn encode(
+    message: &Bound<PyAny>,
+    builder: &mut MessageBuilder,
+    allowed: Allowed,
+) -> PyResult<()> {
     let py = message.py();
-    if !(Direct { draft, seen: Seen::default(), repeated: 0 }).write(message, 0)?
-        || allowed.torch_sharing && torch_storage::has_shared(py, draft)?
+    if !(Direct { builder, seen: Seen::default(), repeated: 0 }).write(message, 0)?
+        || allowed.torch_sharing && torch_storage::has_shared(py, builder)?
     {
-        draft.clear();
-        pickle(message, draft, allowed)?;
+        builder.clear();
+        pickle(message, builder, allowed)?;
     }
     if allowed.copies {
-        torch_storage::include_whole(py, draft)?;
+        torch_storage::include_whole(py, builder)?;
     }
-    if draft.devices().next().is_some() {
-        draft.streams = their_streams(message.py(), draft.devices())?;
+    if builder.devices().next().is_some() {
+        builder.streams = their_streams(message.py(), builder.devices())?;
     }
     Ok(())
 }
@@ -100,12 +104,12 @@ impl Attachment {
         }
     }
 
-    fn push(self, py: Python, draft: &mut Draft) -> PyResult<()> {
+    fn push(self, py: Python, builder: &mut MessageBuilder) -> PyResult<()> {
         match self {
-            Self::Tensor(tensor, flavor) => draft.push_tensor(tensor, flavor),
-            Self::Queue(queue) => draft.push_queue(queue).or_raise(py)?,
-            Self::File => draft.push(&Token::File),
-            Self::Arena(arena) => draft.push_arena(&arena).or_raise(py)?,
+            Self::Tensor(tensor, flavor) => builder.push_tensor(tensor, flavor),
+            Self::Queue(queue) => builder.push_queue(queue).or_raise(py)?,
+            Self::File => builder.push(&Token::File),
+            Self::Arena(arena) => builder.push_arena(&arena).or_raise(py)?,
         }
         Ok(())
     }
@@ -133,7 +137,7 @@ impl Seen {
 }
 
 struct Direct<'a, 'arena> {
-    draft: &'a mut Draft<'arena>,
+    builder: &'a mut MessageBuilder<'arena>,
     seen: Seen,
     repeated: usize,
 }
@@ -163,7 +167,7 @@ impl Direct<'_, '_> {
                 && self.seen.is_new(object)
                 && self.compound(object, depth)?);
         };
-        Ok(token.map(|token| self.draft.push(&token)).is_some())
+        Ok(token.map(|token| self.builder.push(&token)).is_some())
     }
 
     fn admits_text(&mut self, object: &Bound<PyAny>, len: usize) -> bool {
@@ -184,7 +188,7 @@ impl Direct<'_, '_> {
             let dict = dict.copy()?;
             self.container(Token::Dict(dict.len()), dict.iter().flat_map(<[_; 2]>::from), depth)
         } else if let Some(attachment) = Attachment::of(object)? {
-            attachment.push(object.py(), self.draft).map(|()| true)
+            attachment.push(object.py(), self.builder).map(|()| true)
         } else {
             Ok(false)
         }
@@ -196,7 +200,7 @@ impl Direct<'_, '_> {
         items: impl Iterator<Item = Bound<'py, PyAny>>,
         depth: usize,
     ) -> PyResult<bool> {
-        self.draft.push(&token);
+        self.builder.push(&token);
         for item in items {
             if !self.write(&item, depth + 1)? {
                 return Ok(false);
@@ -206,18 +210,18 @@ impl Direct<'_, '_> {
     }
 }
 
-fn pickle(message: &Bound<PyAny>, draft: &mut Draft, allowed: Allowed) -> PyResult<()> {
+fn pickle(message: &Bound<PyAny>, builder: &mut MessageBuilder, allowed: Allowed) -> PyResult<()> {
     let py = message.py();
     let lifter = Bound::new(py, Lifter { attachments: Vec::new(), files: Vec::new(), allowed })?;
     let pickled = helper(py, "dumps").and_then(|it| it.call1((message, &lifter, allowed.files)));
     // Taken even on failure: the traceback keeps the lifter, and must not keep the tensors.
     let attachments = mem::take(&mut lifter.borrow_mut().attachments);
     let files = mem::take(&mut lifter.borrow_mut().files);
-    draft.push(&Token::Pickle(pickled?.cast::<PyBytes>()?.as_bytes(), attachments.len()));
+    builder.push(&Token::Pickle(pickled?.cast::<PyBytes>()?.as_bytes(), attachments.len()));
     if !files.is_empty() {
-        blocking(py, None, |wait| draft.set_files(&files, wait))?;
+        blocking(py, None, |wait| builder.set_files(&files, wait))?;
     }
-    attachments.into_iter().try_for_each(|attachment| attachment.push(py, draft))
+    attachments.into_iter().try_for_each(|attachment| attachment.push(py, builder))
 }
 
 /// The pickler's two hooks. Each attachment is pickled as one out-of-band buffer, and

@@ -71,10 +71,10 @@ impl PyQueue {
     ) -> PyResult<()> {
         let py = obj.py();
         let queue = self.open(py)?;
-        let mut draft = queue.draft();
-        encode(obj, &mut draft, Allowed::for_a_queue(copying))?;
-        draft.grace = grace;
-        if self.wait(py, patience, "Full", |wait| queue.send(&draft, copying, wait))? {
+        let mut builder = queue.builder();
+        encode(obj, &mut builder, Allowed::for_a_queue(copying))?;
+        builder.room_timeout = grace;
+        if self.wait(py, patience, "Full", |wait| queue.send(&builder, copying, wait))? {
             helper(py, "note_fence")?.call0()?;
         }
         Ok(())
@@ -162,7 +162,7 @@ impl PyQueue {
         py: Python<'py>,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.receive(py, (true, timeout), Spill::Unasked)
+        self.receive(py, (true, timeout), Spill::Implicit)
     }
 
     /// A `Future` of the next message. It takes that from the queue only when it is waited for,

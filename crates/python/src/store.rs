@@ -4,7 +4,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use tensorferry_core::{Error, Result, Wait};
-use tensorferry_ipc::{Copying, Draft, Edition, Store, Turn};
+use tensorferry_ipc::{Copying, Lookup, MessageBuilder, Store, VersionRef};
 
 use crate::arena::PyArena;
 use crate::arguments;
@@ -22,15 +22,19 @@ use crate::errors::{exception, invalid};
 pub struct PyStore(pub Store);
 
 impl PyStore {
-    fn draft(&self, obj: &Bound<PyAny>, copy: Option<bool>) -> PyResult<(Draft<'_>, Copying)> {
+    fn builder(
+        &self,
+        obj: &Bound<PyAny>,
+        copy: Option<bool>,
+    ) -> PyResult<(MessageBuilder<'_>, Copying)> {
         let copying = match copy {
             None => Copying::IfNeeded,
             Some(true) => Copying::Always,
             Some(false) => Copying::Never,
         };
-        let mut draft = Draft::new(self.0.arena());
-        encode(obj, &mut draft, Allowed::no_files(copying))?;
-        Ok((draft, copying))
+        let mut builder = MessageBuilder::new(self.0.arena());
+        encode(obj, &mut builder, Allowed::no_files(copying))?;
+        Ok((builder, copying))
     }
 }
 
@@ -43,8 +47,8 @@ fn keyed<T>(py: Python, call: impl FnOnce(Wait) -> Result<T>) -> PyResult<T> {
     })
 }
 
-fn read(py: Python<'_>, edition: Edition) -> PyResult<Bound<'_, PyAny>> {
-    blocking(py, None, |wait| edition.read(wait, |reader| decode(py, reader)))?
+fn read(py: Python<'_>, version: VersionRef) -> PyResult<Bound<'_, PyAny>> {
+    blocking(py, None, |wait| version.read(wait, |reader| decode(py, reader)))?
 }
 
 #[pymethods]
@@ -60,8 +64,8 @@ impl PyStore {
         text_signature = "($self, key, obj, *, copy=True)"
     )]
     fn put(&self, key: &str, obj: &Bound<PyAny>, copy: Option<bool>) -> PyResult<u64> {
-        let (draft, copying) = self.draft(obj, copy)?;
-        blocking(obj.py(), None, |wait| self.0.publish(key, &draft, copying, wait))
+        let (builder, copying) = self.builder(obj, copy)?;
+        blocking(obj.py(), None, |wait| self.0.publish(key, &builder, copying, wait))
     }
 
     /// The key's newest version, or `KeyError`.
@@ -86,8 +90,8 @@ impl PyStore {
         let newer_than = u64::try_from(newer_than.unwrap_or(0).max(0));
         let newer_than = newer_than.map_err(|_| invalid(py, "no version is that high"))?;
         let timeout = arguments::timeout(py, timeout)?;
-        let edition = blocking(py, timeout, |wait| self.0.await_newer(key, newer_than, wait))?;
-        Ok((edition.version(), read(py, edition)?))
+        let version = blocking(py, timeout, |wait| self.0.await_newer(key, newer_than, wait))?;
+        Ok((version.number(), read(py, version)?))
     }
 
     /// The key's newest version. If it has none, one caller of all threads and processes runs `fn()`
@@ -111,14 +115,14 @@ impl PyStore {
             return Err(PyTypeError::new_err(format!("fn must be a function, not a {class}")));
         }
         let timeout = arguments::timeout(py, timeout)?;
-        let edition = match blocking(py, timeout, |wait| self.0.await_turn(key, wait))? {
-            Turn::Found(edition) => edition,
-            Turn::Ours(claim) => {
-                let (draft, copying) = self.draft(&r#fn.call0()?, copy)?;
-                blocking(py, None, |wait| claim.fulfil(&draft, copying, wait))?
+        let version = match blocking(py, timeout, |wait| self.0.get_or_lock(key, wait))? {
+            Lookup::Found(version) => version,
+            Lookup::Missing(guard) => {
+                let (builder, copying) = self.builder(&r#fn.call0()?, copy)?;
+                blocking(py, None, |wait| guard.publish(&builder, copying, wait))?
             }
         };
-        read(py, edition)
+        read(py, version)
     }
 
     /// Removes the key, or raises `KeyError`. Readers keep what they have.

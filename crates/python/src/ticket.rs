@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use pyo3::prelude::*;
 use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
-use tensorferry_ipc::{Admission, Arena, Flavor, Ticket, default_arena, lent_flavor};
+use tensorferry_ipc::{Arena, Flavor, RedeemedTicket, Ticket, default_arena, lent_flavor};
 
 use crate::arena::PyArena;
 use crate::blocking::blocking;
@@ -94,7 +94,7 @@ impl PyTicket {
 }
 
 #[pyclass(name = "Admission", module = "tensorferry._native", frozen)]
-pub struct PyAdmission(Admission);
+pub struct PyAdmission(RedeemedTicket);
 
 #[pymethods]
 impl PyAdmission {
@@ -103,7 +103,7 @@ impl PyAdmission {
     fn new(py: Python, fd: u32, number: u32, is_default: bool) -> PyResult<Self> {
         // SAFETY: `multiprocessing` passed this descriptor to us alone.
         let ticket = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
-        let admission = Admission::new(ticket, number).or_raise(py)?;
+        let admission = RedeemedTicket::new(ticket, number).or_raise(py)?;
         if is_default {
             admission.arena().make_default();
         }

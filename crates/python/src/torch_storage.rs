@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pyo3::intern;
 use pyo3::prelude::*;
 use tensorferry_core::{DType, Device, Layout, Storage, Tensor};
-use tensorferry_ipc::{Draft, Flavor};
+use tensorferry_ipc::{Flavor, MessageBuilder};
 
 use crate::attach::Reference;
 use crate::errors::OrRaise;
@@ -20,8 +20,8 @@ use crate::torch::{Torch, storage_of};
 const SLACK: usize = 4096;
 
 /// Whether the message has a tensor in torch's own shared memory.
-pub fn has_shared(py: Python, draft: &Draft) -> PyResult<bool> {
-    for tensor in draft.outside_torch_tensors() {
+pub fn has_shared(py: Python, builder: &MessageBuilder) -> PyResult<bool> {
+    for tensor in builder.outside_torch_tensors() {
         if is_in_shared_storage(py, tensor)? {
             return Ok(true);
         }
@@ -46,13 +46,13 @@ fn is_in_shared_storage(py: Python, tensor: &Tensor) -> PyResult<bool> {
 }
 
 /// Has each storage copied whole that several views of the message make good use of.
-pub fn include_whole(py: Python, draft: &mut Draft) -> PyResult<()> {
-    if draft.outside_torch_tensors().nth(1).is_none() {
+pub fn include_whole(py: Python, builder: &mut MessageBuilder) -> PyResult<()> {
+    if builder.outside_torch_tensors().nth(1).is_none() {
         return Ok(());
     }
     // By the storage's address: the storage, its first view, and the bytes of its other views.
     let mut used = BTreeMap::new();
-    for tensor in draft.outside_torch_tensors().filter(|it| it.nbytes() > 0) {
+    for tensor in builder.outside_torch_tensors().filter(|it| it.nbytes() > 0) {
         let Some(storage) = storage_of(py, tensor) else { continue };
         let (_, first, others) = used.entry(storage.as_ptr()).or_insert((storage, tensor, 0));
         if (first.data_ptr(), first.layout()) != (tensor.data_ptr(), tensor.layout()) {
@@ -71,7 +71,7 @@ pub fn include_whole(py: Python, draft: &mut Draft) -> PyResult<()> {
             });
         }
     }
-    wholes.into_iter().for_each(|whole| draft.include(whole));
+    wholes.into_iter().for_each(|whole| builder.include(whole));
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tensorferry::{Arena, Copying, Error, Queue, Result, Value};
-use tensorferry_ipc::{Admission, Ticket};
+use tensorferry_ipc::{RedeemedTicket, Ticket};
 
 use crate::{Payload, locked};
 
@@ -104,7 +104,7 @@ impl Channel {
             Ok(envelope)
         };
         let envelope = take_stdin().map_err(Error::os("take a ticket"))?;
-        Ok(Self::over(Admission::new(envelope, ticket as u32)?.queue(queue as u32)?, data))
+        Ok(Self::over(RedeemedTicket::new(envelope, ticket as u32)?.queue(queue as u32)?, data))
     }
 
     /// The main arena.

@@ -3,7 +3,7 @@
 use tensorferry_core::{Tensor, Wait};
 
 use super::{Board, Child, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
-use crate::{Admission, Arena, Queue, Ticket, Value};
+use crate::{Arena, Queue, RedeemedTicket, Ticket, Value};
 
 const LIMIT: u64 = 1 << 20;
 const KEPT: u64 = 100;
@@ -137,7 +137,7 @@ fn trimming(scene: &Scene) {
 fn tickets(scene: &Scene) {
     let ticket = Ticket::new(&scene.arena).unwrap();
     let carried = ticket.carry_tensor(&shared_pattern(&scene.arena, 9, 30)).unwrap();
-    let admission = Admission::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
+    let admission = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
     assert_eq!(seed_of(&admission.unwrap().tensor(&carried).unwrap()), 9);
     scene.arena.stats().unwrap();
 }

@@ -61,10 +61,10 @@ fn a_child_forked_while_another_thread_is_in_get_async_can_use_it() {
 fn send_socket(queue: &Queue, byte: u8) -> UnixStream {
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     ours.write_all(&[byte]).unwrap();
-    let mut draft = queue.draft();
-    draft.push(&Token::File);
-    draft.set_files(&[OwnedFd::from(theirs)], Wait::FOREVER).unwrap();
-    queue.send(&draft, Copying::IfNeeded, Wait::FOREVER).unwrap();
+    let mut builder = queue.builder();
+    builder.push(&Token::File);
+    builder.set_files(&[OwnedFd::from(theirs)], Wait::FOREVER).unwrap();
+    queue.send(&builder, Copying::IfNeeded, Wait::FOREVER).unwrap();
     ours
 }
 

@@ -4,21 +4,21 @@ use tensorferry_core::Error;
 
 use super::{pattern, poll};
 use crate::block::{Block, Kind};
-use crate::{Admission, Arena, Queue, Ticket};
+use crate::{Arena, Queue, RedeemedTicket, Ticket};
 
 #[test]
 fn another_layout_version_is_refused_by_name() {
     let arena = Arena::new().unwrap();
     let ticket = Ticket::new(&arena).unwrap();
     arena.member.region.header().preamble[1].set(99);
-    let refusal = Admission::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
+    let refusal = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
     assert!(matches!(refusal, Err(Error::Arena(text)) if text.contains("layout version 99")));
 }
 
 #[test]
 fn a_descriptor_of_something_else_is_refused() {
     let other = std::fs::File::open("/dev/zero").unwrap();
-    let refusal = Admission::new(other.into(), 1);
+    let refusal = RedeemedTicket::new(other.into(), 1);
     assert!(matches!(refusal, Err(Error::Arena(text)) if text.contains("for something else")));
 }
 
