@@ -67,7 +67,7 @@ mod wire;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::{Call, Event};
-pub use calls::{Dialer, Holding, Outcall, Parents};
+pub use calls::{Blocked, BlsClient, BlsRequest, Parents};
 pub use embedded::Embedded;
 #[doc(hidden)]
 pub use grpc::read_grpc_body;

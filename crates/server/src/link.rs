@@ -11,7 +11,7 @@ use rustix::process::{
 use tensorferry::{Arena, Error, Result};
 use tensorferry_protocol::Failure;
 
-use crate::calls::{Dialer, Holding, Outcall, Parents};
+use crate::calls::{Blocked, BlsClient, BlsRequest, Parents};
 use crate::channel::Channel;
 use crate::process::TICK;
 use crate::vigil::Vigil;
@@ -21,7 +21,7 @@ use crate::{locked, payload, stand_ins};
 /// The worker's connection to the server that started it. Any thread may use it.
 pub struct Link {
     /// For calls to other models. Its lock is taken before ours.
-    pub dialer: Dialer,
+    pub bls: BlsClient,
     orders: Channel,
     vigil: Vigil,
     replies: Channel,
@@ -83,7 +83,7 @@ impl Link {
             }
         };
         let link =
-            Self::new(Dialer::new(replies.clone(), results, window), orders, replies, window);
+            Self::new(BlsClient::new(replies.clone(), results, window), orders, replies, window);
         let listener = link.clone();
         let thread = thread::Builder::new().name("notices".into());
         thread
@@ -92,16 +92,16 @@ impl Link {
         Ok(link)
     }
 
-    fn new(dialer: Dialer, orders: Channel, replies: Channel, window: usize) -> Arc<Self> {
+    fn new(bls: BlsClient, orders: Channel, replies: Channel, window: usize) -> Arc<Self> {
         let (vigil, state, room, probe) = <_>::default();
-        Arc::new(Self { dialer, orders, vigil, replies, window, state, room, probe })
+        Arc::new(Self { bls, orders, vigil, replies, window, state, room, probe })
     }
 
     /// A link for a child that the model forked, which has no requests and can call other models.
     /// It takes none of this one's locks, which a thread of the parent may have held.
     pub fn for_child(&self) -> Result<Arc<Self>> {
-        let dialer = Dialer::for_child(self.replies.clone(), self.window)?;
-        Ok(Self::new(dialer, self.orders.clone(), self.replies.clone(), self.window))
+        let bls = BlsClient::for_child(self.replies.clone(), self.window)?;
+        Ok(Self::new(bls, self.orders.clone(), self.replies.clone(), self.window))
     }
 
     /// The server's arena.
@@ -115,7 +115,7 @@ impl Link {
             if tended.elapsed() >= TICK {
                 tended = Instant::now();
                 self.cancel_orphans();
-                self.dialer.tend(|holding| locked(&self.state).held_by(holding));
+                self.bls.tend(|holding| locked(&self.state).held_by(holding));
             }
             match notices.recv(TICK) {
                 Ok(Some(notice)) => self.heed(notice),
@@ -213,9 +213,9 @@ impl Link {
         locked(&self.state).latest_batch
     }
 
-    /// Starts a call, and returns its number for the [`Dialer`]. It is not made if the clients of
+    /// Starts a call, and returns its number for the [`BlsClient`]. It is not made if the clients of
     /// its `parents` have left, unless the model knows that and so means it to be.
-    pub fn call(&self, call: Outcall, mut parents: Parents) -> Result<Option<u64>> {
+    pub fn call(&self, call: BlsRequest, mut parents: Parents) -> Result<Option<u64>> {
         let state = locked(&self.state);
         if state.have_left(&parents) {
             if !state.flows_of(&parents).any(|flow| flow.noticed) {
@@ -224,11 +224,11 @@ impl Link {
             parents = Parents::default();
         }
         drop(state);
-        self.dialer.start(call, parents).map(Some)
+        self.bls.start(call, parents).map(Some)
     }
 
     fn cancel_orphans(&self) {
-        self.dialer.cancel_orphans(|parents| locked(&self.state).have_left(parents));
+        self.bls.cancel_orphans(|parents| locked(&self.state).have_left(parents));
     }
 
     /// Whether any request has not ended.
@@ -289,20 +289,20 @@ impl Link {
                 answer.outcome = Some(Err(failure.clone()));
             }
         }
-        self.say(&reply)
+        self.send(&reply)
     }
 
     /// Ends that come with no response need no room in the arena.
     fn put_answers(&self, reply: &Reply) -> Result<()> {
         let is_end = |answer: &Answer| answer.last && !matches!(answer.outcome, Some(Ok(_)));
         match reply {
-            Reply::Answers(answers, _) if answers.iter().all(is_end) => self.say(reply),
+            Reply::Answers(answers, _) if answers.iter().all(is_end) => self.send(reply),
             _ => self.replies.send(reply, None),
         }
     }
 
     /// Sends a reply that is no response. A small one needs no room in the arena.
-    pub fn say(&self, reply: &Reply) -> Result<()> {
+    pub fn send(&self, reply: &Reply) -> Result<()> {
         if let Reply::Log(_, text) | Reply::Ask(_, text) = reply {
             self.replies.wait_for_reader(text.len());
         }
@@ -317,7 +317,7 @@ impl Link {
         let ticket = state.latest_ticket;
         state.askers.insert(ticket, asker);
         drop(state);
-        self.say(&Reply::Ask(Some(ticket), question))?;
+        self.send(&Reply::Ask(Some(ticket), question))?;
         answer.recv().map_err(|_| Error::Interrupted)
     }
 
@@ -358,16 +358,16 @@ impl State {
     }
 
     /// If that keeps the instance from other requests: those that it holds up, and all that began.
-    fn held_by(&self, holding: Holding) -> Option<(Vec<u64>, Vec<u64>)> {
+    fn held_by(&self, holding: Blocked) -> Option<(Vec<u64>, Vec<u64>)> {
         let latest = self.latest_batch;
         let since = |first| {
             let flows = self.flows.iter().filter(|(_, it)| (first..=latest).contains(&it.batch));
             flows.map(|(&request, _)| request).collect()
         };
         match holding {
-            Holding::Batch(batch) if batch != latest || !self.is_executing => None,
-            Holding::Batch(batch) => Some((since(batch), since(0))),
-            Holding::Loop => Some((since(0), since(0))),
+            Blocked::Batch(batch) if batch != latest || !self.is_executing => None,
+            Blocked::Batch(batch) => Some((since(batch), since(0))),
+            Blocked::Loop => Some((since(0), since(0))),
         }
     }
 

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tensorferry::Error;
 
-use crate::calls::Switchboard;
+use crate::calls::BlsServer;
 use crate::channel::Channel;
 use crate::environment::Environment;
 use crate::locked;
@@ -33,7 +33,7 @@ pub struct Process {
     pub notices: Channel,
     replies: Channel,
     vigil: Vigil,
-    pub calls: Switchboard,
+    pub calls: BlsServer,
     pub pid: Pid,
     /// The instance, for the log.
     name: String,
@@ -63,7 +63,7 @@ impl Process {
         let channel = |maxsize| Channel::new(&context.control_arena, &context.arena, maxsize);
         let (orders, notices, replies) = (channel(0)?, channel(0)?, channel(MOST_REPLIES)?);
         let results = channel(0)?;
-        let calls = Switchboard::new(context.clone(), results.clone());
+        let calls = BlsServer::new(context.clone(), results.clone());
         let mut command = environment.command();
         command.args([std::process::id().to_string().as_str(), name]);
         let ending = Arc::<Mutex<_>>::default();

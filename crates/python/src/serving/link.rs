@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use tensorferry_core::process::{generation, locked};
 use tensorferry_protocol::Request;
-use tensorferry_server::{Answer, Level, Link, Order, Outcall, Payload, Progress, Reply};
+use tensorferry_server::{Answer, BlsRequest, Level, Link, Order, Payload, Progress, Reply};
 
 use super::convert;
 use super::custody::{Copies, Custody};
@@ -92,7 +92,7 @@ impl PyLink {
     }
 
     fn say(&self, py: Python, reply: Reply) -> PyResult<()> {
-        py.detach(|| self.0.link.say(&reply)).or_raise(py)
+        py.detach(|| self.0.link.send(&reply)).or_raise(py)
     }
 }
 
@@ -197,7 +197,7 @@ impl PyLink {
             Some(batch) => batch..batch + 1,
             None => 0..connection.link.latest_batch() + 1,
         };
-        let call = Outcall {
+        let call = BlsRequest {
             model: target.0,
             version: target.1,
             stream,
@@ -209,7 +209,7 @@ impl PyLink {
     /// The numbers of the watched calls that have news, after waiting a while for one.
     fn rung(&self, py: Python) -> PyResult<Vec<u64>> {
         let connection = self.for_calls(py)?;
-        Ok(py.detach(|| connection.link.dialer.rung()))
+        Ok(py.detach(|| connection.link.bls.ready_calls()))
     }
 
     /// Waits until the server asks whether the model is ready.

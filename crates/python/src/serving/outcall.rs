@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tensorferry_protocol::{Code, Failure, Result};
-use tensorferry_server::{Holding, Outcall, Parents, failure};
+use tensorferry_server::{Blocked, BlsRequest, Parents, failure};
 
 use super::convert::{self, Arrival};
 use super::custody::Copies;
@@ -27,7 +27,7 @@ impl PyOutcall {
     pub fn start(
         py: Python,
         connection: Arc<Connection>,
-        mut call: Outcall,
+        mut call: BlsRequest,
         parents: Parents,
     ) -> PyResult<Self> {
         let is_stream = call.stream;
@@ -38,16 +38,16 @@ impl PyOutcall {
             connection.custody.protect(inputs, &mut copies).map_err(failure)?;
             let number = connection.link.call(call, parents).map_err(failure)?;
             let number = number.ok_or_else(|| Code::Cancelled.because("the client has left"))?;
-            let waited = copies.wait().inspect_err(|_| connection.link.dialer.hang_up(number));
+            let waited = copies.wait().inspect_err(|_| connection.link.bls.close(number));
             waited.map(|()| number).map_err(failure)
         };
         let number = if is_inline { start() } else { py.detach(start) };
         Ok(Self { connection, number, is_stream })
     }
 
-    fn holding(&self, (is_main, runs_the_loop): Waiter) -> Option<Holding> {
-        let batch = is_main.then(|| Holding::Batch(self.connection.link.latest_batch()));
-        batch.or(runs_the_loop.then_some(Holding::Loop))
+    fn holding(&self, (is_main, runs_the_loop): Waiter) -> Option<Blocked> {
+        let batch = is_main.then(|| Blocked::Batch(self.connection.link.latest_batch()));
+        batch.or(runs_the_loop.then_some(Blocked::Loop))
     }
 }
 
@@ -66,12 +66,12 @@ impl PyOutcall {
                 "a process that a model forked cannot wait for the model's call",
             ));
         }
-        let dialer = &self.connection.link.dialer;
-        let mut answer = dialer.take(number, None);
+        let bls = &self.connection.link.bls;
+        let mut answer = bls.try_recv(number);
         while let (None, Some(waiter)) = (&answer, waiter) {
             py.check_signals()?;
             let holding = self.holding(waiter);
-            answer = py.detach(|| dialer.take(number, Some(holding)));
+            answer = py.detach(|| bls.recv(number, holding));
         }
         answer.map(|answer| arrival(answer.outcome, answer.last)).transpose()
     }
@@ -85,15 +85,15 @@ impl PyOutcall {
     /// Has `Link.rung` tell of it once, when `take` would not wait. The `execute` of `batch` is
     /// taken to await it.
     fn watch(&self, batch: Option<u64>) {
-        let holding = batch.map(Holding::Batch);
-        self.number.iter().for_each(|&number| self.connection.link.dialer.watch(number, holding));
+        let holding = batch.map(Blocked::Batch);
+        self.number.iter().for_each(|&number| self.connection.link.bls.watch(number, holding));
     }
 
     fn cancel(&self) {
-        let dialer = &self.connection.link.dialer;
+        let bls = &self.connection.link.bls;
         match self.number {
-            Ok(number) if self.is_stream => dialer.stop(number),
-            Ok(number) => dialer.cancel(number),
+            Ok(number) if self.is_stream => bls.stop(number),
+            Ok(number) => bls.cancel(number),
             Err(_) => {}
         }
     }
@@ -103,7 +103,7 @@ impl Drop for PyOutcall {
     fn drop(&mut self) {
         // A child that the model forked has copies, which speak for nobody.
         if let (Ok(number), false) = (&self.number, self.connection.is_forked()) {
-            self.connection.link.dialer.hang_up(*number);
+            self.connection.link.bls.close(*number);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tensorferry::Result;
 use tensorferry_protocol::Code;
 
-use super::{CallNews, Outcall, Stall};
+use super::{BlsRequest, CallNews, Stall};
 use crate::call::CREDIT_INTERVAL;
 use crate::channel::{Channel, PID_SHIFT};
 use crate::locked;
@@ -22,7 +22,7 @@ pub type Parents = Range<u64>;
 
 /// What cannot go on while a thread waits for a call.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Holding {
+pub enum Blocked {
     /// The call of `execute` for the batch with this number, and so the instance.
     Batch(u64),
     /// The event loop in which all calls of `execute` run.
@@ -31,7 +31,7 @@ pub enum Holding {
 
 /// Any thread may use it. Those that wait take turns to read for all, so that in the usual case a
 /// response wakes only the thread that wants it.
-pub struct Dialer {
+pub struct BlsClient {
     replies: Channel,
     results: Channel,
     vigil: Vigil,
@@ -48,7 +48,7 @@ struct State {
     has_reader: bool,
     sleepers: usize,
     /// The watched calls that have had a response.
-    rung: Vec<u64>,
+    ready_calls: Vec<u64>,
     reported_a_stall: bool,
 }
 
@@ -62,10 +62,10 @@ struct Open {
     owed: usize,
     credited: Instant,
     watched: bool,
-    awaited: Option<(Instant, Option<Holding>)>,
+    awaited: Option<(Instant, Option<Blocked>)>,
 }
 
-impl Dialer {
+impl BlsClient {
     pub(crate) fn new(replies: Channel, results: Channel, window: usize) -> Self {
         let (vigil, state, news) = <_>::default();
         Self { replies, results, vigil, window, state, news }
@@ -80,8 +80,8 @@ impl Dialer {
         Ok(dialer)
     }
 
-    /// Returns the call's number, which must be given to [`Self::hang_up`] in the end.
-    pub(crate) fn start(&self, call: Outcall, parents: Parents) -> Result<u64> {
+    /// Returns the call's number, which must be given to [`Self::close`] in the end.
+    pub(crate) fn start(&self, call: BlsRequest, parents: Parents) -> Result<u64> {
         let number = locked(&self.state).open(call.model.clone(), parents);
         let sent = self.replies.send(&Reply::Call(number, CallNews::Start(call.into())), None);
         sent.map(|()| number).inspect_err(|_| drop(locked(&self.state).calls.remove(&number)))
@@ -103,10 +103,10 @@ impl Dialer {
     }
 
     /// Forgets a call, and cancels it if it has not ended.
-    pub fn hang_up(&self, number: u64) {
+    pub fn close(&self, number: u64) {
         let mut state = locked(&self.state);
         let open = state.calls.remove(&number);
-        state.rung.extend(open.as_ref().filter(|open| open.watched).map(|_| number));
+        state.ready_calls.extend(open.as_ref().filter(|open| open.watched).map(|_| number));
         drop(state);
         if open.is_some_and(|open| !open.ended) {
             self.cancel(number);
@@ -122,9 +122,19 @@ impl Dialer {
         orphans.into_iter().for_each(|number| self.cancel(number));
     }
 
-    /// The call's next answer, or `None` if there is none yet. With `waiting`, that is only after
-    /// about a tenth of a second. After the last answer come empty ones, which are last too.
-    pub fn take(&self, number: u64, waiting: Option<Option<Holding>>) -> Option<Answer> {
+    /// The call's next answer, or `None` if there is none yet. After the last answer come empty
+    /// ones, which are last too.
+    pub fn try_recv(&self, number: u64) -> Option<Answer> {
+        self.take(number, None)
+    }
+
+    /// Like [`Self::try_recv`], but waits for about a tenth of a second. `blocked` says what cannot
+    /// go on meanwhile.
+    pub fn recv(&self, number: u64, blocked: Option<Blocked>) -> Option<Answer> {
+        self.take(number, Some(blocked))
+    }
+
+    fn take(&self, number: u64, waiting: Option<Option<Blocked>>) -> Option<Answer> {
         let (mut state, started) = (locked(&self.state), Instant::now());
         loop {
             let open = state.calls.get_mut(&number);
@@ -149,13 +159,13 @@ impl Dialer {
         }
     }
 
-    /// Has [`Self::rung`] tell once of the call, when it has an answer to take.
-    pub fn watch(&self, number: u64, holding: Option<Holding>) {
+    /// Has [`Self::ready_calls`] tell once of the call, when it has an answer to take.
+    pub fn watch(&self, number: u64, holding: Option<Blocked>) {
         let mut state = locked(&self.state);
         match state.calls.get_mut(&number).filter(|it| it.inbox.is_empty() && !it.ended) {
             Some(open) => (open.watched, open.awaited) = (true, Some((Instant::now(), holding))),
             None => {
-                state.rung.push(number);
+                state.ready_calls.push(number);
                 self.news.notify_all();
                 if state.has_reader {
                     // No call has this number. It only ends the reader's turn.
@@ -170,12 +180,12 @@ impl Dialer {
     }
 
     /// The watched calls that have answers, after waiting a while for one.
-    pub fn rung(&self) -> Vec<u64> {
+    pub fn ready_calls(&self) -> Vec<u64> {
         let mut state = locked(&self.state);
-        if state.rung.is_empty() {
+        if state.ready_calls.is_empty() {
             state = self.read(state, TICK);
         }
-        mem::take(&mut state.rung)
+        mem::take(&mut state.ready_calls)
     }
 
     /// Reads one answer, or waits for the thread that does.
@@ -214,7 +224,7 @@ impl Dialer {
     }
 
     /// The regular chores. `stall` says which requests wait if those things are held.
-    pub(crate) fn tend(&self, stall: impl Fn(Holding) -> Option<(Vec<u64>, Vec<u64>)>) {
+    pub(crate) fn tend(&self, stall: impl Fn(Blocked) -> Option<(Vec<u64>, Vec<u64>)>) {
         let mut state = locked(&self.state);
         // Answers to calls that were hung up would keep their memory until the next call.
         for _ in 0..self.results.len() {
@@ -260,13 +270,13 @@ impl State {
         let cost = if answer.last { 0 } else { answer.cost() };
         open.inbox.push_back((answer, cost));
         if mem::take(&mut open.watched) {
-            self.rung.push(number);
+            self.ready_calls.push(number);
         }
     }
 
     /// A `late` call may be queued behind a stream from the same model, whose `send` waits for the
     /// very code that waits for the call. So such a stream may run ahead. Returns the credits.
-    fn release_earlier_streams(&mut self, late: &[(u64, Option<Holding>)]) -> Vec<(u64, usize)> {
+    fn release_earlier_streams(&mut self, late: &[(u64, Option<Blocked>)]) -> Vec<(u64, usize)> {
         let holds_up = |earlier: u64, open: &Open| {
             let later = late.iter().filter(|it| it.0 > earlier).map(|it| &self.calls[&it.0]);
             { later }.any(|later| later.model == open.model && later.parents == open.parents)

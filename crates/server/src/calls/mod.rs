@@ -1,6 +1,6 @@
 //! Calls between models.
 //!
-//! A worker's [`Dialer`] sends each call with its other replies. The server's [`Switchboard`] for
+//! A worker's [`BlsClient`] sends each call with its other replies. The server's [`BlsServer`] for
 //! that worker starts it as any client would, and puts the responses in a channel of their own, which
 //! the calling thread reads itself. [`Stalls`] finds the calls that can never be answered.
 
@@ -12,15 +12,15 @@ use serde::{Deserialize, Serialize};
 use tensorferry_protocol::Request;
 
 pub use self::deadlock::{Place, Stalls};
-pub use self::dialer::{Dialer, Holding, Parents};
-pub use self::switchboard::Switchboard;
+pub use self::dialer::{Blocked, BlsClient, Parents};
+pub use self::switchboard::BlsServer;
 use crate::Payload;
 use crate::channel::Channel;
 
 /// A request from one model to another.
 #[derive(Debug, Serialize, Deserialize)]
 #[expect(missing_docs)]
-pub struct Outcall {
+pub struct BlsRequest {
     pub model: String,
     /// Empty for the highest.
     pub version: String,
@@ -34,7 +34,7 @@ pub struct Outcall {
 pub enum CallNews {
     /// From a child that the model forked, whose pid is in its calls' numbers: where to answer them.
     Connect(Channel),
-    Start(Box<Outcall>),
+    Start(Box<BlsRequest>),
     /// The model has taken responses of this much [`crate::Answer::cost`].
     Credit(usize),
     /// It is answered by a last response that says so, unless the call has ended.

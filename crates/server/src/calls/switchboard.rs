@@ -11,7 +11,7 @@ use rustix::process::{Pid, test_kill_process};
 use tensorferry_protocol::{Code, Failure, Result, invalid};
 
 use super::deadlock::{Stalled, Waiting};
-use super::{CallNews, Outcall, Place, Stall};
+use super::{BlsRequest, CallNews, Place, Stall};
 use crate::call::{Call, Event};
 use crate::channel::{Channel, PID_SHIFT};
 use crate::model::Model;
@@ -23,7 +23,7 @@ use crate::wire::Answer;
 use crate::{Level, locked};
 
 /// Dropping it, as the worker's death does, cancels the calls.
-pub struct Switchboard {
+pub struct BlsServer {
     context: Arc<Context>,
     /// The worker's model, once that is loaded. What its calls return counts in its share.
     pub owner: OnceLock<Weak<Model>>,
@@ -44,7 +44,7 @@ struct Open {
     since: Instant,
 }
 
-impl Switchboard {
+impl BlsServer {
     pub fn new(context: Arc<Context>, results: Channel) -> Self {
         let (owner, children) = Default::default();
         Self { context, owner, line: Line::new(results), children }
@@ -81,8 +81,8 @@ impl Switchboard {
         dead.iter().for_each(|(_, line)| line.close());
     }
 
-    fn start(&self, call: Outcall) -> Result<Call<Payload>> {
-        let Outcall { model: name, version, stream, request } = call;
+    fn start(&self, call: BlsRequest) -> Result<Call<Payload>> {
+        let BlsRequest { model: name, version, stream, request } = call;
         let model = self.context.repository.model(&name, &version).map_err(|cause| {
             cause.code.because(format_args!(
                 "Failed for execute the inference request. Model '{name}' is not ready. {cause}"
@@ -187,7 +187,7 @@ impl Line {
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for BlsServer {
     fn drop(&mut self) {
         self.context.stalls.forget(self.key());
         self.line.close();
