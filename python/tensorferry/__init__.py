@@ -1,5 +1,18 @@
 """Hands tensors between processes with no copy, and survives any of them being killed.
 
+| Layer | Job |
+|---|---|
+| `_errors`, `_stats` | Exceptions and plain records |
+| `_native` | The Rust extension, which has `Arena`, `Queue`, `Tensor` and `Future` |
+| `_interop/`, `_devices/`, `_aio/` | NumPy, torch and CuPy; device backends; waiting |
+| `_mp/` | `multiprocessing`'s pickles, queues and pools, and `Executor` |
+| `_hooks`, `_server/` | All that the extension calls back; `Server` and its options |
+| `__init__` | The public names |
+| `_stub/`, `torch/`, `ray/`, `_cli/` | A served model's process; integrations; the command |
+| `__main__` | `python -m tensorferry` |
+
+A layer imports only from the rows above it.
+
 >>> import numpy as np, tensorferry as ferry
 >>> queue = ferry.Queue()                 # pass it to a multiprocessing.Process
 >>> queue.put({"frame": np.zeros((2, 3))})
@@ -10,8 +23,10 @@
 import importlib as _importlib
 import typing as _typing
 
-from tensorferry import _native, _torch_sharing
-from tensorferry._backend import Backend, DeviceProperties
+from tensorferry import _native
+from tensorferry._aio.futures import collect_all, wait_all
+from tensorferry._devices.backend import Backend
+from tensorferry._devices.registry import backend, backends, load_plugin, register_backend
 from tensorferry._errors import (
     ArenaFullError,
     CopyRequiredError,
@@ -19,7 +34,7 @@ from tensorferry._errors import (
     Error,
     PeerDiedError,
 )
-from tensorferry._futures import collect_all, wait_all
+from tensorferry._interop import torch_sharing as _torch_sharing
 from tensorferry._native import (
     Arena,
     Device,
@@ -37,12 +52,12 @@ from tensorferry._native import (
     lend,
     share,
 )
-from tensorferry._registry import backend, backends, load_plugin, register_backend
+from tensorferry._stats import DeviceProperties
 
 if _typing.TYPE_CHECKING:
-    from tensorferry._context import get_context
-    from tensorferry._executor import Executor
-    from tensorferry._serving.server import Server
+    from tensorferry._mp.context import get_context
+    from tensorferry._mp.executor import Executor
+    from tensorferry._server.server import Server
 
 __all__ = [
     "Arena",
@@ -80,9 +95,9 @@ __all__ = [
 
 # Names that are imported on first use, each with its module, so that this import stays light.
 _LAZY: dict[str, str] = {
-    "Executor": "tensorferry._executor",
-    "Server": "tensorferry._serving.server",
-    "get_context": "tensorferry._context",
+    "Executor": "tensorferry._mp.executor",
+    "Server": "tensorferry._server.server",
+    "get_context": "tensorferry._mp.context",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

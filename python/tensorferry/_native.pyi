@@ -6,8 +6,7 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar as TypeVarWithDefault
 from typing_extensions import disjoint_base
 
-from tensorferry._backend import DeviceProperties
-from tensorferry._stats import MemoryStats, Stats
+from tensorferry._stats import DeviceProperties, MemoryStats, Stats
 
 _T = TypeVar("_T")
 _Message = TypeVarWithDefault("_Message", default=Any)

@@ -1,4 +1,4 @@
-"""Statistics of arenas and allocators."""
+"""The records that describe arenas, allocators and devices."""
 
 from dataclasses import dataclass
 
@@ -32,3 +32,22 @@ class MemoryStats:
     """Allocations that were served by the backend."""
     retries: int
     """How often memory ran out and the cache was emptied to try again."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceProperties:
+    """What there is to know about one device."""
+
+    __module__ = "tensorferry"
+
+    name: str
+    uuid: bytes
+    """16 bytes: the same in every process that sees the device, and different for each device."""
+    total_memory: int
+    major: int = 0
+    minor: int = 0
+    multi_processor_count: int = 0
+    segment_granularity: int = 0
+    """Segments are multiples of this many bytes. Zero allows any multiple of the host's page."""
+    is_software: bool = False
+    """Whether the host emulates it. The server uses such a device only when asked to."""

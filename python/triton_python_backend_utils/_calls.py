@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 import tensorferry as ferry
-from tensorferry._futures import doorbell
+from tensorferry._aio.futures import doorbell
 
 from . import _host
 from ._errors import TritonError, TritonModelException

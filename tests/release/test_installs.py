@@ -59,7 +59,7 @@ def test_the_demo_and_the_server_work_after_installing(source, tmp_path):
     demo = output_of(programs / "tensorferry", "demo", cwd=tmp_path)
     assert re.search(r"frames lost +0\n +bytes leaked +0\n", demo)
 
-    (models,) = tmp_path.glob("venv/lib/*/site-packages/tensorferry/_serving/models")
+    (models,) = tmp_path.glob("venv/lib/*/site-packages/tensorferry/_cli/models")
     ports = [f"--{service}-port=0" for service in ("http", "grpc", "metrics")]
     command = [programs / "tensorferry", "serve", f"--model-repository={models}", *ports]
     with Server(command, tmp_path / "log", CLEAN) as server:

@@ -146,7 +146,7 @@ def test_a_sender_that_only_a_cycle_keeps_ends_its_stream_too(repository, serve,
     add_model(repository, "stream", SCRIPTED_CONFIG + DECOUPLED)
     server = serve()
     cycle = code(f"""
-        import gc, tensorferry._serving.worker as worker
+        import gc, tensorferry._stub.worker as worker
         gc.disable()
         worker.FIRST_SWEEP, worker.LONGEST_SWEEP = {(999, 0.05) if busy else (0.05, 999)}
         cycle = [sender]

@@ -30,7 +30,7 @@ pub fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
 /// left with us, since imports no longer work while the interpreter exits.
 pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     let helpers =
-        once(&HELPERS, || Ok(py.import("tensorferry._helpers")?.dict().copy()?.unbind()))?;
+        once(&HELPERS, || Ok(py.import("tensorferry._hooks")?.dict().copy()?.unbind()))?;
     helpers.bind(py).as_any().get_item(name)
 }
 

@@ -9,7 +9,7 @@ from ray import serve
 from starlette.requests import Request
 
 import tensorferry as ferry
-from tensorferry._serving.command import options_from_keywords
+from tensorferry._server.options import options_from_keywords
 from tensorferry.ray._ingress import Ingress
 from tensorferry.ray._parcel import Parcel
 

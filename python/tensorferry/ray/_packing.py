@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from tensorferry._interop.pickling import attached
 from tensorferry._native import Tensor, as_plain, take_apart
-from tensorferry._pickling import attached
 
 
 class Packed(NamedTuple):

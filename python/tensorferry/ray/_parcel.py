@@ -9,7 +9,7 @@ import ray
 
 import tensorferry as ferry
 from tensorferry._native import dress
-from tensorferry.ray._keeper import keys
+from tensorferry.ray._owner import keys
 from tensorferry.ray._packing import pack
 from tensorferry.ray._tokens import Place, supply
 

@@ -9,7 +9,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tensorferry as ferry
-from tensorferry.ray._keeper import Keeper
+from tensorferry.ray._owner import Keeper
 
 _BATCH = 32
 

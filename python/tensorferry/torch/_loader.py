@@ -13,12 +13,13 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import default_collate, get_worker_info
 
-from tensorferry import _native, _overflow
-from tensorferry._context import unwrap
-from tensorferry._inheritance import leave_behind
+from tensorferry import _native
+from tensorferry._mp import overflow
+from tensorferry._mp.context import unwrap
+from tensorferry._mp.inheritance import leave_behind
+from tensorferry._mp.queues import Counter
+from tensorferry._mp.workers import worker_process
 from tensorferry._native import Arena
-from tensorferry._queues import Counter
-from tensorferry._workers import worker_process
 from tensorferry.torch._collation import collate, collate_for_oneself
 
 T_co = TypeVar("T_co", covariant=True)
@@ -92,7 +93,7 @@ class _Queue:
 
     def put(self, message: Any) -> None:
         try:
-            _overflow.send(self._queue._put_unshared, message, self._queue.arena)
+            overflow.send(self._queue._put_unshared, message, self._queue.arena)
         except Exception:
             if (worker := get_worker_info()) is None:
                 raise

@@ -1,0 +1,1 @@
+"""Waiting for futures and messages, from threads and from asyncio."""

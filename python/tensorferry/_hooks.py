@@ -1,0 +1,45 @@
+"""Everything that the native module looks up by name."""
+
+from pickle import loads
+from queue import Empty, Full
+
+from tensorferry._aio.futures import awaiting, parts_of
+from tensorferry._aio.get_future import Receipt
+from tensorferry._devices.registry import discover
+from tensorferry._errors import (
+    ArenaFullError,
+    BacklogError,
+    CopyRequiredError,
+    DeniedError,
+    DeviceError,
+    Error,
+    InvalidError,
+    MissingArenaError,
+    MissingKeyError,
+    OutOfMemoryError,
+    PeerDiedError,
+    SystemCallError,
+    TimedOutError,
+    log_failure,
+)
+from tensorferry._interop.numpy_parts import array_parts, dtype_name, extension_dtype
+from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps, refuse_pickled_copy
+from tensorferry._interop.streams import (
+    all_torch_streams,
+    cuda_stream,
+    current_streams,
+    is_called_by_torch,
+    record_torch_streams,
+    torch_has_devices,
+)
+from tensorferry._interop.torch_parts import (
+    move_to_storage,
+    shared_parts,
+    torch_exportable,
+    torch_parts,
+)
+from tensorferry._mp.exit import note_fence, note_loan
+from tensorferry._mp.keeper import keeper_command
+from tensorferry._mp.reduction import reduce_arena, reduce_queue
+from tensorferry._native import tensor_from_bytes
+from tensorferry._stats import DeviceProperties, MemoryStats, Stats

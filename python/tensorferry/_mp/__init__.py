@@ -1,0 +1,1 @@
+"""Processes: `multiprocessing`'s pickles, queues and pools, the executor, and exits."""

@@ -1,0 +1,108 @@
+"""`Executor`: a process pool that outlives its workers.
+
+Each worker has two queues and, in the parent, a thread that gives it one task at a time. So it is
+always known whose task a death has cost, and a task can be cancelled until a worker is free for it.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import operator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.context import BaseContext
+from multiprocessing.util import Finalize
+from typing import Any, ParamSpec, TypeVar
+
+from tensorferry._errors import InvalidError
+from tensorferry._mp.context import unwrap
+from tensorferry._mp.executor.dispatcher import Crew
+from tensorferry._mp.executor.task import TaskFuture, as_call
+from tensorferry._mp.executor.worker import Terms
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _positive(name: str, value: int) -> int:
+    if operator.index(value) <= 0:
+        raise InvalidError(f"{name} must be at least 1, not {value}")
+    return value
+
+
+def _call_each(fn: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
+    return [fn(*args) for args in chunk]
+
+
+def _flatten(chunks: Any) -> Generator[Any, None, None]:
+    """Closing this cancels the chunks that wait. It keeps no result that it has given out."""
+    with contextlib.closing(chunks):
+        for chunk in chunks:
+            chunk.reverse()
+            while chunk:
+                yield chunk.pop()
+
+
+class Executor(concurrent.futures.Executor):
+    """`ProcessPoolExecutor`, with arguments and results that travel by an arena.
+
+    A worker's death fails its own task with `PeerDiedError`, and the worker is replaced. For an
+    arena other than the default, pass `mp_context=tensorferry.get_context(method, arena)`.
+    """
+
+    __module__ = "tensorferry"
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+    ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be callable, and {initializer!r} is not")
+        if not isinstance(mp_context, BaseContext | None):
+            raise TypeError(f"mp_context must be what get_context returns, not {mp_context!r}")
+        if max_tasks_per_child is not None:
+            _positive("max_tasks_per_child", max_tasks_per_child)
+            mp_context = mp_context or multiprocessing.get_context("spawn")
+        size = len(os.sched_getaffinity(0)) if max_workers is None else max_workers
+        # Libraries that take an executor look here for its size.
+        self._max_workers = _positive("max_workers", size)
+        terms = Terms(initializer, tuple(initargs), max_tasks_per_child)
+        self._crew = Crew(size, *unwrap(mp_context), terms)
+        Finalize(self, self._crew.dismiss)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
+        """Has a worker call `fn`. The future is a `concurrent.futures.Future` and one of ours.
+
+        The arguments are sent when a worker is free, so leave them unchanged until it is done.
+        Device tensors are sent no earlier than the current streams have written them.
+        """
+        return self._crew.accept(as_call(fn, args, kwargs))
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[T]:
+        """The results of `fn` over the iterables, in order. A task makes `chunksize` calls."""
+        if _positive("chunksize", chunksize) == 1:
+            return super().map(fn, *iterables, timeout=timeout, **options)
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
+        results = super().map(functools.partial(_call_each, fn), chunks, timeout=timeout, **options)
+        return _flatten(results)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks, and ends the workers once they have done those that they have."""
+        self._crew.dismiss(cancel=cancel_futures)
+        if wait:
+            self._crew.join()

@@ -1,0 +1,112 @@
+"""What runs in an executor's child processes."""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
+
+from tensorferry._errors import ArenaFullError
+from tensorferry._mp import overflow
+from tensorferry._mp.executor.task import Call, pack, perform
+from tensorferry._mp.workers import worker_process
+from tensorferry._native import Queue
+
+# A notice this short is written whole or not at all, even by a process that is being killed.
+_LONGEST_TEXT = 2000
+
+
+class Terms(NamedTuple):
+    initializer: Callable[..., object] | None
+    initargs: tuple[Any, ...]
+    most_tasks: int | None
+    # The worker is to look like one of `multiprocessing.Pool`.
+    is_pool: bool = False
+
+
+class Lines(NamedTuple):
+    """A worker's connections to the parent, which its replacement takes over."""
+
+    # Each with a number. `None` ends the worker.
+    calls: Queue[tuple[int, Call] | None]
+    # The call's number if it could be read, whether it returned, and its result or its exception.
+    replies: Queue[tuple[int | None, bool, Any]]
+    # For what must get through even if the arena is full. Each has a kind and a detail.
+    notices: Connection
+
+
+def serve(lines: Lines, terms: Terms) -> None:
+    if terms.is_pool:
+        process = multiprocessing.current_process()
+        process.name, process.daemon = process.name.replace("Process", "PoolWorker"), True
+    # Ctrl-C reaches every process of the terminal, and the parent has enough to say about it.
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            if terms.initializer is not None:
+                terms.initializer(*terms.initargs)
+        except (Exception, SystemExit):
+            lines.notices.send(("unfit", traceback.format_exc()[-_LONGEST_TEXT:]))
+            return
+        lines.notices.send(("ready", os.getpid()))
+        while _serve_one(lines, terms):
+            pass
+
+
+def _serve_one(lines: Lines, terms: Terms) -> bool:
+    """False when told to stop."""
+    # Not in the `try`: what a signal handler raises in an idle worker is no task's failure.
+    lines.calls._await_message(math.inf)
+    number = None
+    try:
+        if (message := lines.calls._get_result()) is None:
+            return False
+        number, call = message
+        result = perform(call)
+        # The result may need the room that the arguments have.
+        del message, call
+    except BaseException as error:
+        # Interrupted while it was read, the call is still queued, for the next worker.
+        if number is None and not lines.calls.empty():
+            raise
+        failure = pack(error)
+    else:
+        try:
+            overflow.send(lines.replies._put_result, (number, True, result), lines.replies.arena)
+            return True
+        except Exception as error:
+            is_encoding = terms.is_pool and not isinstance(error, ArenaFullError)
+            failure = pack(MaybeEncodingError(error, result) if is_encoding else error)
+    try:
+        lines.replies.put((number, False, failure))
+    except ArenaFullError as error:
+        lines.notices.send(("full", (str(error), failure[1][-_LONGEST_TEXT:])))
+    return True
+
+
+def keep(lines: Lines, terms: Terms) -> None:
+    """Under `fork`, makes a worker and each of its replacements.
+
+    Forked from the parent, a replacement would pin the results that the parent had by then, and
+    inherit its taken locks and started drivers. This process stays as it was at the first task.
+    """
+    keeper: Any = multiprocessing.current_process()
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def work() -> None:
+        signal.signal(signal.SIGINT, on_interrupt)
+        serve(lines, terms)
+
+    while True:
+        worker = worker_process(multiprocessing.get_context("fork"), work, (), sheds=False)
+        # Programs take a worker's number from these.
+        worker.name, worker._identity = keeper.name, keeper._identity
+        worker.start()
+        worker.join()
+        lines.notices.send(("ended", worker.exitcode))
+        if not lines.notices.recv():
+            return

@@ -1,0 +1,1 @@
+"""`ferry.Server`, and the options that it shares with `tensorferry serve`."""

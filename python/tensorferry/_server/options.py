@@ -1,0 +1,190 @@
+"""The flags of `tensorferry serve` and `ferry.Server`, with Triton's names for what Triton has."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tensorferry._errors import InvalidError
+from tensorferry._server import security
+
+MIB = 1 << 20
+
+# Triton's flags that mean nothing here.
+IGNORED = """
+    allow-gpu-metrics backend-config backend-directory buffer-manager-thread-count cache-config
+    cache-directory cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
+    grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
+    grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
+    grpc-infer-response-compression-level grpc-infer-thread-count
+    grpc-keepalive-permit-without-calls grpc-max-response-pool-size host-policy id
+    metrics-config metrics-interval-ms min-supported-compute-capability model-load-gpu-limit
+    model-load-retry-count pinned-memory-pool-byte-size rate-limit rate-limit-resource
+    repoagent-directory response-cache-byte-size reuse-grpc-port reuse-http-port sagemaker-port
+    sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count trace-file trace-level
+    trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
+""".split()
+
+# Triton's flags that it would be unsafe or wrong to ignore. They may only be turned off.
+REFUSED = """
+    allow-sagemaker allow-vertex-ai grpc-header-forward-pattern http-header-forward-pattern
+    model-namespacing
+""".split()
+
+_TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither true nor false")
+    return _TRUTHS[text.lower()]
+
+
+def _verbosity(text: str) -> int:
+    return int(text) if text.isdecimal() else _truth(text)
+
+
+def _within(
+    least: float, most: float, kind: Callable[[str], float] = int
+) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most}")
+        return value
+
+    return number
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidError(f"settings are the flags of `tensorferry serve`: {message}")
+
+
+def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
+    parser = kind(
+        prog="tensorferry serve",
+        description="Serves a Triton repository of Python models over HTTP and gRPC.",
+        epilog="Triton's other flags are accepted with a warning, unless ignoring them is unsafe.",
+        allow_abbrev=False,
+    )
+    size, seconds = _within(1, 1 << 48), _within(0, 1e9, float)
+
+    def flag(name: str, kind: Any, default: object, metavar: str, text: str, **more: Any) -> None:
+        shown = "" if default is None else f" (default: {str(default).lower()})"
+        parser.add_argument(
+            f"--{name}", type=kind, default=default, metavar=metavar, help=text + shown, **more
+        )
+
+    def switch(name: str, default: bool, text: str) -> None:
+        flag(name, _truth, default, "BOOL", text, nargs="?", const=True)
+
+    parser.add_argument(
+        "--model-repository",
+        "--model-store",
+        "--model-repo",
+        action="append",
+        required=True,
+        metavar="DIR",
+        help="a folder of models; may be repeated",
+    )
+    modes = ("none", "explicit", "poll")
+    flag("model-control-mode", str, "none", "MODE", "none, explicit or poll", choices=modes)
+    flag("load-model", str, None, "NAME", "in explicit mode, one to load, or *", action="append")
+    flag("repository-poll-secs", seconds, 15, "S", "in poll mode, the time between looks")
+    flag("model-load-thread-count", _within(1, 1024), 4, "N", "how many models load side by side")
+    switch("allow-model-upload", False, "let load requests bring files, and so run any code")
+    switch("allow-client-shm", False, "let clients use this user's shared memory, system or CUDA")
+    flag("model-config-name", str, None, "NAME", "use configs/NAME.pbtxt where a model has it")
+    switch("disable-auto-complete-config", False, "do not run auto_complete_config")
+    switch("strict-model-config", False, "the same")
+    flag("device-type", str, None, "NAME", "the backend whose devices KIND_GPU means")
+    switch("exit-on-error", True, "exit if a model does not load")
+    switch("strict-readiness", True, "the server is ready only while every model is")
+    flag("exit-timeout-secs", seconds, 30, "S", "how long to drain after SIGTERM")
+    flag("execute-timeout-secs", seconds, None, "S", "the longest wait for a model's next response")
+    for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        switch(f"allow-{service}", True, f"serve {service}")
+        flag(f"{service}-address", str, "127.0.0.1", "HOST", "0.0.0.0 serves other machines too")
+        flag(f"{service}-port", _within(0, 65535), port, "PORT", "0 takes a free one")
+    for service, groups in security.RESTRICTIONS.items():
+        switch(f"{service}-use-ssl", False, "serve TLS")
+        switch(f"{service}-use-ssl-mutual", False, "serve TLS, to clients with a certificate only")
+        flag(f"{service}-server-cert", str, None, "PEM", "the server's certificate chain")
+        flag(f"{service}-server-key", str, None, "PEM", "its private key")
+        flag(f"{service}-root-cert", str, None, "PEM", "who signs the clients' certificates")
+        flag(groups, str, None, "APIS:KEY=VALUE", "APIs that need a header", action="append")
+    switch("allow-cpu-metrics", True, "report the machine's CPU and memory use")
+    threads = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
+    flag("http-thread-count", _within(1, 1024), threads, "N", "threads for HTTP and gRPC")
+    flag("max-connections", size, 16384, "N", "most open connections, of all ports")
+    ms = _within(0, 1 << 40)
+    flag("grpc-keepalive-time", ms, 7_200_000, "MS", "ping a client that is silent for this long")
+    flag("grpc-keepalive-timeout", ms, 20_000, "MS", "and close if it does not answer in this time")
+    flag("grpc-max-connection-age", ms, 0, "MS", "ask a client to reconnect after this, unless 0")
+    flag("grpc-max-connection-age-grace", ms, 0, "MS", "and close this much later, unless 0")
+    flag("http-max-input-size", size, 256 * MIB, "BYTES", "largest body, decompressed too")
+    flag("grpc-max-input-size", size, 256 * MIB, "BYTES", "largest message, decompressed too")
+    flag("max-json-depth", _within(5, 500), 100, "N", "deepest nesting of a JSON request")
+    flag("max-queued-requests", size, 8192, "N", "most requests that wait for one model")
+    twice = "(default: 16384, or twice --max-queued-requests)"
+    flag("max-open-requests", size, None, "N", f"most unended requests of one model {twice}")
+    flag("stream-buffer-size", size, 8 * MIB, "BYTES", "how far send may run ahead of a client")
+    flag("arena-size", size, None, "BYTES", "memory for tensors in flight (default: half of all)")
+    for level in ("info", "warning", "error"):
+        switch(f"log-{level}", True, f"log {level} entries")
+    flag("log-verbose", _verbosity, 0, "N", "1 logs verbose ones")
+    formats = ("default", "ISO8601")
+    flag("log-format", str, "default", "NAME", "default or ISO8601", choices=formats)
+    flag("log-file", str, None, "FILE", "append the log here, not to standard error")
+    for name in IGNORED + REFUSED:
+        parser.add_argument(f"--{name}", dest=name, nargs="?", const="on", help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_options(
+    arguments: Sequence[str], kind: type[argparse.ArgumentParser] = argparse.ArgumentParser
+) -> dict[str, Any]:
+    parser = _parser(kind)
+    given = vars(parser.parse_args(arguments))
+    for name in REFUSED:
+        if _TRUTHS.get((given.pop(name) or "off").lower(), True):
+            parser.error(f"--{name} is not supported, and ignoring it would not be safe")
+    ignored = [f"--{name}" for name in IGNORED if given.pop(name) is not None]
+    mode, wanted = given["model_control_mode"], given.pop("load_model") or []
+    if wanted and mode != "explicit":
+        parser.error("--load-model needs --model-control-mode=explicit")
+    given["load_model"] = wanted if mode == "explicit" and "*" not in wanted else None
+    given["warnings"] = [f"ignoring {', '.join(ignored)}: no meaning here"] if ignored else []
+    strict = [given.pop("disable_auto_complete_config"), given.pop("strict_model_config")]
+    given["auto_complete"] = not any(strict)
+    given["execute_timeout_secs"] = given["execute_timeout_secs"] or None
+    if given["max_open_requests"] is None:
+        given["max_open_requests"] = max(16384, 2 * given["max_queued_requests"])
+    for service in ("http", "grpc", "metrics"):
+        address = given.pop(f"{service}_address"), given.pop(f"{service}_port")
+        given[service] = address if given.pop(f"allow_{service}") else None
+    try:
+        security.settle(given)
+    except ValueError as error:
+        parser.error(str(error))
+    given["log_verbose_level"] = min(int(given.pop("log_verbose")), (1 << 32) - 1)
+    settings = ("info", "warning", "error", "verbose_level", "format")
+    given["log"] = {f"log_{it}": given.pop(f"log_{it}") for it in settings}
+    script = Path(__file__).absolute().parents[1] / "_stub/boot.py"
+    return given | {"python": sys.executable, "worker_script": str(script)}
+
+
+def options_from_keywords(**settings: Any) -> dict[str, Any]:
+    """A list repeats its flag, and `None` leaves it out. A service is off unless it is named."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    for service in ("http", "grpc", "metrics"):
+        is_named = f"{service}_port" in settings or f"{service}_address" in settings
+        settings.setdefault(f"allow_{service}", is_named)
+    arguments = [
+        f"--{name.replace('_', '-')}={os.fspath(it) if isinstance(it, os.PathLike) else it}"
+        for name, value in settings.items()
+        for it in (value if isinstance(value, list | tuple) else [value])
+    ]
+    return parse_options(arguments, _RaisingParser)

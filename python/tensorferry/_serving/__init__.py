@@ -1,1 +1,0 @@
-"""The Python half of `tensorferry serve`: its command line, and its workers."""

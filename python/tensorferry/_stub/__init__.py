@@ -1,0 +1,1 @@
+"""What runs in a served model's worker process."""

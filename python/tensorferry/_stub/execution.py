@@ -1,0 +1,212 @@
+"""Calling a model's `execute`, and seeing that each of its requests ends."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Coroutine
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tensorferry._errors import ArenaFullError
+from tensorferry._native import Device, Exchange, Link
+from triton_python_backend_utils import (
+    InferenceRequest,
+    InferenceResponse,
+    Logger,
+    TritonError,
+    TritonModelException,
+    _calls,
+    _host,
+    using_decoupled_model_transaction_policy,
+)
+from triton_python_backend_utils._request import Served
+from triton_python_backend_utils._sender import CLOSED, SingleSender, StreamSender
+
+if TYPE_CHECKING:
+    from asyncio import Runner
+
+    from tensorferry._stub.overlap import Overlap
+
+
+class Misuse(Exception):
+    """`execute` returned what it may not. A traceback would show only our own code."""
+
+
+def explain(error: BaseException) -> str:
+    """An exception as Triton reports it: its type and text, then the frames, innermost first."""
+    if isinstance(error, Misuse):
+        return str(error)
+    frames = [
+        f"  {frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith(("tensorferry._stub", "importlib"))
+    ]
+    text = str(error)
+    if isinstance(error, ArenaFullError):
+        # What follows the semicolon is advice for callers of the library.
+        text = text.partition("; ")[0] + "; the server's limit is --arena-size"
+    return f"{type(error).__name__}: {text}" + "\n\nAt:\n" * bool(frames) + "".join(frames[::-1])
+
+
+def die(error: BaseException) -> NoReturn:
+    """Ends the worker now. An ordinary exit would wait for the model's threads, serving nobody."""
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            sys.stdout.flush()
+            os._exit((error.code or 0) & 0xFF)
+        traceback.print_exception(error)
+    finally:
+        os._exit(1)
+
+
+@functools.cache
+def _runner() -> "Runner":
+    # Importing asyncio takes a third as long as the rest of a worker's start.
+    import asyncio
+
+    return asyncio.Runner()
+
+
+_overlap: "Overlap | None" = None
+
+
+def _in_background() -> "Overlap":
+    """Gives the loop a thread of its own, for good."""
+    global _overlap
+    if _overlap is None:
+        from tensorferry._stub.overlap import Overlap
+
+        _overlap = Overlap(_runner().get_loop())
+    return _overlap
+
+
+def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Always in the same loop, since a model may keep sessions that are bound to it. That runs on
+    the main thread until a task has to outlive a call."""
+    import asyncio
+
+    loop = _runner().get_loop()
+    if _overlap is not None:
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    try:
+        return loop.run_until_complete(coroutine)
+    finally:
+        if asyncio.all_tasks(loop):
+            _in_background()
+
+
+def _windows(exchange: Exchange) -> int:
+    return 1 if _overlap is None else _overlap.windows(exchange)
+
+
+def _upload(requests: list[InferenceRequest], device: Device) -> None:
+    for request in requests:
+        for tensor in request.inputs():
+            tensor._upload(device)
+
+
+class Execution:
+    def __init__(self, link: Link, model: Any, name: str, config: dict[str, Any]) -> None:
+        self._link, self._model, self._name = link, model, name
+        self._decoupled = using_decoupled_model_transaction_policy(config)
+        outputs = frozenset(output["name"] for output in config["output"])
+        streaming = functools.partial(StreamSender, windows=_windows)
+        iterative = config.get("sequence_batching", {}).get("iterative_sequence")
+        self._rescheduled: dict[Exchange, bool] = {}
+        sender = streaming if self._decoupled else SingleSender
+        self._served = Served(outputs, sender, self._rescheduled if iterative else None)
+        # Which requests come back is known only once a call is over.
+        self._overlaps = self._decoupled and not iterative
+        forced = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {}).get("string_value")
+        self._inputs_device = _host.device if forced == "no" else None
+
+    def run(self, batch: int, described: list[Any]) -> None:
+        """Empties `described`, so that nothing of ours keeps an input or a sender."""
+        _calls.serving.set(batch)
+        if self._call(batch, described):
+            self._link.returned()
+
+    def _call(self, batch: int, described: list[Any]) -> bool:
+        """False if the call goes on in the background."""
+        exchanges = [it[0] for it in described]
+        try:
+            requests = [InferenceRequest._received(self._served, it) for it in described]
+            described.clear()
+            if self._inputs_device is not None:
+                _upload(requests, self._inputs_device)
+            returned = self._model.execute(requests)
+            if isinstance(returned, CoroutineType):
+                if self._overlaps:
+                    self._detach(batch, returned, exchanges)
+                    return False
+                returned = run_coroutine(returned)
+            if returned is not None:
+                self._stage(returned, exchanges)
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            failure = self._failure(error)
+            for exchange in exchanges:
+                exchange.stage(failure)
+        if self._rescheduled:
+            for exchange in filter(self._rescheduled.__contains__, exchanges):
+                exchange.reschedule(self._rescheduled[exchange])
+            self._rescheduled.clear()
+        return True
+
+    def _stage(self, returned: object, exchanges: list[Exchange]) -> None:
+        if self._decoupled:
+            raise Misuse(
+                f"Python model '{self._name}' is using the decoupled mode and the execute "
+                "function must return None."
+            )
+        if not isinstance(returned, list):
+            raise Misuse(f"Expected a list in the execute return, found type '{type(returned)}'.")
+        if len(returned) != len(exchanges):
+            raise Misuse(
+                "Number of InferenceResponse objects do not match the number of InferenceRequest "
+                f"objects. InferenceRequest(s) size is:{len(exchanges)}, and InferenceResponse(s) "
+                f"size is:{len(returned)}"
+            )
+        for response, exchange in zip(returned, exchanges, strict=True):
+            if response is not None and exchange in self._rescheduled:
+                raise Misuse(
+                    "Expected a None object in the execute function return list for a rescheduled "
+                    f"request, found type '{type(response)}'."
+                )
+            if isinstance(response, InferenceResponse):
+                if not exchange.stage(response._parts()):
+                    raise TritonModelException(CLOSED)
+            elif response is not None:
+                raise Misuse(
+                    "Expected an 'InferenceResponse' object in the execute function return list, "
+                    f"found type '{type(response)}'."
+                )
+
+    def _failure(self, error: BaseException) -> object:
+        message = (
+            f"Failed to process the request(s) for model '{self._name}', message: {explain(error)}"
+        )
+        Logger.log_error(message)
+        return InferenceResponse(error=TritonError(message))._parts()
+
+    def _detach(
+        self, batch: int, call: Coroutine[Any, Any, object], exchanges: list[Exchange]
+    ) -> None:
+        async def see_through() -> None:
+            try:
+                if (returned := await call) is not None:
+                    self._stage(returned, exchanges)
+            except (SystemExit, KeyboardInterrupt) as error:
+                die(error)
+            except BaseException as error:
+                failure = self._failure(error)
+                for exchange in exchanges:
+                    exchange.send(failure, True, 1)
+            finally:
+                exchanges.clear()
+                self._link.rejoined(batch)
+
+        self._link.detached()
+        _in_background().start(see_through())

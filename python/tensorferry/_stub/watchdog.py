@@ -1,0 +1,64 @@
+"""Logs where a worker is while its load is slow. The server logs which step it waits for."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+from triton_python_backend_utils import Logger
+
+# The server's own reports come at the same times.
+FIRST_REPORT = 10
+LONGEST_INTERVAL = 600
+
+
+class Watchdog:
+    """A thread that takes the GIL to read the stack. `faulthandler` needs no GIL, but it can crash
+    a process that is only slow."""
+
+    def __init__(self) -> None:
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        waited, interval = 0, FIRST_REPORT
+        while not self._stopped.wait(interval):
+            waited += interval
+            interval = min(waited, LONGEST_INTERVAL)
+            Logger.log_warn(f"still loading after {waited} s\n" + "".join(_stacks()))
+
+
+def _stacks() -> Iterator[str]:
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and (frame := frames.get(thread.ident or 0)):
+            yield _format(f"Thread {thread.name}", [it for it, _ in traceback.walk_stack(frame)])
+    # A coroutine that waits is on no thread's stack.
+    if "asyncio" in sys.modules:
+        from tensorferry._stub.execution import _runner
+
+        if _runner.cache_info().currsize:
+            for task in sys.modules["asyncio"].all_tasks(_runner().get_loop()):
+                yield _format(task.get_name(), list(_awaited(task.get_coro()))[::-1])
+
+
+def _awaited(coroutine: object) -> Iterator[FrameType]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None)
+
+
+def _format(title: str, frames: list[FrameType]) -> str:
+    """Innermost first, as in the report of an exception."""
+    lines = [
+        f"  {frame.f_code.co_filename}({frame.f_lineno}): {frame.f_code.co_name}\n"
+        for frame in frames
+        if not frame.f_code.co_filename.startswith("<frozen importlib")
+    ]
+    return f"{title} is at:\n" + "".join(lines)

@@ -1,0 +1,197 @@
+"""A worker's main thread: it takes the server's orders and runs the model's hooks."""
+
+import contextlib
+import gc
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CoroutineType, ModuleType
+from typing import Any
+
+import tensorferry as ferry
+from tensorferry._native import Link
+from tensorferry._stub import bytecode
+from tensorferry._stub.execution import Execution, die, explain, run_coroutine
+from tensorferry._stub.watchdog import Watchdog
+from triton_python_backend_utils import Logger, ModelConfig, _calls, _host
+
+# After this long with no order, look for senders that only a reference cycle keeps.
+FIRST_SWEEP = 2.0
+# And at least this often, however busy the worker is.
+LONGEST_SWEEP = 60.0
+
+
+class Worker:
+    """Each public method is a hook, and takes and returns what JSON can hold."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link, self._name = link, name
+        self._model_class: Any = None
+        self._model: Any = None
+        self._execution: Execution
+        self._pid, self._watchdog = os.getpid(), Watchdog()
+
+    def load(self, setup: dict[str, Any]) -> dict[str, bool]:
+        folder = Path(setup["version_folder"])
+        _host.link, _host.log, _host.version_folder = self._link, self._link.log, str(folder)
+        _host.loading = setup["model_name"]
+        if setup["device"] is not None:
+            # Not made current. That would start the driver, and the model may have no use for it,
+            # or want first to fork or to set CUDA_VISIBLE_DEVICES.
+            _host.device = ferry.Device("{}:{}".format(*setup["device"]))
+            _host.backends.add(_host.device.type)
+        # As under Triton: both folders and the current one are importable; the module is `1.model`.
+        bytecode.keep_fresh(folder.parent)
+        sys.path += [str(folder), str(folder.parent), ""]
+        module = _import(folder, Path(setup["file"]))
+        if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
+            raise ImportError(f"{setup['file']} has no class TritonPythonModel with an execute")
+        self._model_class = module.TritonPythonModel
+        return {it: hasattr(self._model_class, it) for it in ("auto_complete_config", "is_ready")}
+
+    def complete(self, config: dict[str, Any]) -> dict[str, Any]:
+        completed = self._model_class.auto_complete_config(ModelConfig(json.dumps(config)))
+        if not isinstance(completed, ModelConfig):
+            raise TypeError(f"auto_complete_config must return its ModelConfig, not {completed!r}")
+        return completed.as_dict()
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        _host.model = arguments["model_name"], arguments["model_version"]
+        self._model = self._model_class()
+        self._call("initialize", arguments)
+        _host.loading = None
+        _calls.early_threads.update(threading.enumerate())
+        _calls.allowed = True
+        self._execution = Execution(self._link, self._model, self._name, config)
+        if hasattr(self._model, "is_ready"):
+            threading.Thread(target=self._answer_probes, name="is_ready", daemon=True).start()
+
+    def loaded(self, _: None) -> None:
+        """The warm-up is over too."""
+        self._watchdog.stop()
+
+    def finalize(self, _: None) -> None:
+        _calls.allowed = False
+        self._call("finalize")
+
+    def _call(self, hook: str, *arguments: object) -> object:
+        result = getattr(self._model, hook)(*arguments) if hasattr(self._model, hook) else None
+        return run_coroutine(result) if isinstance(result, CoroutineType) else result
+
+    def _answer_probes(self) -> None:
+        import asyncio
+
+        while True:
+            self._link.wait_for_probe()
+            try:
+                ready = self._model.is_ready()
+                if isinstance(ready, CoroutineType):
+                    ready = asyncio.run(ready)
+                if not isinstance(ready, bool):
+                    raise TypeError(f"is_ready must return a bool, not {type(ready).__name__}")
+            except Exception as error:
+                Logger.log_error(f"is_ready failed: {explain(error)}")
+                ready = False
+            self._link.answer_probe(ready)
+
+    def _run_hook(self, hook: Callable[[Any], object], argument: str) -> None:
+        try:
+            result = json.dumps(hook(json.loads(argument)))
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                # A child that the model forked is ending.
+                die(error)
+            self._link.answer_hook(False, _explain_with_causes(error))
+        else:
+            self._link.answer_hook(True, result)
+
+    def _run(self) -> None:
+        link, patience, swept = self._link, FIRST_SWEEP, time.monotonic()
+        while True:
+            order = link.receive(patience)
+            if order is None or time.monotonic() - swept > LONGEST_SWEEP:
+                if link.has_open_requests():
+                    gc.collect()
+                swept = time.monotonic()
+            if order is None:
+                patience = min(2 * patience, LONGEST_SWEEP)
+            elif isinstance(order[0], int):
+                self._execution.run(*order)
+                patience = FIRST_SWEEP
+            else:
+                self._run_hook(getattr(self, order[0]), order[1])
+                if order[0] == "finalize":
+                    return
+
+
+def _explain_with_causes(error: BaseException) -> str:
+    chain = [error]
+    while True:
+        cause = error.__cause__ if error.__suppress_context__ else error.__context__
+        if cause is None or any(cause is it for it in chain):
+            return "\nCaused by ".join(map(explain, chain))
+        chain.append(error := cause)
+
+
+def _import(folder: Path, file: Path) -> ModuleType:
+    """Each folder on the way is a package. Its name may have dots, so none is searched for."""
+    name, path = "", folder.parent
+    for part in file.relative_to(folder.parent).parts:
+        parent, path = name, path / part
+        child = (part.removesuffix(".py") if path == file else part).replace(".", "_")
+        name = f"{parent}.{child}" if parent else child
+        # A package's `__init__` may have imported it.
+        if name not in sys.modules:
+            _execute(name, path if path == file else path / "__init__.py", is_package=path != file)
+            if parent:
+                setattr(sys.modules[parent], child, sys.modules[name])
+    return sys.modules[name]
+
+
+def _execute(name: str, file: Path, is_package: bool) -> None:
+    loader = bytecode.Loader(name, str(file))
+    spec = spec_from_file_location(name, file, loader=loader) if file.is_file() else None
+    spec = spec or ModuleSpec(name, None)
+    if is_package:
+        spec.submodule_search_locations = [str(file.parent)]
+    sys.modules[name] = module_from_spec(spec)
+    if file.is_file():
+        loader.exec_module(sys.modules[name])
+
+
+def _leave_signals_to_the_server() -> None:
+    """A service manager signals every process, and the server needs us while it drains."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # Not SIG_IGN, which programs that the model runs would inherit.
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def work(server: int, name: str) -> None:
+    link = Link()
+    if os.getppid() != server:
+        return
+    _leave_signals_to_the_server()
+    # As under Triton. Code that began as a script still calls `parse_args`.
+    sys.argv[:] = [""]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    pid = os.getpid()
+    try:
+        Worker(link, name)._run()
+    except BaseException as error:
+        is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int | None)
+        if os.getpid() == pid and not is_plain_exit:
+            with contextlib.suppress(ferry.Error):
+                Logger.log_error(explain(error))
+                error = SystemExit(1)
+        die(error)

@@ -1,0 +1,87 @@
+"""The actor, one for each node and job, that keeps the tensors of parcels until nobody has them.
+
+Ray counts who has an object reference, across the cluster and through crashes, and tells the
+reference's owner when nobody does. So a parcel carries a reference that the keeper owns, its token,
+and its tensors are stored under that token's name in the arena of the process that made it. As a
+member of that arena, the keeper lets the parcel outlive its maker.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import ray
+
+import tensorferry as ferry
+from tensorferry.ray._serialized import Freight
+
+_PREFIX = "tensorferry.ray/"
+
+# A keeper ends once no token has been out for this long.
+_IDLE_SECONDS = 10
+
+
+def keys(token: bytes) -> tuple[str, str]:
+    """For the tensors as they were given, and as `ferry.Tensor`s, which take no torch to read."""
+    key = _PREFIX + token.hex()
+    return key, key + "/plain"
+
+
+@dataclass
+class _Account:
+    arena: ferry.Arena
+    tokens: int = 0
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = {}
+        self._loop = asyncio.get_event_loop()
+        self._farewell = self._loop.call_later(_IDLE_SECONDS, self._leave)
+
+    async def issue(self, name: str, count: int) -> list[Any]:
+        """New tokens for the arena of that name."""
+        account = self._accounts.get(name) or self._enrol(name)
+        self._farewell.cancel()
+        account.tokens += count
+        tokens = [ray.put(None) for _ in range(count)]
+        returned = partial(self._loop.call_soon_threadsafe, partial(self._take_back, name))
+        core = ray._private.worker.global_worker.core_worker
+        for token in tokens:
+            core.add_object_out_of_scope_callback(token, returned)
+        return tokens
+
+    async def watch(self, name: str) -> None:
+        """Ends when the arena's tokens are no good: all have come back, or this actor has died."""
+        if name in self._accounts:
+            await self._accounts[name].settled.wait()
+
+    async def fetch(self, name: str, token: bytes) -> list[Freight]:
+        tensors = self._accounts[name].arena.store.get(keys(token)[1])
+        return await asyncio.to_thread(lambda: [Freight.of(it) for it in tensors])
+
+    def _enrol(self, name: str) -> _Account:
+        arena = ferry.Arena.open(name, create=False)
+        # Left by a keeper that was killed. Nobody will hear when these parcels go.
+        for key in arena.store.keys():  # noqa: SIM118
+            if key.startswith(_PREFIX):
+                arena.store.delete(key)
+        return self._accounts.setdefault(name, _Account(arena))
+
+    def _take_back(self, name: str, token: bytes) -> None:
+        account = self._accounts[name]
+        for key in keys(token):
+            # Its maker may have died without using it.
+            with contextlib.suppress(KeyError):
+                account.arena.store.delete(key)
+        account.tokens -= 1
+        if account.tokens == 0:
+            self._accounts.pop(name).settled.set()
+        if not self._accounts:
+            self._farewell = self._loop.call_later(_IDLE_SECONDS, self._leave)
+
+    def _leave(self) -> None:
+        ray.kill(ray.get_runtime_context().current_actor)
