@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 import tensorferry as ferry
-from tensorferry._aio.futures import doorbell
+from tensorferry._aio.futures import loop_waker
 
 from . import _host
 from ._errors import TritonError, TritonModelException
@@ -35,7 +35,7 @@ loop_thread: int | None = None
 _MAIN = threading.main_thread().ident
 _listeners: dict[int, Callable[[], None]] = {}
 
-Place = Callable[[Tensor], None] | None
+MoveOutput = Callable[[Tensor], None] | None
 
 
 def start(target: tuple[str, str], request: object, stream: bool) -> Outcall:
@@ -55,24 +55,24 @@ def _waiter() -> tuple[bool, bool]:
     return thread == _MAIN, thread == loop_thread
 
 
-def _response(parts: Any, place: Place) -> InferenceResponse:
+def _response(parts: Any, move_output: MoveOutput) -> InferenceResponse:
     response = InferenceResponse.__new__(InferenceResponse)
     described, response._parameters, error = parts or ((), None, None)
     response._outputs = [Tensor._received(*it) for it in described]
     response._error = error and TritonError(error[1], error[0])
-    if place is not None:
+    if move_output is not None:
         try:
             for tensor in response._outputs:
-                place(tensor)
+                move_output(tensor)
         except ferry.Error as cause:
             message = f"an output cannot be put in the preferred memory: {cause}"
             return InferenceResponse(error=TritonError(message))
     return response
 
 
-def only_response(call: Outcall, place: Place) -> InferenceResponse:
+def only_response(call: Outcall, move_output: MoveOutput) -> InferenceResponse:
     arrival = call.take(_waiter())
-    return _response(arrival and arrival[0], place)
+    return _response(arrival and arrival[0], move_output)
 
 
 def _listen() -> None:
@@ -100,25 +100,28 @@ os.register_at_fork(after_in_child=_reset_in_child)
 
 def _arrival(call: Outcall) -> asyncio.Future[None]:
     """A future of the running loop, done once `take` would not wait."""
-    bell, ring = doorbell()
+    woken, wake = loop_waker()
     if (number := call.number) is None:
-        bell.set_result(None)
+        woken.set_result(None)
     else:
         _start_listening()
-        _listeners[number] = ring
+        _listeners[number] = wake
         call.watch(serving.get())
-    return bell  # type: ignore[no-any-return]
+    return woken  # type: ignore[no-any-return]
 
 
 def resolve(
-    future: asyncio.Future[Any], call: Outcall, take: Callable[[Outcall, Place], Any], place: Place
+    future: asyncio.Future[Any],
+    call: Outcall,
+    take: Callable[[Outcall, MoveOutput], Any],
+    move_output: MoveOutput,
 ) -> None:
     """Gives the future what `take` does, once that would not wait."""
 
     def finish(_: object) -> None:
         try:
             if not future.done():
-                future.set_result(take(call, place))
+                future.set_result(take(call, move_output))
         except Exception as error:
             future.set_exception(error)
 
@@ -130,8 +133,8 @@ class ResponseIterator:
     """The responses of a decoupled call, for `for` or `async for`. As in Triton, an end that comes
     alone is a last response with no outputs. Dropping the iterator cancels the call."""
 
-    def __init__(self, call: Outcall, place: Place) -> None:
-        self._call, self._place, self._ended = call, place, False
+    def __init__(self, call: Outcall, move_output: MoveOutput) -> None:
+        self._call, self._move_output, self._ended = call, move_output, False
 
     def cancel(self) -> None:
         """Asks the model to stop. What it goes on to send still comes. A call that it has not begun
@@ -158,4 +161,4 @@ class ResponseIterator:
 
     def _unpack(self, arrival: Any) -> InferenceResponse:
         parts, self._ended = arrival
-        return _response(parts, self._place)
+        return _response(parts, self._move_output)

@@ -47,7 +47,7 @@ class PreferredMemory:
         member(self.preferred_memory_type, MemoryType, "preferred_memory_type")
         integer(self.preferred_device_id, "preferred_device_id", -(2**63), 2**63)
 
-    def _place(self, tensor: Tensor) -> None:
+    def _move_output(self, tensor: Tensor) -> None:
         if self.preferred_memory_type == TRITONSERVER_MEMORY_CPU:
             return tensor._move(ferry.Device("cpu"))
         # As in Triton, it is only a wish: with no device to be had, the output stays.
@@ -69,7 +69,7 @@ _NO_TRACE = InferenceTrace()
 
 
 @dataclass(frozen=True)
-class Served:
+class RequestContext:
     """What all the requests that one worker receives have in common."""
 
     outputs: frozenset[str]
@@ -84,25 +84,25 @@ class InferenceRequest:
 
     __slots__ = (
         "__weakref__",
+        "_context",
         "_correlation_id",
         "_exchange",
         "_flags",
         "_id",
         "_inputs",
+        "_move_output",
         "_outputs",
         "_parameters",
-        "_place",
         "_sender",
-        "_served",
         "_target",
         "_timeout",
     )
 
     _exchange: Exchange
-    _served: Served
+    _context: RequestContext
     _sender: InferenceResponseSender | None
     _outputs: Iterable[str]
-    _place: _calls.Place
+    _move_output: _calls.MoveOutput
 
     def __init__(
         self,
@@ -135,12 +135,14 @@ class InferenceRequest:
         version = integer(model_version, "model_version", -(2**63), 2**63)
         self._target = text(model_name, "model_name"), str(version)
         instance(preferred_memory, PreferredMemory, "preferred_memory")
-        self._place = None if preferred_memory is _NO_PREFERENCE else preferred_memory._place
+        self._move_output = (
+            None if preferred_memory is _NO_PREFERENCE else preferred_memory._move_output
+        )
         instance(trace, InferenceTrace, "trace")
         self._sender = InferenceResponseSender()
 
     @classmethod
-    def _received(cls, served: Served, described: Any) -> Self:
+    def _received(cls, context: RequestContext, described: Any) -> Self:
         """From what `Link.receive` gives for it."""
         self = cls.__new__(cls)
         (
@@ -154,9 +156,14 @@ class InferenceRequest:
             self._timeout,
         ) = described
         self._inputs = [Tensor._received(*it) for it in inputs]
-        self._outputs, self._parameters = outputs or served.outputs, parameters or "{}"
+        self._outputs, self._parameters = outputs or context.outputs, parameters or "{}"
         self._correlation_id = 0 if correlation_id is None else correlation_id
-        self._served, self._sender, self._target, self._place = served, None, _host.model, None
+        self._context, self._sender, self._target, self._move_output = (
+            context,
+            None,
+            _host.model,
+            None,
+        )
         return self
 
     def inputs(self) -> list[Tensor]:
@@ -198,7 +205,7 @@ class InferenceRequest:
     def get_response_sender(self) -> InferenceResponseSender:
         """The same sender each time. It works after `execute` has returned too."""
         if self._sender is None:
-            self._sender = self._served.new_sender(self._exchange)
+            self._sender = self._context.new_sender(self._exchange)
         return self._sender
 
     def is_cancelled(self) -> bool:
@@ -210,9 +217,9 @@ class InferenceRequest:
         flags = integer(flags, "flags", 0, 2**32)
         if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(f"{flags!r} is not a release flag")
-        if not hasattr(self, "_served"):
+        if not hasattr(self, "_context"):
             return
-        rescheduled = self._served.rescheduled
+        rescheduled = self._context.rescheduled
         if flags == TRITONSERVER_REQUEST_RELEASE_ALL:
             (rescheduled or {}).pop(self._exchange, None)
         elif rescheduled is not None:
@@ -244,8 +251,8 @@ class InferenceRequest:
         """Calls the model that the request names. A failure is a response with an error."""
         call = self._call(decoupled)
         if decoupled:
-            return ResponseIterator(call, self._place)
-        return _calls.only_response(call, self._place)
+            return ResponseIterator(call, self._move_output)
+        return _calls.only_response(call, self._move_output)
 
     @overload
     def async_exec(
@@ -263,7 +270,7 @@ class InferenceRequest:
         future = asyncio.get_running_loop().create_future()
         call = self._call(decoupled)
         _calls.resolve(
-            future, call, ResponseIterator if decoupled else _calls.only_response, self._place
+            future, call, ResponseIterator if decoupled else _calls.only_response, self._move_output
         )
         return future
 

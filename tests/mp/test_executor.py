@@ -100,7 +100,7 @@ def test_a_death_fails_only_its_own_task(method):
         assert (after.result(TIMEOUT), bystander.result(TIMEOUT)) == (4, "unharmed")
 
 
-@pytest.mark.parametrize("victim", ["worker", "keeper"])
+@pytest.mark.parametrize("victim", ["worker", "template"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_an_idle_workers_death_fails_nothing(victim, number):
     with executor() as pool:

@@ -60,8 +60,8 @@ def test_a_result_is_finished_and_lives_as_long_as_its_reader_needs_it(pool, are
 def test_a_worker_that_dies_before_its_device_has_written_fails_the_task(pool, arena):
     pid = pool.submit(os.getpid).result(TIMEOUT)
     future = pool.submit(fill_slowly, ferry.share(filled(0), arena), 7, 10 * TIMEOUT)
-    (post,) = pool._crew._open_posts
-    eventually(lambda: post._replies.qsize() == 1)
+    (worker,) = pool._dispatcher._open_workers
+    eventually(lambda: worker._replies.qsize() == 1)
     os.kill(pid, signal.SIGKILL)
     with pytest.raises(ferry.PeerDiedError):
         future.result(TIMEOUT)

@@ -126,7 +126,7 @@ def test_memory_is_freed_with_the_last_holder_and_no_sooner(hands):
     run(near, lambda kept, it: kept.update(parcel=it), Parcel(np.full(MIB, 7, np.uint8)))
     forward = lambda kept, to: run(to, lambda kept, it: kept.update(parcel=it), kept.pop("parcel"))  # noqa: E731
     run(near, forward, far)
-    # Many more come and go, so the keeper has heard of everything that it will hear of.
+    # Many more come and go, so the owner has heard of everything that it will hear of.
     for number in range(100):
         assert run(near, lambda _, it: int(it.open()[0]), Parcel(np.full(MIB, number))) == number
     eventually(lambda: live_bytes() == MIB)
@@ -180,12 +180,12 @@ def test_a_device_tensor_stays_on_a_device_whichever_one_the_receiver_has(nodes)
         parcel.open()
 
 
-def test_parcels_go_on_after_their_keeper_is_killed(nodes, hands):
-    from tensorferry.ray._tokens import Place, supply
+def test_parcels_go_on_after_their_owner_is_killed(nodes, hands):
+    from tensorferry.ray._tokens import Location, token_pool
 
     run(hands["far"], lambda kept, it: kept.update(parcel=it), Parcel(np.ones(MIB)))
-    ray.kill(Place.here().living_keeper())
-    eventually(supply()._batch.void.done)
+    ray.kill(Location.here().existing_owner())
+    eventually(token_pool()._batch.expired.done)
     assert run(hands["far"], lambda _, it: it.open().tolist(), Parcel(np.arange(2))) == [0, 1]
     with pytest.raises(ferry.PeerDiedError, match="lost"):
         run(hands["far"], lambda kept: kept.pop("parcel").open())

@@ -148,7 +148,7 @@ def test_a_sender_that_only_a_cycle_keeps_ends_its_stream_too(repository, serve,
     cycle = code(f"""
         import gc, tensorferry._stub.worker as worker
         gc.disable()
-        worker.FIRST_SWEEP, worker.LONGEST_SWEEP = {(999, 0.05) if busy else (0.05, 999)}
+        worker.MIN_GC_INTERVAL, worker.MAX_GC_INTERVAL = {(999, 0.05) if busy else (0.05, 999)}
         cycle = [sender]
         cycle.append(cycle)
     """)

@@ -36,7 +36,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 ROUNDS = 10
 # Buffers and allocators take some rounds to reach their working size.
 WARM_ROUNDS = 4
-MOST_GROWTH = 1.2
+MAX_GROWTH = 1.2
 
 PORTS = echoed("a", "UINT8", [-1])
 METERED = """
@@ -263,7 +263,7 @@ def soak(folder, seconds, seed):
         # A leak raises even the lowest of the last rounds.
         early = max(it[name] for it in history[:WARM_ROUNDS])
         late = min(it[name] for it in history[-3:])
-        most = early if name == "descriptors" else early * MOST_GROWTH
+        most = early if name == "descriptors" else early * MAX_GROWTH
         assert late <= most, f"{name} grew from {early:.0f} to {late:.0f}"
 
 

@@ -73,7 +73,7 @@ CONTROLS = """control_input [
   { name: "READY" control { kind: CONTROL_SEQUENCE_READY bool_false_true: [false, true] } },
   { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
 ]"""
-PATIENT = "max_sequence_idle_microseconds: 600000000"
+LONG_IDLE = "max_sequence_idle_microseconds: 600000000"
 ITERATIVE = "sequence_batching { iterative_sequence: true }"
 WARM_UP = """max_batch_size: 2 model_warmup [
   { name: "zeroes" batch_size: 2 count: 2
@@ -84,11 +84,11 @@ WARM_UP = """max_batch_size: 2 model_warmup [
     inputs { key: "data" value { data_type: TYPE_UINT8 dims: [2] input_data_file: "raw" } } }
 ]"""
 WITNESSES = {
-    "direct": f"max_batch_size: 3 sequence_batching {{ {PATIENT} {CONTROLS} direct {{}} }}",
+    "direct": f"max_batch_size: 3 sequence_batching {{ {LONG_IDLE} {CONTROLS} direct {{}} }}",
     "oldest": f"""max_batch_size: 2
-        sequence_batching {{ {PATIENT} {CONTROLS} oldest {{ max_candidate_sequences: 4 }} }}""",
+        sequence_batching {{ {LONG_IDLE} {CONTROLS} oldest {{ max_candidate_sequences: 4 }} }}""",
     "named": f"""instance_group {{ count: 2 }}
-        sequence_batching {{ {PATIENT} {CONTROLS.replace("UINT64", "STRING")} }}""",
+        sequence_batching {{ {LONG_IDLE} {CONTROLS.replace("UINT64", "STRING")} }}""",
     "forgetful": "sequence_batching { max_sequence_idle_microseconds: 50000 }",
     "ranked": """max_batch_size: 1 dynamic_batching {
         priority_levels: 4 default_priority_level: 2

@@ -68,24 +68,24 @@ def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
     return collected
 
 
-def doorbell() -> tuple[Any, Callable[..., None]]:
+def loop_waker() -> tuple[Any, Callable[..., None]]:
     """An asyncio future of the running loop, and a function that completes it from any thread."""
     import asyncio
 
     loop = asyncio.get_running_loop()
-    bell = loop.create_future()
+    woken = loop.create_future()
 
-    def ring(*_: object) -> None:
-        # Nobody listens to a loop that is closed.
+    def wake(*_: object) -> None:
+        # Nobody waits on a loop that is closed.
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(lambda: None if bell.done() else bell.set_result(None))
+            loop.call_soon_threadsafe(lambda: None if woken.done() else woken.set_result(None))
 
-    return bell, ring
+    return woken, wake
 
 
 def awaiting(future: Future[T]) -> Generator[Any, None, T]:
     if not future.done():
-        bell, ring = doorbell()
-        future._notify(ring)
-        yield from bell
+        woken, wake = loop_waker()
+        future._notify(wake)
+        yield from woken
     return future.wait()

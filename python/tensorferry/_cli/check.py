@@ -10,7 +10,7 @@ from tensorferry._cli.check_handoff import CHECKS
 from tensorferry._devices.registry import resolve
 from tensorferry._errors import Error
 
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 def _checks(target: str) -> Iterator[tuple[str, Callable[[], None], set[str]]]:
@@ -51,9 +51,9 @@ def _outcomes(target: str) -> Iterator[tuple[str, str, str | None]]:
         process = context.Process(target=_run_from, args=(target, done, theirs))
         process.start()
         theirs.close()
-        title, reason = None, f"it hung for {_PATIENCE} s"
+        title, reason = None, f"it hung for {_TIMEOUT} s"
         try:
-            while ours.poll(_PATIENCE):
+            while ours.poll(_TIMEOUT):
                 verdict, text = ours.recv()
                 if verdict == "finished":
                     return
@@ -65,7 +65,7 @@ def _outcomes(target: str) -> Iterator[tuple[str, str, str | None]]:
                     yield str(title), verdict, text
                     title, done = None, done + 1
         except EOFError:
-            process.join(_PATIENCE)
+            process.join(_TIMEOUT)
             reason = f"its process ended with status {process.exitcode}"
         finally:
             process.kill()

@@ -14,7 +14,7 @@ import numpy as np
 import tensorferry as ferry
 from tensorferry._devices.registry import resolve
 
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 def _pattern(seed: int) -> Any:
@@ -53,7 +53,7 @@ def _other_process(target: str) -> Iterator[tuple[ferry.Queue[Any], Callable[[],
     process = context.Process(target=_serve, args=(target, requests, replies))
 
     def reply() -> Any:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while time.monotonic() < deadline:
             try:
                 result = replies.get(timeout=0.1)
@@ -64,7 +64,7 @@ def _other_process(target: str) -> Iterator[tuple[ferry.Queue[Any], Callable[[],
             if isinstance(result, Exception):
                 raise result
             return result
-        raise ferry.DeviceError(f"the other process hung for {_PATIENCE} s")
+        raise ferry.DeviceError(f"the other process hung for {_TIMEOUT} s")
 
     process.start()
     try:
@@ -114,7 +114,7 @@ def a_segment_outlives_the_process_that_made_it(target: str, device: ferry.Devic
         process.kill()
         process.join()
         time.sleep(0.1)
-        _ensure_has(results.get(timeout=_PATIENCE), 3, "the bytes went with their maker")
+        _ensure_has(results.get(timeout=_TIMEOUT), 3, "the bytes went with their maker")
 
 
 def _send_one(device: str, results: ferry.Queue[Any]) -> None:

@@ -20,7 +20,7 @@ SHAPE = (1080, 1920, 3)
 FRAME_BYTES = 1080 * 1920 * 3
 DEPTH = 4
 SECONDS = 1.5
-PATIENCE = 30
+TIMEOUT = 30
 
 
 def _ordinary_frame() -> Frame:
@@ -41,13 +41,13 @@ def _produce(queue: Any, new_frame: Callable[[], Frame], sent: Any) -> None:
     for number in itertools.count():
         frame = new_frame()
         frame.reshape(-1).view(np.uint64).fill(_word(number))
-        queue.put({"number": number, "pixels": frame}, timeout=PATIENCE)
+        queue.put({"number": number, "pixels": frame}, timeout=TIMEOUT)
         sent[0] = number + 1
 
 
 def _consume(queue: Any, number: int) -> None:
     """Takes frame `number` and checks every byte of it."""
-    message = queue.get(timeout=PATIENCE)
+    message = queue.get(timeout=TIMEOUT)
     words = message["pixels"].reshape(-1).view(np.uint64)
     if message["number"] != number or not (words == _word(number)).all():
         raise ferry.Error(f"frame {number} arrived wrong")

@@ -12,8 +12,8 @@ from typing import Any
 
 from tensorferry._native import Arena
 
-PERIOD = 1.0
-MOST_ROWS = 15
+REFRESH_INTERVAL = 1.0
+MAX_ROWS = 15
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -29,7 +29,7 @@ def _largest_first(rows: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-row["bytes"], str(row.get("key")), row.get("pid")))
 
 
-def survey(name: str) -> dict[str, Any]:
+def read_usage(name: str) -> dict[str, Any]:
     """Joins only for a moment, so that looking does not keep the arena alive."""
     arena = Arena.open(name, create=False)
     totals = dataclasses.asdict(arena.stats())
@@ -74,10 +74,10 @@ def _table(rows: Sequence[dict[str, Any]], headings: dict[str, str]) -> Iterator
     if not rows:
         return
     yield ""
-    cells = ([_cell(field, row[field]) for field in headings] for row in rows[:MOST_ROWS])
+    cells = ([_cell(field, row[field]) for field in headings] for row in rows[:MAX_ROWS])
     for *numbers, text in (headings.values(), *cells):
         yield "".join(f"{number:>11}" for number in numbers) + f"  {text}"
-    if rest := rows[MOST_ROWS:]:
+    if rest := rows[MAX_ROWS:]:
         yield f"  and {len(rest):,} more, with {_size(sum(row['bytes'] for row in rest))}"
 
 
@@ -103,7 +103,7 @@ def top(name: str, as_json: bool) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     while not as_json and sys.stdout.isatty():
-        print(CLEAR_SCREEN + render(survey(name)), flush=True)
-        time.sleep(PERIOD)
-    print(json.dumps(survey(name), indent=2) if as_json else render(survey(name)))
+        print(CLEAR_SCREEN + render(read_usage(name)), flush=True)
+        time.sleep(REFRESH_INTERVAL)
+    print(json.dumps(read_usage(name), indent=2) if as_json else render(read_usage(name)))
     return 0

@@ -30,7 +30,7 @@ def torch_parts(obj: Any) -> Any:
     if cls is not torch.Tensor or obj.requires_grad or obj.__dict__:
         with torch._C.DisableTorchFunctionSubclass():
             arguments = (torch.Tensor.detach(obj), cls, obj.requires_grad)
-        return _dressed, arguments, obj.__getstate__(), None, None, _set_state
+        return _with_class, arguments, obj.__getstate__(), None, None, _set_state
     return _bare_parts(obj) or obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
@@ -113,7 +113,7 @@ def move_to_storage(tensor: Any, storage: Any, offset: int) -> None:
         tensor.set_(storage, index, tensor.shape, tensor.stride())
 
 
-def _dressed(tensor: Any, cls: Any, requires_grad: bool) -> Any:
+def _with_class(tensor: Any, cls: Any, requires_grad: bool) -> Any:
     import torch
 
     if cls is torch.Tensor:

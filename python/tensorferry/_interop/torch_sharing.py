@@ -22,16 +22,16 @@ def _is_ours(storage: Any) -> bool:
 
 def _wrap(module: Any) -> None:
     cls = module.UntypedStorage
-    torchs_is_shared, torchs_share_memory = cls.is_shared, cls.share_memory_
+    original_is_shared, original_share_memory = cls.is_shared, cls.share_memory_
 
-    @functools.wraps(torchs_is_shared)
+    @functools.wraps(original_is_shared)
     def is_shared(self: Any) -> bool:
-        return torchs_is_shared(self) or _is_ours(self)
+        return original_is_shared(self) or _is_ours(self)
 
-    @functools.wraps(torchs_share_memory)
+    @functools.wraps(original_share_memory)
     def share_memory_(self: Any, *args: Any, **options: Any) -> Any:
         if not _is_ours(self):
-            return torchs_share_memory(self, *args, **options)
+            return original_share_memory(self, *args, **options)
         # It stays where it is, and from now on counts as asked for.
         share(bytes_of(self), arena_of(bytes_of(self)))
         return self

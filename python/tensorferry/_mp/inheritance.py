@@ -22,10 +22,10 @@ from typing import Any
 from tensorferry._native import Queue, Tensor, forsake, keeps_arena_memory
 
 # Following a reference writes to its object, and so copies a page that was shared with the parent.
-_MOST_REFERENCES = 100_000
+_MAX_REFERENCES = 100_000
 
 # A longer collection is judged by its first item, and by this many of the objects behind that.
-_SAMPLE = 256
+_SAMPLE_SIZE = 256
 
 # From 3.14 on a frame may borrow its references, so counting them would prove too much.
 _FRAMES_OWN_THEIR_LOCALS = sys.version_info < (3, 14)
@@ -33,26 +33,26 @@ _FRAMES_OWN_THEIR_LOCALS = sys.version_info < (3, 14)
 # These lead to local variables, which must not be counted twice.
 _WITH_LOCALS = (AsyncGeneratorType, CoroutineType, FrameType, GeneratorType)
 
-_parents_own: weakref.WeakSet[object] = weakref.WeakSet()
+_parent_only: weakref.WeakSet[object] = weakref.WeakSet()
 
 # A destructor would find their tensors emptied.
 _kept_from_the_collector: list[object] = []
 
 
-def leave_behind(obj: object) -> None:
+def mark_parent_only(obj: object) -> None:
     """Declares an object useless to workers that are forked later, whoever refers to it."""
-    _parents_own.add(obj)
+    _parent_only.add(obj)
 
 
 def release_unreachable() -> None:
     """For a `multiprocessing` child that has just been forked, and has one thread."""
-    census = _Census()
+    counts = _ReferenceCounts()
     if _FRAMES_OWN_THEIR_LOCALS:
         for frame in _abandoned_frames():
-            census.count(_locals_of(frame))
-    _kept_from_the_collector.extend(census.unreachable(list(_parents_own)))
+            counts.count(_locals_of(frame))
+    _kept_from_the_collector.extend(counts.unreachable(list(_parent_only)))
     for obj in _kept_from_the_collector:
-        _let_go(obj)
+        _release(obj)
 
 
 def _abandoned_frames() -> Iterator[FrameType]:
@@ -80,7 +80,7 @@ def _is_instance(obj: object, module: str, name: str) -> bool:
 
 
 def _is_long(obj: Any) -> bool:
-    return type(obj) in (list, tuple, dict, set) and len(obj) > _SAMPLE
+    return type(obj) in (list, tuple, dict, set) and len(obj) > _SAMPLE_SIZE
 
 
 def _first(collection: Any) -> object:
@@ -90,7 +90,7 @@ def _first(collection: Any) -> object:
 def _seems_to_hold_memory(collection: object) -> bool:
     """Most long collections are of file names or records, and would only delay the worker."""
     sample = [collection]
-    for obj in itertools.islice(sample, _SAMPLE):
+    for obj in itertools.islice(sample, _SAMPLE_SIZE):
         if type(obj) in (Queue, Tensor) or _is_instance(obj, "torch", "Tensor"):
             return True
         if not issubclass(type(obj), type):
@@ -99,7 +99,7 @@ def _seems_to_hold_memory(collection: object) -> bool:
 
 
 def _referents(obj: Any) -> list[object]:
-    if _is_long(obj) and (len(obj) > _MOST_REFERENCES or not _seems_to_hold_memory(obj)):
+    if _is_long(obj) and (len(obj) > _MAX_REFERENCES or not _seems_to_hold_memory(obj)):
         return []
     if _is_instance(obj, "numpy", "ndarray"):
         return [sys.modules["numpy"].ndarray.base.__get__(obj)]
@@ -107,14 +107,14 @@ def _referents(obj: Any) -> list[object]:
     return [] if is_opaque else gc.get_referents(obj)
 
 
-class _Census:
+class _ReferenceCounts:
     """The references that unreachable objects have to others, by `id`."""
 
     def __init__(self) -> None:
         self._objects: dict[int, object] = {0: object()}
         self._counts: collections.Counter[int] = collections.Counter()
         self._recounted: set[int] = set()
-        self._budget = _MOST_REFERENCES
+        self._budget = _MAX_REFERENCES
 
     def count(self, referents: Iterable[object]) -> None:
         for obj in referents:
@@ -124,7 +124,7 @@ class _Census:
             self._budget -= 1
 
     def _references(self, key: int) -> int:
-        """Less those of the census itself, which are all that object 0 has."""
+        """Without those that this class has, which are all that object 0 has."""
         return sys.getrefcount(self._objects[key]) - sys.getrefcount(self._objects[0])
 
     def unreachable(self, given: list[object]) -> Iterable[object]:
@@ -141,7 +141,7 @@ class _Census:
         return found.values()
 
 
-def _let_go(obj: Any) -> None:
+def _release(obj: Any) -> None:
     if type(obj) is Queue:
         obj.close()
     elif type(obj) is Tensor:

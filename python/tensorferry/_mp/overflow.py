@@ -25,12 +25,12 @@ def send(put: Callable[[Any], None], message: object, arena: Arena) -> None:
     try:
         return put(message)
     except ArenaFullError as error:
-        refusal = error.with_traceback(None)
+        full_error = error.with_traceback(None)
     with open(os.memfd_create("tensorferry-overflow"), "w+b") as file:
-        pickler = _Pickler(file, arena.limit, refusal)
+        pickler = _Pickler(file, arena.limit, full_error)
         pickler.dump(message)
         file.flush()
-        put(_Pickled(file.fileno(), pickler.aside))
+        put(_Pickled(file.fileno(), pickler.attachments))
 
 
 def _must_travel_by_arena(obj: Any) -> bool:
@@ -43,7 +43,7 @@ def _must_travel_by_arena(obj: Any) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BufferedIOBase, limit: int, refusal: ArenaFullError) -> None:
+    def __init__(self, file: io.BufferedIOBase, limit: int, full_error: ArenaFullError) -> None:
         registered = ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
         self.dispatch_table = {
             **copyreg.dispatch_table,
@@ -51,37 +51,37 @@ class _Pickler(pickle.Pickler):
         }
         # The protocol of `multiprocessing`, with which every array arrives writable.
         super().__init__(file, 4)
-        self.aside: list[object] = []
-        self._limit, self._refusal = limit, refusal
+        self.attachments: list[object] = []
+        self._limit, self._full_error = limit, full_error
 
     def persistent_id(self, obj: Any) -> int | None:
         if _must_travel_by_arena(obj):
-            self.aside.append(obj)
-            return len(self.aside) - 1
+            self.attachments.append(obj)
+            return len(self.attachments) - 1
         # The limit still refuses a tensor that the whole arena could not hold.
         if hasattr(type(obj), "__dlpack__") and getattr(obj, "nbytes", 0) > self._limit:
-            raise self._refusal
+            raise self._full_error
         return None
 
 
 class _Pickled:
-    def __init__(self, fd: int, aside: list[object]) -> None:
-        self._fd, self._aside = fd, aside
+    def __init__(self, fd: int, attachments: list[object]) -> None:
+        self._fd, self._attachments = fd, attachments
 
     def __reduce__(self) -> Any:
-        return _load, (File(self._fd), self._aside)
+        return _load, (File(self._fd), self._attachments)
 
 
 class _Unpickler(pickle.Unpickler):
-    aside: list[object]
+    attachments: list[object]
 
     def persistent_load(self, index: int) -> object:
-        return self.aside[index]
+        return self.attachments[index]
 
 
-def _load(descriptor: File, aside: list[object]) -> object:
+def _load(descriptor: File, attachments: list[object]) -> object:
     with open(descriptor.detach(), "rb") as file:
         file.seek(0)
         unpickler = _Unpickler(file)
-        unpickler.aside = aside
+        unpickler.attachments = attachments
         return unpickler.load()

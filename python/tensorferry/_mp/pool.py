@@ -19,10 +19,10 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from tensorferry._errors import InvalidError, log_failure
-from tensorferry._mp.executor.dispatcher import EXIT_PRIORITY, Crew
+from tensorferry._mp.executor.dispatcher import EXIT_PRIORITY, Dispatcher
 from tensorferry._mp.executor.task import Call, TaskFuture, as_call, from_queue
-from tensorferry._mp.executor.worker import Terms
-from tensorferry._mp.inheritance import leave_behind
+from tensorferry._mp.executor.worker import WorkerConfig
+from tensorferry._mp.inheritance import mark_parent_only
 from tensorferry._native import Arena, Queue, mark_background_thread
 
 # Bytes of tasks that are read before a worker is free. A standard pool's pipe holds 64 KiB.
@@ -52,10 +52,10 @@ class Pool(multiprocessing.pool.Pool):
             raise InvalidError(f"maxtasksperchild must be at least 1, not {maxtasksperchild}")
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, and {initializer!r} is not")
-        terms = Terms(initializer, tuple(initargs), maxtasksperchild, is_pool=True)
-        self._crew = Crew(self._processes, context, arena, terms)
-        self._crew.start()
-        self._jobs = _Jobs(self._crew, arena)
+        config = WorkerConfig(initializer, tuple(initargs), maxtasksperchild, is_pool=True)
+        self._dispatcher = Dispatcher(self._processes, context, arena, config)
+        self._dispatcher.start()
+        self._jobs = _Jobs(self._dispatcher, arena)
         # What the standard methods use.
         self._taskqueue, self._cache = self._jobs.waiting, self._jobs.results
         # As a standard pool, it does not hold up the program's exit.
@@ -64,7 +64,7 @@ class Pool(multiprocessing.pool.Pool):
 
     @property
     def _pool(self) -> list[BaseProcess]:
-        return self._crew.processes()
+        return self._dispatcher.processes()
 
     def close(self) -> None:
         """Takes no more tasks, and ends the workers once they have done those that they have."""
@@ -85,20 +85,20 @@ class Pool(multiprocessing.pool.Pool):
 
 
 class _Jobs:
-    """Gives the tasks of each call to the crew, and their outcomes to the call's result.
+    """Gives the tasks of each call to the dispatcher, and their outcomes to the call's result.
 
     Nothing here refers to the `Pool` but those results, so dropping it ends the workers.
     """
 
-    def __init__(self, crew: Crew, arena: Arena | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, arena: Arena | None) -> None:
         # Each call's tasks, and a function to tell their number to. `None` comes last.
         self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.results: dict[int, Any] = {}
         self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._crew, self._arena, self._is_aborted = crew, arena, False
+        self._dispatcher, self._arena, self._is_aborted = dispatcher, arena, False
         self._unsent: deque[tuple[threading.Event, int]] = deque()
         self._unsent_bytes = 0
-        leave_behind(self.waiting)
+        mark_parent_only(self.waiting)
         self._feeder, self._collector = (
             threading.Thread(target=work, name="tensorferry-pool", daemon=True)
             for work in (self._feed, self._collect)
@@ -111,8 +111,8 @@ class _Jobs:
         while (call := self.waiting.get()) is not None:
             self._feed_one(*call)
             del call
-        self._crew.dismiss()
-        self._crew.join()
+        self._dispatcher.shutdown()
+        self._dispatcher.join()
         self._outcomes.put(None)
 
     def _feed_one(self, tasks: Iterable[Any], set_length: Callable[[int], None] | None) -> None:
@@ -122,7 +122,7 @@ class _Jobs:
             try:
                 call, nbytes = self._stage(as_call(fn, args, kwargs))
                 sent = threading.Event()
-                future = self._crew.accept(call, sent.set)
+                future = self._dispatcher.submit(call, sent.set)
             except RuntimeError as error:
                 self._outcomes.put((job, index, (False, error)))
                 # An iterable may have no end, but a map needs an answer to each of its tasks.
@@ -175,10 +175,10 @@ class _Jobs:
 
     def abort(self) -> None:
         self._is_aborted = True
-        self._crew.abort()
+        self._dispatcher.abort()
         self.waiting.put(None)
         self._outcomes.put(None)
-        self._crew.join()
+        self._dispatcher.join()
 
     def join(self) -> None:
         if self._collector is not threading.current_thread():

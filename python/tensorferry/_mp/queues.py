@@ -12,7 +12,7 @@ from tensorferry._native import Arena, Queue, atomic_add, atomic_replace
 
 T = TypeVar("T")
 
-_LONGEST_NAP = 0.02
+_MAX_POLL_INTERVAL = 0.02
 
 # A process may take a task and end, and leave `task_done` to another. That has this long.
 _HAND_OVER_TIMEOUT = 1.0
@@ -35,7 +35,7 @@ class Counter:
         return atomic_add(self._word, 0, 0)
 
 
-class _Tally:
+class _PerProcessCounter:
     """A number for each process, which counts only while that process lives."""
 
     def __init__(self, arena: Arena) -> None:
@@ -67,13 +67,13 @@ class SimpleQueue(Generic[T]):
 
         self._queue: Queue[T] = Queue(0, arena)
         # It counts the messages for `_reader`. A connection can be passed to a new process.
-        self._bell: Any = Connection(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE))
+        self._event_fd: Any = Connection(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE))
 
     def put(self, obj: T) -> None:
         """Sends `obj`, or raises and sends nothing."""
         self._queue.put(obj)
-        if self._bell is not None:
-            os.eventfd_write(self._bell.fileno(), 1)
+        if self._event_fd is not None:
+            os.eventfd_write(self._event_fd.fileno(), 1)
 
     def get(self) -> T:
         """Takes the oldest message, waiting for one."""
@@ -86,8 +86,8 @@ class SimpleQueue(Generic[T]):
     def close(self) -> None:
         """Gives up this handle. Other processes go on."""
         self._queue.close()
-        if self._bell is not None:
-            self._bell.close()
+        if self._event_fd is not None:
+            self._event_fd.close()
 
     @property
     def _reader(self) -> "_Reader":
@@ -95,14 +95,17 @@ class SimpleQueue(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         # In a message, a descriptor would need its sender to stay alive.
-        return {"_queue": self._queue, "_bell": self._bell if get_spawning_popen() else None}
+        return {
+            "_queue": self._queue,
+            "_event_fd": self._event_fd if get_spawning_popen() else None,
+        }
 
 
 class _Reader:
     """What `ProcessPoolExecutor` selects on, beside its workers' sentinels."""
 
     def __init__(self, source: SimpleQueue[Any]) -> None:
-        self.fileno, self._get = source._bell.fileno, source.get
+        self.fileno, self._get = source._event_fd.fileno, source.get
 
     def recv(self) -> Any:
         os.eventfd_read(self.fileno())
@@ -112,16 +115,16 @@ class _Reader:
 class JoinableQueue(Generic[T]):
     """`multiprocessing.JoinableQueue`, with the promises of `tensorferry.Queue`.
 
-    A task is unfinished while it is queued or in hand. Only consumers count, so a producer may be
-    killed at any point of `put`, and so may a consumer that is waiting.
+    A task is unfinished while it is queued or in progress. Only consumers count, so a producer may
+    be killed at any point of `put`, and so may a consumer that is waiting.
     """
 
     def __init__(self, maxsize: int, arena: Arena | None) -> None:
         self._queue: Queue[T] = Queue(maxsize, arena)
-        # Both only rise. Their difference is the number in hand.
+        # Both only rise. Their difference is the number in progress.
         self._taken, self._finished = Counter(arena), Counter(arena)
         # Never less than that difference, unless a process has died with a task.
-        self._in_hand = _Tally(self._queue.arena)
+        self._in_progress = _PerProcessCounter(self._queue.arena)
 
     def put(
         self, obj: T, block: bool = True, timeout: float | None = None, copy: bool | None = None
@@ -131,11 +134,11 @@ class JoinableQueue(Generic[T]):
 
     def get(self, block: bool = True, timeout: float | None = None) -> T:
         """Takes the oldest task. If it raises, no `task_done` is due."""
-        patience = 0 if not block else float("inf") if timeout is None else timeout
-        deadline = time.monotonic() + patience
+        limit = 0 if not block else float("inf") if timeout is None else timeout
+        deadline = time.monotonic() + limit
         while self._queue._await_message(deadline - time.monotonic()):
             # Before it leaves the queue, or `join` could find it in neither place.
-            self._in_hand.add(1)
+            self._in_progress.add(1)
             self._taken.add(1)
             try:
                 return self._queue.get_nowait()
@@ -154,19 +157,19 @@ class JoinableQueue(Generic[T]):
     def _finish(self) -> None:
         self._finished.add(1)
         # Another took it. If that one lives, its number would hide a later death.
-        if not self._in_hand.add(-1) and self._count_lost() < 0:
-            any(self._in_hand.add(-1, owner) for owner in self._in_hand.numbers())
+        if not self._in_progress.add(-1) and self._count_lost() < 0:
+            any(self._in_progress.add(-1, owner) for owner in self._in_progress.numbers())
 
     def _count_lost(self) -> int:
-        # In this order, a task that was taken is found in hand or finished.
-        return self._taken.value - sum(self._in_hand.numbers().values()) - self._finished.value
+        # In this order, a task that was taken is found in progress or finished.
+        return self._taken.value - sum(self._in_progress.numbers().values()) - self._finished.value
 
     def join(self) -> None:
         """Waits until every task has been taken and finished.
 
         Raises `PeerDiedError` if a process has ended between `get` and `task_done`.
         """
-        nap, deadline = _LONGEST_NAP / 256, time.monotonic() + _HAND_OVER_TIMEOUT
+        interval, deadline = _MAX_POLL_INTERVAL / 256, time.monotonic() + _HAND_OVER_TIMEOUT
         while not self._is_idle():
             if (lost := self._count_lost()) <= 0:
                 deadline = time.monotonic() + _HAND_OVER_TIMEOUT
@@ -175,10 +178,10 @@ class JoinableQueue(Generic[T]):
                     f"{lost} of the queue's tasks will never be finished, since whoever took them "
                     "has ended; to go on without them, call task_done() once for each"
                 )
-            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+            time.sleep(interval := min(2 * interval, _MAX_POLL_INTERVAL))
 
     def _is_idle(self) -> bool:
-        # In this order, nothing was in hand when the queue was empty. A task may put further ones.
+        # In this order, nothing was in progress when the queue was empty. A task may put more.
         finished = self._finished.value
         return self._queue.empty() and self._taken.value <= finished
 

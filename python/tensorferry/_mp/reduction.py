@@ -29,7 +29,7 @@ from tensorferry._native import (
 )
 
 
-class _Passage:
+class _SentTicket:
     """A ticket in the sender. It unpickles as the receiver's admission, or as why there is none."""
 
     def __init__(self, arena: Arena) -> None:
@@ -60,37 +60,37 @@ def _closing_tickets(launcher: type) -> type:
     def set_attribute(self: Any, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
         if name == "sentinel":
-            for passage in self.__dict__.pop("_tensorferry_passages", {}).values():
-                del passage.ticket
+            for sent in self.__dict__.pop("_tensorferry_tickets", {}).values():
+                del sent.ticket
 
     return type(launcher.__name__, (launcher,), {"__setattr__": set_attribute})
 
 
-def _passage(arena: Arena, passages: dict[Arena, _Passage] | None = None) -> _Passage:
-    """The one for the process that is being started, or else one of `passages`."""
+def _ticket_for(arena: Arena, tickets: dict[Arena, _SentTicket] | None = None) -> _SentTicket:
+    """The one for the process that is being started, or else one of `tickets`."""
     launcher: Any = get_spawning_popen()
     if launcher is not None:
-        if not hasattr(launcher, "_tensorferry_passages"):
-            launcher._tensorferry_passages = {}
+        if not hasattr(launcher, "_tensorferry_tickets"):
+            launcher._tensorferry_tickets = {}
             launcher.__class__ = _closing_tickets(launcher.__class__)
-        passages = launcher._tensorferry_passages
-    if passages is None:
+        tickets = launcher._tensorferry_tickets
+    if tickets is None:
         raise InvalidError(
             "a queue or an arena cannot be pickled; pass it as an argument of "
             "multiprocessing.Process, or send it through a queue of the same arena"
         )
-    if arena not in passages:
-        passages[arena] = _Passage(arena)
-    return passages[arena]
+    if arena not in tickets:
+        tickets[arena] = _SentTicket(arena)
+    return tickets[arena]
 
 
 def reduce_arena(arena: Arena) -> Any:
-    return Admission.arena, (_passage(arena),)
+    return Admission.arena, (_ticket_for(arena),)
 
 
 def reduce_queue(queue: Queue[Any]) -> Any:
-    passage = _passage(queue.arena)
-    return Admission.queue, (passage, passage.ticket.carry_queue(queue))
+    sent = _ticket_for(queue.arena)
+    return Admission.queue, (sent, sent.ticket.carry_queue(queue))
 
 
 def _tensor(
@@ -109,7 +109,7 @@ def _storage(*carried: Any) -> Any:
     return _tensor(*carried).untyped_storage()
 
 
-def _is_torchs(obj: object, name: str) -> bool:
+def _is_torch_type(obj: object, name: str) -> bool:
     return type(obj) is getattr(sys.modules.get("torch"), name, None)
 
 
@@ -135,15 +135,15 @@ def _reduce_arrow_buffer(buffer: Any) -> Any:
     return NotImplemented
 
 
-def _reduce_shared(obj: Any, passages: dict[Arena, _Passage]) -> Any:
+def _reduce_shared(obj: Any, tickets: dict[Arena, _SentTicket]) -> Any:
     """Keeps arena tensors shared, which NumPy would copy and torch would move out of the arena."""
-    is_storage = _is_torchs(obj, "UntypedStorage")
+    is_storage = _is_torch_type(obj, "UntypedStorage")
     tensor = bytes_of(obj) if is_storage else obj
     if (arena := arena_of(tensor)) is None:
         if type(obj) is getattr(sys.modules.get("pyarrow"), "Buffer", None):
             return _reduce_arrow_buffer(obj)
         return take_apart(obj) if _touches_an_arena(obj) else NotImplemented
-    if _is_torchs(obj, "Tensor"):
+    if _is_torch_type(obj, "Tensor"):
         # Or a batch of torch's own loader could be a view of the dataset.
         return (attached, (obj.clone(),)) if _is_in_a_loaders_worker() else view_parts(obj)
     fallback = None
@@ -153,8 +153,8 @@ def _reduce_shared(obj: Any, passages: dict[Arena, _Passage]) -> Any:
         # A ticket is fetched from its sender, and arrays outlive theirs. The copy is for a receiver
         # that is no member of the arena, or for when nobody has the array any more.
         fallback = downgrade(obj, arena), pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    passage = _passage(arena, passages)
-    carried = (passage, *passage.ticket.carry_tensor(tensor), fallback)
+    sent = _ticket_for(arena, tickets)
+    carried = (sent, *sent.ticket.carry_tensor(tensor), fallback)
     return _storage if is_storage else _tensor, carried
 
 
@@ -165,12 +165,12 @@ def _install() -> None:
     @functools.wraps(initialize)
     def initialize_with_hook(self: Any, *args: Any, **options: Any) -> None:
         initialize(self, *args, **options)
-        passages: dict[Arena, _Passage] = {}
+        tickets: dict[Arena, _SentTicket] = {}
         # A cycle would keep what was pickled until the next collection.
         theirs = class_override(weakref.proxy(self))
 
         def reduce(obj: object) -> Any:
-            parts = _reduce_shared(obj, passages)
+            parts = _reduce_shared(obj, tickets)
             return theirs(obj) if theirs and parts is NotImplemented else parts
 
         self.reducer_override = reduce

@@ -15,44 +15,46 @@ from typing import Any
 from tensorferry._mp.inheritance import release_unreachable
 
 # The parent's end of a pipe to each worker. Nothing is ever written to it.
-_lifelines: weakref.WeakKeyDictionary[BaseProcess, Connection] = weakref.WeakKeyDictionary()
+_parent_pipes: weakref.WeakKeyDictionary[BaseProcess, Connection] = weakref.WeakKeyDictionary()
 
 
 def worker_process(
-    context: Any, target: Callable[..., object], args: Iterable[Any], *, sheds: bool = True
+    context: Any, target: Callable[..., object], args: Iterable[Any], *, release: bool = True
 ) -> BaseProcess:
-    """A process that is yet to be started. If forked, it `sheds` the memory it cannot reach."""
+    """An unstarted process. With `release`, a fork gives up memory it cannot reach."""
     theirs, ours = Pipe(duplex=False)
-    sheds = sheds and context.get_start_method() == "fork"
-    process: BaseProcess = context.Process(target=_work, args=(theirs, sheds, target, *args))
-    _lifelines[process] = ours
+    release = release and context.get_start_method() == "fork"
+    process: BaseProcess = context.Process(target=_work, args=(theirs, release, target, *args))
+    _parent_pipes[process] = ours
     return process
 
 
-def _work(lifeline: Connection, sheds: bool, target: Callable[..., object], *args: Any) -> None:
-    _end_with(lifeline)
-    if sheds:
+def _work(
+    parent_pipe: Connection, release: bool, target: Callable[..., object], *args: Any
+) -> None:
+    _end_with(parent_pipe)
+    if release:
         release_unreachable()
     target(*args)
 
 
-def _end_with(lifeline: Connection) -> None:
+def _end_with(parent_pipe: Connection) -> None:
     """Has the kernel kill this process when the pipe's other end closes.
 
     Unlike a watching thread, that needs no GIL. Unlike `PR_SET_PDEATHSIG`, it is not set off by the
     end of the thread that forked, and works under a fork server.
     """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if lifeline.poll():
+    fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
+    if parent_pipe.poll():
         signal.raise_signal(signal.SIGKILL)
 
 
-def _close_lifelines() -> None:
+def _close_parent_pipes() -> None:
     """Or any forked child would keep the workers of its dead parent alive."""
-    while _lifelines:
-        _lifelines.popitem()[1].close()
+    while _parent_pipes:
+        _parent_pipes.popitem()[1].close()
 
 
-os.register_at_fork(after_in_child=_close_lifelines)
+os.register_at_fork(after_in_child=_close_parent_pipes)

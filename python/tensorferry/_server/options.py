@@ -166,7 +166,7 @@ def parse_options(
         address = given.pop(f"{service}_address"), given.pop(f"{service}_port")
         given[service] = address if given.pop(f"allow_{service}") else None
     try:
-        security.settle(given)
+        security.read_options(given)
     except ValueError as error:
         parser.error(str(error))
     given["log_verbose_level"] = min(int(given.pop("log_verbose")), (1 << 32) - 1)

@@ -13,7 +13,7 @@ _APIS = """
 """.split()
 
 
-def settle(given: dict[str, Any]) -> None:
+def read_options(given: dict[str, Any]) -> None:
     """Replaces the flags with the options. A `ValueError` says what is wrong, and quotes no key."""
     for service, flag in RESTRICTIONS.items():
         given[f"{service}_tls"] = _credentials(given, service)

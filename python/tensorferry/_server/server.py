@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorferry._aio.futures import collect_all, doorbell
+from tensorferry._aio.futures import collect_all, loop_waker
 from tensorferry._errors import Error, InvalidError, log_failure
 from tensorferry._native import Arena, Engine, Future, Inference, default_arena
 from tensorferry._server.options import options_from_keywords
@@ -23,7 +23,7 @@ from triton_python_backend_utils._response import Parameter, checked_parameters
 _Path = str | os.PathLike[str]
 
 # After Ctrl-C, models get this long to finalize.
-_HASTY_SECONDS = 2.0
+_INTERRUPT_TIMEOUT = 2.0
 
 
 class InferenceError(Error):
@@ -70,7 +70,7 @@ class _Answer(Future[Outputs]):
             self.cancel()
 
 
-class _Running:
+class _ServerState:
     """What the server's two Python threads share. They must not keep the `Server` alive."""
 
     def __init__(self, options: dict[str, Any], arena: Arena) -> None:
@@ -106,7 +106,7 @@ class _Running:
             except BaseException as error:
                 log_failure("the delivery of a response", error)
 
-    def close(self, hastily: bool = False) -> None:
+    def close(self, interrupted: bool = False) -> None:
         if self.pid != os.getpid():
             return
         was_closing, self.closing = self.closing, True
@@ -117,13 +117,13 @@ class _Running:
         try:
             for stream in list(self.streams):
                 stream._interrupt()
-            if not hastily and others == self.threads:
+            if not interrupted and others == self.threads:
                 with contextlib.suppress(TimeoutError):
                     collect_all(list(self.answers.values())).wait(self.exit_timeout)
             self._abandon_answers()
             self.engine.stop()
             with contextlib.suppress(TimeoutError):
-                self.stopped.wait(_HASTY_SECONDS if hastily else None)
+                self.stopped.wait(_INTERRUPT_TIMEOUT if interrupted else None)
         finally:
             self._abandon_answers()
             self.engine.stop()
@@ -178,13 +178,13 @@ class Responses:
 
     async def __anext__(self) -> Outputs:
         self._server._check_process()
-        listeners = self._server._running.listeners
+        listeners = self._server._state.listeners
         try:
             while True:
-                bell, listeners[self._token] = doorbell()
+                woken, listeners[self._token] = loop_waker()
                 if (arrival := self._inference.poll()) is not None:
                     return self._unpack(*arrival, StopAsyncIteration)
-                await bell
+                await woken
         finally:
             listeners.pop(self._token, None)
 
@@ -210,13 +210,13 @@ class Server:
         size = options["arena_size"]
         self._arena = default_arena() if size is None else Arena(size)
         self._tokens = itertools.count()
-        self._running = _Running(options, self._arena)
+        self._state = _ServerState(options, self._arena)
         # Also when the interpreter exits.
-        weakref.finalize(self, self._running.close)
+        weakref.finalize(self, self._state.close)
         try:
-            self._addresses = dict(self._running.ports.wait())
+            self._addresses = dict(self._state.ports.wait())
         except BaseException:
-            self._running.close(hastily=True)
+            self._state.close(interrupted=True)
             raise
 
     @property
@@ -243,7 +243,7 @@ class Server:
         """Whether every model, or one, has a living worker and does not deny being ready."""
         self._check_process()
         target = None if model is None else (model, _text(version))
-        return not self._running.closing and self._running.engine.is_ready(target)
+        return not self._state.closing and self._state.engine.is_ready(target)
 
     def infer(
         self,
@@ -267,7 +267,7 @@ class Server:
         Cancelling the future, or a task that awaits it, cancels the request. Its callbacks run on
         the thread that delivers every answer, and must not wait.
         """
-        running, token, answer = self._running, next(self._tokens), _Answer()
+        state, token, answer = self._state, next(self._tokens), _Answer()
         request = request_id, inputs, outputs, parameters
         inference = self._start((model, _text(version)), request, False, copy, token)
 
@@ -282,13 +282,13 @@ class Server:
                     answer.set_exception(error.with_traceback(None))
 
         def forget(_: object) -> None:
-            del running.listeners[token], running.answers[token]
+            del state.listeners[token], state.answers[token]
             inference.cancel()
 
-        running.listeners[token], running.answers[token] = deliver, answer
+        state.listeners[token], state.answers[token] = deliver, answer
         answer._notify(forget)
         deliver()
-        if running.closing:
+        if state.closing:
             with contextlib.suppress(InvalidError):
                 answer.set_exception(_closed())
         return answer
@@ -308,14 +308,14 @@ class Server:
         `for` or `async for`. The model's `send` waits while the reader is far behind."""
         token, request = next(self._tokens), (request_id, inputs, outputs, parameters)
         inference = self._start((model, _text(version)), request, True, copy, token)
-        self._running.streams.add(responses := Responses(self, inference, token))
+        self._state.streams.add(responses := Responses(self, inference, token))
         return responses
 
     def _start(
         self, target: tuple[str, str], request: Any, stream: bool, copy: bool | None, token: int
     ) -> Inference:
         self._check_process()
-        if self._running.closing:
+        if self._state.closing:
             raise _closed()
         request_id, inputs, outputs, parameters = request
         try:
@@ -325,22 +325,22 @@ class Server:
             raise InvalidError(str(error)) from None
         outputs = [outputs] if isinstance(outputs, str) else list(outputs)
         parts = request_id, tensors, outputs, parameters, None, 0, 0
-        return self._running.engine.start(target, parts, stream, copy, token)
+        return self._state.engine.start(target, parts, stream, copy, token)
 
     def _check_process(self) -> None:
-        if self._running.pid != os.getpid():
+        if self._state.pid != os.getpid():
             raise Error("a Server cannot be used in a forked child; give it an HTTP or gRPC port")
 
     def close(self) -> None:
         """Cancels open streams, waits for the answers to `infer`, and finalizes the models. Each
         wait is for `exit_timeout_secs` at most, and Ctrl-C ends it by killing the workers."""
-        self._running.close()
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._running.close(hastily=kind is not None and issubclass(kind, KeyboardInterrupt))
+        self._state.close(interrupted=kind is not None and issubclass(kind, KeyboardInterrupt))
 
 
 def _text(version: int | None) -> str:

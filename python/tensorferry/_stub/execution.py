@@ -20,22 +20,22 @@ from triton_python_backend_utils import (
     _host,
     using_decoupled_model_transaction_policy,
 )
-from triton_python_backend_utils._request import Served
+from triton_python_backend_utils._request import RequestContext
 from triton_python_backend_utils._sender import CLOSED, SingleSender, StreamSender
 
 if TYPE_CHECKING:
     from asyncio import Runner
 
-    from tensorferry._stub.overlap import Overlap
+    from tensorferry._stub.background_loop import BackgroundLoop
 
 
-class Misuse(Exception):
+class BadReturnError(Exception):
     """`execute` returned what it may not. A traceback would show only our own code."""
 
 
 def explain(error: BaseException) -> str:
     """An exception as Triton reports it: its type and text, then the frames, innermost first."""
-    if isinstance(error, Misuse):
+    if isinstance(error, BadReturnError):
         return str(error)
     frames = [
         f"  {frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n"
@@ -49,7 +49,7 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" + "\n\nAt:\n" * bool(frames) + "".join(frames[::-1])
 
 
-def die(error: BaseException) -> NoReturn:
+def exit_now(error: BaseException) -> NoReturn:
     """Ends the worker now. An ordinary exit would wait for the model's threads, serving nobody."""
     try:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
@@ -68,17 +68,17 @@ def _runner() -> "Runner":
     return asyncio.Runner()
 
 
-_overlap: "Overlap | None" = None
+_background: "BackgroundLoop | None" = None
 
 
-def _in_background() -> "Overlap":
+def _in_background() -> "BackgroundLoop":
     """Gives the loop a thread of its own, for good."""
-    global _overlap
-    if _overlap is None:
-        from tensorferry._stub.overlap import Overlap
+    global _background
+    if _background is None:
+        from tensorferry._stub.background_loop import BackgroundLoop
 
-        _overlap = Overlap(_runner().get_loop())
-    return _overlap
+        _background = BackgroundLoop(_runner().get_loop())
+    return _background
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -87,7 +87,7 @@ def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
     import asyncio
 
     loop = _runner().get_loop()
-    if _overlap is not None:
+    if _background is not None:
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
     try:
         return loop.run_until_complete(coroutine)
@@ -97,7 +97,7 @@ def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _windows(exchange: Exchange) -> int:
-    return 1 if _overlap is None else _overlap.windows(exchange)
+    return 1 if _background is None else _background.windows(exchange)
 
 
 def _upload(requests: list[InferenceRequest], device: Device) -> None:
@@ -115,7 +115,7 @@ class Execution:
         iterative = config.get("sequence_batching", {}).get("iterative_sequence")
         self._rescheduled: dict[Exchange, bool] = {}
         sender = streaming if self._decoupled else SingleSender
-        self._served = Served(outputs, sender, self._rescheduled if iterative else None)
+        self._context = RequestContext(outputs, sender, self._rescheduled if iterative else None)
         # Which requests come back is known only once a call is over.
         self._overlaps = self._decoupled and not iterative
         forced = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {}).get("string_value")
@@ -131,7 +131,7 @@ class Execution:
         """False if the call goes on in the background."""
         exchanges = [it[0] for it in described]
         try:
-            requests = [InferenceRequest._received(self._served, it) for it in described]
+            requests = [InferenceRequest._received(self._context, it) for it in described]
             described.clear()
             if self._inputs_device is not None:
                 _upload(requests, self._inputs_device)
@@ -157,21 +157,23 @@ class Execution:
 
     def _stage(self, returned: object, exchanges: list[Exchange]) -> None:
         if self._decoupled:
-            raise Misuse(
+            raise BadReturnError(
                 f"Python model '{self._name}' is using the decoupled mode and the execute "
                 "function must return None."
             )
         if not isinstance(returned, list):
-            raise Misuse(f"Expected a list in the execute return, found type '{type(returned)}'.")
+            raise BadReturnError(
+                f"Expected a list in the execute return, found type '{type(returned)}'."
+            )
         if len(returned) != len(exchanges):
-            raise Misuse(
+            raise BadReturnError(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
                 f"objects. InferenceRequest(s) size is:{len(exchanges)}, and InferenceResponse(s) "
                 f"size is:{len(returned)}"
             )
         for response, exchange in zip(returned, exchanges, strict=True):
             if response is not None and exchange in self._rescheduled:
-                raise Misuse(
+                raise BadReturnError(
                     "Expected a None object in the execute function return list for a rescheduled "
                     f"request, found type '{type(response)}'."
                 )
@@ -179,7 +181,7 @@ class Execution:
                 if not exchange.stage(response._parts()):
                     raise TritonModelException(CLOSED)
             elif response is not None:
-                raise Misuse(
+                raise BadReturnError(
                     "Expected an 'InferenceResponse' object in the execute function return list, "
                     f"found type '{type(response)}'."
                 )
@@ -194,12 +196,12 @@ class Execution:
     def _detach(
         self, batch: int, call: Coroutine[Any, Any, object], exchanges: list[Exchange]
     ) -> None:
-        async def see_through() -> None:
+        async def run_to_end() -> None:
             try:
                 if (returned := await call) is not None:
                     self._stage(returned, exchanges)
             except (SystemExit, KeyboardInterrupt) as error:
-                die(error)
+                exit_now(error)
             except BaseException as error:
                 failure = self._failure(error)
                 for exchange in exchanges:
@@ -209,4 +211,4 @@ class Execution:
                 self._link.rejoined(batch)
 
         self._link.detached()
-        _in_background().start(see_through())
+        _in_background().start(run_to_end())

@@ -9,8 +9,8 @@ from types import FrameType
 from triton_python_backend_utils import Logger
 
 # The server's own reports come at the same times.
-FIRST_REPORT = 10
-LONGEST_INTERVAL = 600
+FIRST_INTERVAL = 10
+MAX_INTERVAL = 600
 
 
 class Watchdog:
@@ -27,10 +27,10 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        waited, interval = 0, FIRST_REPORT
+        waited, interval = 0, FIRST_INTERVAL
         while not self._stopped.wait(interval):
             waited += interval
-            interval = min(waited, LONGEST_INTERVAL)
+            interval = min(waited, MAX_INTERVAL)
             Logger.log_warn(f"still loading after {waited} s\n" + "".join(_stacks()))
 
 

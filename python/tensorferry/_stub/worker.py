@@ -19,14 +19,14 @@ from typing import Any
 import tensorferry as ferry
 from tensorferry._native import Link
 from tensorferry._stub import bytecode
-from tensorferry._stub.execution import Execution, die, explain, run_coroutine
+from tensorferry._stub.execution import Execution, exit_now, explain, run_coroutine
 from tensorferry._stub.watchdog import Watchdog
 from triton_python_backend_utils import Logger, ModelConfig, _calls, _host
 
-# After this long with no order, look for senders that only a reference cycle keeps.
-FIRST_SWEEP = 2.0
-# And at least this often, however busy the worker is.
-LONGEST_SWEEP = 60.0
+# After this long with no order, collect the senders that only a reference cycle keeps.
+MIN_GC_INTERVAL = 2.0
+# They are collected at least this often, however busy the worker is.
+MAX_GC_INTERVAL = 60.0
 
 
 class Worker:
@@ -109,24 +109,24 @@ class Worker:
         except BaseException as error:
             if os.getpid() != self._pid:
                 # A child that the model forked is ending.
-                die(error)
+                exit_now(error)
             self._link.answer_hook(False, _explain_with_causes(error))
         else:
             self._link.answer_hook(True, result)
 
     def _run(self) -> None:
-        link, patience, swept = self._link, FIRST_SWEEP, time.monotonic()
+        link, timeout, collected_at = self._link, MIN_GC_INTERVAL, time.monotonic()
         while True:
-            order = link.receive(patience)
-            if order is None or time.monotonic() - swept > LONGEST_SWEEP:
+            order = link.receive(timeout)
+            if order is None or time.monotonic() - collected_at > MAX_GC_INTERVAL:
                 if link.has_open_requests():
                     gc.collect()
-                swept = time.monotonic()
+                collected_at = time.monotonic()
             if order is None:
-                patience = min(2 * patience, LONGEST_SWEEP)
+                timeout = min(2 * timeout, MAX_GC_INTERVAL)
             elif isinstance(order[0], int):
                 self._execution.run(*order)
-                patience = FIRST_SWEEP
+                timeout = MIN_GC_INTERVAL
             else:
                 self._run_hook(getattr(self, order[0]), order[1])
                 if order[0] == "finalize":
@@ -194,4 +194,4 @@ def work(server: int, name: str) -> None:
             with contextlib.suppress(ferry.Error):
                 Logger.log_error(explain(error))
                 error = SystemExit(1)
-        die(error)
+        exit_now(error)

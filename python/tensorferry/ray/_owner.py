@@ -1,9 +1,9 @@
 """The actor, one for each node and job, that keeps the tensors of parcels until nobody has them.
 
 Ray counts who has an object reference, across the cluster and through crashes, and tells the
-reference's owner when nobody does. So a parcel carries a reference that the keeper owns, its token,
+reference's owner when nobody does. So a parcel carries a reference that this actor owns, its token,
 and its tensors are stored under that token's name in the arena of the process that made it. As a
-member of that arena, the keeper lets the parcel outlive its maker.
+member of that arena, the owner lets the parcel outlive its maker.
 """
 
 import asyncio
@@ -15,12 +15,12 @@ from typing import Any
 import ray
 
 import tensorferry as ferry
-from tensorferry.ray._serialized import Freight
+from tensorferry.ray._serialized import SerializedTensor
 
 _PREFIX = "tensorferry.ray/"
 
-# A keeper ends once no token has been out for this long.
-_IDLE_SECONDS = 10
+# An owner ends once no token has been out for this long.
+_IDLE_TIMEOUT = 10
 
 
 def keys(token: bytes) -> tuple[str, str]:
@@ -30,23 +30,23 @@ def keys(token: bytes) -> tuple[str, str]:
 
 
 @dataclass
-class _Account:
+class _ArenaTokens:
     arena: ferry.Arena
     tokens: int = 0
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    all_returned: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Keeper:
+class ParcelOwner:
     def __init__(self) -> None:
-        self._accounts: dict[str, _Account] = {}
+        self._arenas: dict[str, _ArenaTokens] = {}
         self._loop = asyncio.get_event_loop()
-        self._farewell = self._loop.call_later(_IDLE_SECONDS, self._leave)
+        self._idle_timer = self._loop.call_later(_IDLE_TIMEOUT, self._leave)
 
     async def issue(self, name: str, count: int) -> list[Any]:
         """New tokens for the arena of that name."""
-        account = self._accounts.get(name) or self._enrol(name)
-        self._farewell.cancel()
-        account.tokens += count
+        entry = self._arenas.get(name) or self._join(name)
+        self._idle_timer.cancel()
+        entry.tokens += count
         tokens = [ray.put(None) for _ in range(count)]
         returned = partial(self._loop.call_soon_threadsafe, partial(self._take_back, name))
         core = ray._private.worker.global_worker.core_worker
@@ -56,32 +56,32 @@ class Keeper:
 
     async def watch(self, name: str) -> None:
         """Ends when the arena's tokens are no good: all have come back, or this actor has died."""
-        if name in self._accounts:
-            await self._accounts[name].settled.wait()
+        if name in self._arenas:
+            await self._arenas[name].all_returned.wait()
 
-    async def fetch(self, name: str, token: bytes) -> list[Freight]:
-        tensors = self._accounts[name].arena.store.get(keys(token)[1])
-        return await asyncio.to_thread(lambda: [Freight.of(it) for it in tensors])
+    async def fetch(self, name: str, token: bytes) -> list[SerializedTensor]:
+        tensors = self._arenas[name].arena.store.get(keys(token)[1])
+        return await asyncio.to_thread(lambda: [SerializedTensor.of(it) for it in tensors])
 
-    def _enrol(self, name: str) -> _Account:
+    def _join(self, name: str) -> _ArenaTokens:
         arena = ferry.Arena.open(name, create=False)
-        # Left by a keeper that was killed. Nobody will hear when these parcels go.
+        # Left by an owner that was killed. Nobody will hear when these parcels go.
         for key in arena.store.keys():  # noqa: SIM118
             if key.startswith(_PREFIX):
                 arena.store.delete(key)
-        return self._accounts.setdefault(name, _Account(arena))
+        return self._arenas.setdefault(name, _ArenaTokens(arena))
 
     def _take_back(self, name: str, token: bytes) -> None:
-        account = self._accounts[name]
+        entry = self._arenas[name]
         for key in keys(token):
             # Its maker may have died without using it.
             with contextlib.suppress(KeyError):
-                account.arena.store.delete(key)
-        account.tokens -= 1
-        if account.tokens == 0:
-            self._accounts.pop(name).settled.set()
-        if not self._accounts:
-            self._farewell = self._loop.call_later(_IDLE_SECONDS, self._leave)
+                entry.arena.store.delete(key)
+        entry.tokens -= 1
+        if entry.tokens == 0:
+            self._arenas.pop(name).all_returned.set()
+        if not self._arenas:
+            self._idle_timer = self._loop.call_later(_IDLE_TIMEOUT, self._leave)
 
     def _leave(self) -> None:
         ray.kill(ray.get_runtime_context().current_actor)

@@ -11,15 +11,15 @@ import tensorferry as ferry
 from tensorferry._native import dress
 from tensorferry.ray._owner import keys
 from tensorferry.ray._packing import pack
-from tensorferry.ray._tokens import Place, supply
+from tensorferry.ray._tokens import Location, token_pool
 
 T = TypeVar("T")
 
 
-class _Label(NamedTuple):
+class _StoredTensors(NamedTuple):
     """Where the tensors are kept, for as long as anyone has this."""
 
-    place: Place
+    location: Location
     arena: str
     token: Any
 
@@ -39,7 +39,7 @@ class Parcel(Generic[T]):
 
     def __init__(self, obj: T) -> None:
         self._packed, tensors = pack(obj, (ray.ObjectRef, ray.actor.ActorHandle, Parcel))
-        self._label = _deposit(tensors, self._packed.flavors()) if tensors else None
+        self._stored = _store(tensors, self._packed.flavors()) if tensors else None
 
     def open(self) -> T:
         """The object, as often as it is asked for, in any process that has the parcel.
@@ -48,14 +48,14 @@ class Parcel(Generic[T]):
         is seen by nobody else. On a device, clone a tensor before writing to it. If the tensors
         were lost with their node, this raises `PeerDiedError`.
         """
-        label = self._label
-        if label is None:
+        stored = self._stored
+        if stored is None:
             return self._unpack([])
-        if label.place.node == Place.here().node:
+        if stored.location.node == Location.here().node:
             # This process may be in another container, or have been given other devices.
             with contextlib.suppress(FileNotFoundError, KeyError, ferry.DeviceError):
-                return self._unpack(_arena(label.arena).store.get(keys(label.token.binary())[0]))
-        return self._unpack(_fetch(label, self._packed.flavors()))
+                return self._unpack(_arena(stored.arena).store.get(keys(stored.token.binary())[0]))
+        return self._unpack(_fetch(stored, self._packed.flavors()))
 
     def _unpack(self, tensors: list[Any]) -> T:
         obj: T = self._packed.unpack(tensors)
@@ -68,13 +68,13 @@ class Parcel(Generic[T]):
         return f"<tensorferry.ray.Parcel of {len(self._packed.flavors())} tensors>"
 
 
-def _deposit(tensors: list[ferry.Tensor], flavors: list[int]) -> _Label:
-    source = supply()
+def _store(tensors: list[ferry.Tensor], flavors: list[int]) -> _StoredTensors:
+    source = token_pool()
     shared, token = ferry.share(tensors, source.arena), source.take()
     dressed = list(map(dress, shared, flavors))
     for key, value in zip(keys(token.binary()), (dressed, shared), strict=True):
         source.arena.store.put(key, value, copy=None)
-    return _Label(source.place, source.name, token)
+    return _StoredTensors(source.location, source.name, token)
 
 
 @functools.lru_cache(maxsize=64)
@@ -83,11 +83,11 @@ def _arena(name: str) -> ferry.Arena:
     return ferry.Arena.open(name, create=False)
 
 
-def _fetch(label: _Label, flavors: list[int]) -> list[Any]:
+def _fetch(stored: _StoredTensors, flavors: list[int]) -> list[Any]:
     try:
-        call = label.place.living_keeper().fetch.remote(label.arena, label.token.binary())
+        call = stored.location.existing_owner().fetch.remote(stored.arena, stored.token.binary())
         # `ray.get` would warn in an async actor.
-        freight = call.future().result()
+        serialized = call.future().result()
     except (
         ValueError,
         KeyError,
@@ -95,10 +95,12 @@ def _fetch(label: _Label, flavors: list[int]) -> list[Any]:
         ray.exceptions.ObjectLostError,
     ) as error:
         raise ferry.PeerDiedError(
-            f"this parcel's tensors are lost: node {label.place.node}, which kept them, or its "
-            "keeper of parcels has died"
+            f"this parcel's tensors are lost: node {stored.location.node}, which kept them, or its "
+            "parcel owner has died"
         ) from error
-    tensors = [dress(it.unload(), flavor) for it, flavor in zip(freight, flavors, strict=True)]
+    tensors = [
+        dress(it.to_tensor(), flavor) for it, flavor in zip(serialized, flavors, strict=True)
+    ]
     for array in tensors:
         if isinstance(array, np.ndarray):
             array.flags.writeable = False

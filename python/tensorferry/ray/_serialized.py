@@ -7,7 +7,7 @@ import numpy as np
 import tensorferry as ferry
 
 
-class Freight(NamedTuple):
+class SerializedTensor(NamedTuple):
     contents: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -15,13 +15,13 @@ class Freight(NamedTuple):
     device_type: str
 
     @classmethod
-    def of(cls, tensor: ferry.Tensor) -> "Freight":
+    def of(cls, tensor: ferry.Tensor) -> "SerializedTensor":
         contents = np.empty(tensor.nbytes, np.uint8)
-        freight = cls(contents, tensor.shape, _dense(tensor), tensor.dtype, tensor.device.type)
-        freight._over(contents).copy_(tensor)
-        return freight
+        serialized = cls(contents, tensor.shape, _dense(tensor), tensor.dtype, tensor.device.type)
+        serialized._over(contents).copy_(tensor)
+        return serialized
 
-    def unload(self) -> ferry.Tensor:
+    def to_tensor(self) -> ferry.Tensor:
         """In this process's own memory, on its current device of the same type."""
         if self.device_type == "cpu":
             return self._over(self.contents.copy())

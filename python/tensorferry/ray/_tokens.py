@@ -1,4 +1,4 @@
-"""This process's supply of tokens, fetched ahead so that a parcel waits for no keeper."""
+"""This process's supply of tokens, fetched ahead so that a parcel waits for no owner."""
 
 import os
 import threading
@@ -9,31 +9,31 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import tensorferry as ferry
-from tensorferry.ray._owner import Keeper
+from tensorferry.ray._owner import ParcelOwner
 
 _BATCH = 32
 
-# A keeper may be leaving just as it is asked.
+# An owner may be leaving just as it is asked.
 _ATTEMPTS = 3
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     job: str
     node: str
 
     @classmethod
-    def here(cls) -> "Place":
+    def here(cls) -> "Location":
         if not ray.is_initialized() or ray.util.client.ray.is_connected():
             raise ferry.Error("a Parcel needs a process on a node of a cluster: call ray.init()")
         context = ray.get_runtime_context()
         return cls(context.get_job_id(), context.get_node_id())
 
-    def keeper(self) -> Any:
+    def owner(self) -> Any:
         """Starts one if there is none."""
         return (
-            ray.remote(Keeper)
+            ray.remote(ParcelOwner)
             .options(
-                name=f"keeper-{self.job}-{self.node}",
+                name=f"owner-{self.job}-{self.node}",
                 namespace="tensorferry",
                 get_if_exists=True,
                 lifetime="detached",
@@ -45,57 +45,57 @@ class Place(NamedTuple):
             .remote()
         )
 
-    def living_keeper(self) -> Any:
+    def existing_owner(self) -> Any:
         """`ValueError` if there is none."""
-        return ray.get_actor(f"keeper-{self.job}-{self.node}", "tensorferry")
+        return ray.get_actor(f"owner-{self.job}-{self.node}", "tensorferry")
 
 
 class _Batch(NamedTuple):
     tokens: list[Any]
-    # Done once the keeper has died, and its tokens are no good.
-    void: Future[None]
+    # Done once the owner has died, and its tokens are no good.
+    expired: Future[None]
 
 
-class Supply:
-    """Tokens for the default arena, from the keeper at `place`."""
+class TokenPool:
+    """Tokens for the default arena, from the owner at `location`."""
 
-    def __init__(self, place: Place) -> None:
-        self.place, self.arena = place, ferry.default_arena()
+    def __init__(self, location: Location) -> None:
+        self.location, self.arena = location, ferry.default_arena()
         self.name = self.arena._publish()
         self._lock = threading.Lock()
-        self._errands = ThreadPoolExecutor(1, "tensorferry.ray")
-        self._keeper: tuple[Any, Future[None]] | None = None
+        self._executor = ThreadPoolExecutor(1, "tensorferry.ray")
+        self._owner: tuple[Any, Future[None]] | None = None
         self._batch: _Batch | None = None
-        self._next = self._errands.submit(self._order)
+        self._next = self._executor.submit(self._request_batch)
 
     def take(self) -> Any:
         with self._lock:
-            while self._batch is None or not self._batch.tokens or self._batch.void.done():
-                arriving, self._next = self._next, self._errands.submit(self._order)
+            while self._batch is None or not self._batch.tokens or self._batch.expired.done():
+                arriving, self._next = self._next, self._executor.submit(self._request_batch)
                 self._batch = arriving.result()
             return self._batch.tokens.pop()
 
-    def _order(self) -> _Batch:
+    def _request_batch(self) -> _Batch:
         for _ in range(_ATTEMPTS):
-            keeper, void = self._keeper or (self.place.keeper(), None)
+            owner, expired = self._owner or (self.location.owner(), None)
             try:
-                tokens = ray.get(keeper.issue.remote(self.name, _BATCH))
+                tokens = ray.get(owner.issue.remote(self.name, _BATCH))
             except ray.exceptions.RayActorError as error:
-                self._keeper, failure = None, error
+                self._owner, failure = None, error
             else:
-                if void is None or void.done():
-                    void = keeper.watch.remote(self.name).future()
-                self._keeper = keeper, void
-                return _Batch(tokens, void)
-        raise ferry.PeerDiedError(f"this node's keeper of parcels died: {failure}")
+                if expired is None or expired.done():
+                    expired = owner.watch.remote(self.name).future()
+                self._owner = owner, expired
+                return _Batch(tokens, expired)
+        raise ferry.PeerDiedError(f"this node's parcel owner died: {failure}")
 
 
-_supplies: dict[int, Supply] = {}
+_pools: dict[int, TokenPool] = {}
 
 
-def supply() -> Supply:
+def token_pool() -> TokenPool:
     """A driver may leave one cluster and join another, and any process may fork."""
-    place, known = Place.here(), _supplies.get(os.getpid())
-    if known is None or known.place != place:
-        known = _supplies[os.getpid()] = Supply(place)
+    location, known = Location.here(), _pools.get(os.getpid())
+    if known is None or known.location != location:
+        known = _pools[os.getpid()] = TokenPool(location)
     return known

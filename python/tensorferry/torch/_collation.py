@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import collate as torchs
+from torch.utils.data._utils import collate as torch_collate
 
 from tensorferry._errors import ArenaFullError, InvalidError
 from tensorferry._native import Arena, empty_unasked
 
-_NUMBERS = (torchs.collate_int_fn, torchs.collate_float_fn, torchs.collate_numpy_scalar_fn)
+_NUMBERS = (
+    torch_collate.collate_int_fn,
+    torch_collate.collate_float_fn,
+    torch_collate.collate_numpy_scalar_fn,
+)
 
 # Below this many bytes, the C library reuses memory too, and is quicker about it.
 _LARGE = 1 << 20
@@ -23,16 +27,16 @@ _LARGE = 1 << 20
 
 def collate(batch: Sequence[Any], arena: Arena | None = None) -> Any:
     """`torch.utils.data.default_collate`, with the batch's tensors born in the arena."""
-    table = {kind: _ours(fn, arena) for kind, fn in torchs.default_collate_fn_map.items()}
-    return torchs.collate(batch, collate_fn_map=table)
+    table = {kind: _ours(fn, arena) for kind, fn in torch_collate.default_collate_fn_map.items()}
+    return torch_collate.collate(batch, collate_fn_map=table)
 
 
-def collate_for_oneself(batch: Sequence[Any]) -> Any:
+def collate_in_process(batch: Sequence[Any]) -> Any:
     """For a loader with no worker. It need share nothing, so it uses the arena only for speed."""
-    table = torchs.default_collate_fn_map
-    if table.get(torch.Tensor) is torchs.collate_tensor_fn:
+    table = torch_collate.default_collate_fn_map
+    if table.get(torch.Tensor) is torch_collate.collate_tensor_fn:
         table = {**table, torch.Tensor: _stack_if_large}
-    return torchs.collate(batch, collate_fn_map=table)
+    return torch_collate.collate(batch, collate_fn_map=table)
 
 
 def _stack_if_large(samples: Any, **_: Any) -> Any:
@@ -41,11 +45,11 @@ def _stack_if_large(samples: Any, **_: Any) -> Any:
     # From four dimensions on, torch keeps a channels-last layout.
     if is_large and (first.dim() < 4 or first.is_contiguous()):
         return _stack(None, samples, is_private=True)
-    return torchs.collate_tensor_fn(samples)
+    return torch_collate.collate_tensor_fn(samples)
 
 
 def _ours(fn: Callable[..., Any], arena: Arena | None) -> Callable[..., Any]:
-    if fn is torchs.collate_tensor_fn:
+    if fn is torch_collate.collate_tensor_fn:
         return functools.partial(_stack, arena)
     return functools.partial(_gather, arena, fn) if fn in _NUMBERS else fn
 
@@ -68,7 +72,7 @@ def _stack(arena: Arena | None, samples: Any, is_private: bool = False, **_: Any
     first = samples[0]
     if first.is_nested or first.layout != torch.strided:
         # It has the words for what cannot be collated.
-        return torchs.collate_tensor_fn(samples)
+        return torch_collate.collate_tensor_fn(samples)
     is_wrapper = type(first).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper or not first.is_cpu or first.is_quantized or _needs_plain_stack(samples):
         return torch.stack(samples)

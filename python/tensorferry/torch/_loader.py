@@ -16,11 +16,11 @@ from torch.utils.data import default_collate, get_worker_info
 from tensorferry import _native
 from tensorferry._mp import overflow
 from tensorferry._mp.context import unwrap
-from tensorferry._mp.inheritance import leave_behind
+from tensorferry._mp.inheritance import mark_parent_only
 from tensorferry._mp.queues import Counter
 from tensorferry._mp.workers import worker_process
 from tensorferry._native import Arena
-from tensorferry.torch._collation import collate, collate_for_oneself
+from tensorferry.torch._collation import collate, collate_in_process
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,21 +36,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
 
     def _get_iterator(self) -> Any:
         changes: dict[str, object] = {}
-        setup: Any = _Amended(self, changes)
+        setup: Any = _LoaderView(self, changes)
         context, arena = unwrap(self.multiprocessing_context) if self.num_workers else (None, None)
         if self.collate_fn in (default_collate, collate):
             in_worker = functools.partial(collate, arena=arena)
-            changes["collate_fn"] = in_worker if self.num_workers else collate_for_oneself
+            changes["collate_fn"] = in_worker if self.num_workers else collate_in_process
         if not self.num_workers:
             return super(DataLoader, setup)._get_iterator()
         changes["multiprocessing_context"] = _Context(context, arena)
         iterator = super(DataLoader, setup)._get_iterator()
         # Or the workers of other loaders would pin the batches that this one has fetched ahead.
-        leave_behind(iterator)
+        mark_parent_only(iterator)
         return iterator
 
 
-class _Amended:
+class _LoaderView:
     """A loader as its iterator sees it. The loader's own attributes stay as they were given.
 
     Libraries build other loaders from those. A copy would run a subclass's `__del__`, and take

@@ -18,9 +18,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from tensorferry._errors import InvalidError
 from tensorferry._mp.context import unwrap
-from tensorferry._mp.executor.dispatcher import Crew
+from tensorferry._mp.executor.dispatcher import Dispatcher
 from tensorferry._mp.executor.task import TaskFuture, as_call
-from tensorferry._mp.executor.worker import Terms
+from tensorferry._mp.executor.worker import WorkerConfig
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,9 +73,9 @@ class Executor(concurrent.futures.Executor):
         size = len(os.sched_getaffinity(0)) if max_workers is None else max_workers
         # Libraries that take an executor look here for its size.
         self._max_workers = _positive("max_workers", size)
-        terms = Terms(initializer, tuple(initargs), max_tasks_per_child)
-        self._crew = Crew(size, *unwrap(mp_context), terms)
-        Finalize(self, self._crew.dismiss)
+        config = WorkerConfig(initializer, tuple(initargs), max_tasks_per_child)
+        self._dispatcher = Dispatcher(size, *unwrap(mp_context), config)
+        Finalize(self, self._dispatcher.shutdown)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
         """Has a worker call `fn`. The future is a `concurrent.futures.Future` and one of ours.
@@ -83,7 +83,7 @@ class Executor(concurrent.futures.Executor):
         The arguments are sent when a worker is free, so leave them unchanged until it is done.
         Device tensors are sent no earlier than the current streams have written them.
         """
-        return self._crew.accept(as_call(fn, args, kwargs))
+        return self._dispatcher.submit(as_call(fn, args, kwargs))
 
     def map(
         self,
@@ -103,6 +103,6 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks, and ends the workers once they have done those that they have."""
-        self._crew.dismiss(cancel=cancel_futures)
+        self._dispatcher.shutdown(cancel=cancel_futures)
         if wait:
-            self._crew.join()
+            self._dispatcher.join()

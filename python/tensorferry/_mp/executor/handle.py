@@ -1,4 +1,4 @@
-"""One worker's place in an executor, seen from the parent. Only one thread uses it at a time."""
+"""The parent's handle on one worker and its replacements. Only one thread uses it at a time."""
 
 import contextlib
 import math
@@ -15,18 +15,18 @@ from typing import Any
 from tensorferry._errors import ArenaFullError, PeerDiedError
 from tensorferry._mp import overflow
 from tensorferry._mp.executor.task import Call, caused_by, unpack
-from tensorferry._mp.executor.worker import Lines, Terms, keep, serve
+from tensorferry._mp.executor.worker import Channels, WorkerConfig, run_template, serve
 from tensorferry._mp.workers import worker_process
 from tensorferry._native import Arena, Queue
 
 # How soon a death is noticed.
-GLANCE = 0.05
+_DEATH_CHECK_INTERVAL = 0.05
 
 # A worker may be killed by chance while it starts, but not this many in a row.
-_MOST_FALSE_STARTS = 5
+_MAX_FAILED_STARTS = 5
 
-# The same for workers that end before they take a given task. Unpickling it may be what ends them.
-_MOST_REFUSALS = 3
+# A task fails once this many workers have ended before taking it. Unpickling it may be the cause.
+_MAX_DELIVERY_ATTEMPTS = 3
 
 # How long an idle worker has to end by itself, and flush its output, when its pool is terminated.
 _ABORT_TIMEOUT = 1.0
@@ -37,7 +37,7 @@ class WorkerDiedError(PeerDiedError, BrokenProcessPool):
     """Also what `ProcessPoolExecutor` raises, so that a program's `except` still catches it."""
 
 
-def _ending(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"
     if code >= 0:
@@ -61,34 +61,36 @@ def _has_ended(process: BaseProcess) -> bool:
     return False
 
 
-class Post:
-    def __init__(self, context: Any, arena: Arena | None, terms: Terms) -> None:
-        self._context, self._terms = context, terms
+class WorkerHandle:
+    def __init__(self, context: Any, arena: Arena | None, config: WorkerConfig) -> None:
+        self._context, self._config = context, config
         self._calls: Queue[tuple[int, Call] | None] = Queue(0, arena)
         self._replies: Queue[tuple[int | None, bool, Any]] = Queue(0, arena)
         # A standard pool's replacements see the program as it is by then.
-        self._has_keeper = context.get_start_method() == "fork" and not terms.is_pool
+        self._has_template = context.get_start_method() == "fork" and not config.is_pool
         # The worker's, once it is ready.
         self._pid: int | None = None
-        self._served = 0
+        self._task_count = 0
         self._number = 0
         self._aborted_at = math.inf
         self._script = getattr(sys.modules["__main__"], "__file__", None)
-        self._launch()
+        self._start_process()
 
-    def _launch(self) -> None:
+    def _start_process(self) -> None:
         # Python forgets this at the script's end, when tasks that it defines may still be waiting.
         if self._script is not None:
             vars(sys.modules["__main__"]).setdefault("__file__", self._script)
         self._notices, theirs = Pipe()
-        arguments = (Lines(self._calls, self._replies, theirs), self._terms)
-        process = worker_process(self._context, keep if self._has_keeper else serve, arguments)
+        arguments = (Channels(self._calls, self._replies, theirs), self._config)
+        process = worker_process(
+            self._context, run_template if self._has_template else serve, arguments
+        )
         with theirs:
             process.start()
         self.process: BaseProcess = process
 
     def _notice(self, timeout: float = 0) -> tuple[str | None, Any]:
-        # Asked first, so that the last words of the dead are not missed.
+        # Asked first, so that the last notice of a dead process is not missed.
         has_ended = _has_ended(self.process)
         try:
             if self._notices.poll(0 if has_ended else timeout):
@@ -99,21 +101,21 @@ class Post:
         return ("ended", self.process.exitcode) if has_ended else (None, None)
 
     def _await_notice(self, *kinds: str) -> tuple[str | None, Any]:
-        while (notice := self._notice(GLANCE))[0] not in kinds:
+        while (notice := self._notice(_DEATH_CHECK_INTERVAL))[0] not in kinds:
             self._check_not_aborted(_ABORT_TIMEOUT if kinds == ("ended",) else 0)
         return notice
 
     def abort(self) -> None:
-        """Makes the thread that uses this post stop waiting for its worker. Any thread may call."""
+        """Makes the thread that uses this handle stop waiting for its worker. Any thread may call."""
         self._aborted_at = time.monotonic()
 
-    def _check_not_aborted(self, grace: float = 0) -> None:
-        if time.monotonic() > self._aborted_at + grace:
+    def _check_not_aborted(self, delay: float = 0) -> None:
+        if time.monotonic() > self._aborted_at + delay:
             raise BrokenProcessPool("the pool was terminated")
 
-    def _tell_keeper(self, wants_another: bool) -> bool:
-        """False if there is no keeper to tell."""
-        if self._has_keeper and self.process.is_alive():
+    def _tell_template(self, wants_another: bool) -> bool:
+        """False if there is no template process to tell."""
+        if self._has_template and self.process.is_alive():
             with contextlib.suppress(ConnectionError):
                 self._notices.send(wants_another)
                 return True
@@ -122,30 +124,30 @@ class Post:
     def _replace(self) -> None:
         """For a worker that has ended. The next one is not ready yet."""
         self._check_not_aborted()
-        self._pid, self._served = None, 0
-        if not self._tell_keeper(True):
+        self._pid, self._task_count = None, 0
+        if not self._tell_template(True):
             self.process.join()
             try:
-                self._launch()
+                self._start_process()
             except Exception as error:
                 raise BrokenProcessPool(f"cannot replace a worker: {error}") from error
 
     def await_worker(self) -> None:
         """Returns when a worker is ready, or raises `BrokenProcessPool` if none can be."""
-        if self._served == self._terms.most_tasks:
+        if self._task_count == self._config.max_tasks:
             self._stop_worker()
             self._replace()
-        false_starts = 0
+        failed_starts = 0
         while self._pid is None:
-            kind, detail = self._await_notice("ready", "unfit", "ended")
+            kind, detail = self._await_notice("ready", "init_failed", "ended")
             if kind == "ready":
                 self._pid = detail
-            elif kind == "unfit":
+            elif kind == "init_failed":
                 raise caused_by(BrokenProcessPool("a worker's initializer failed"), detail)
-            elif (false_starts := false_starts + 1) < _MOST_FALSE_STARTS:
+            elif (failed_starts := failed_starts + 1) < _MAX_FAILED_STARTS:
                 self._replace()
             else:
-                raise BrokenProcessPool(f"no worker can start: the last {_ending(detail)}")
+                raise BrokenProcessPool(f"no worker can start: the last {_describe_exit(detail)}")
 
     def check(self) -> None:
         """Replaces an idle worker that has died."""
@@ -161,8 +163,8 @@ class Post:
 
     def receive(self) -> tuple[bool, Any]:
         """Whether the call that was sent returned, and its result or exception."""
-        refusals = 0
-        while (outcome := self._reply(GLANCE)) is None:
+        attempts = 0
+        while (outcome := self._reply(_DEATH_CHECK_INTERVAL)) is None:
             self._check_not_aborted()
             kind, detail = self._notice()
             if kind == "full":
@@ -170,12 +172,12 @@ class Post:
                 break
             if kind != "ended":
                 continue
-            death = WorkerDiedError(f"the task's worker, pid {self._pid}, {_ending(detail)}")
+            death = WorkerDiedError(f"the task's worker, pid {self._pid}, {_describe_exit(detail)}")
             if self._calls.empty():
                 outcome = self._reply(0) or (False, death)
                 self._replace()
                 return outcome
-            if (refusals := refusals + 1) == _MOST_REFUSALS:
+            if (attempts := attempts + 1) == _MAX_DELIVERY_ATTEMPTS:
                 # The only way to be rid of a message without unpickling it.
                 self._calls = Queue(0, self._calls.arena)
                 self.process.kill()
@@ -184,7 +186,7 @@ class Post:
                 return False, death
             self._replace()
             self.await_worker()
-        self._served += 1
+        self._task_count += 1
         return outcome
 
     def _reply(self, timeout: float) -> tuple[bool, Any] | None:
@@ -203,7 +205,7 @@ class Post:
         try:
             self._calls.put(None)
         except ArenaFullError:
-            # Not by way of its keeper, which must live to say when the worker is gone.
+            # Not by way of its template process, which must live to say when the worker is gone.
             if self._pid is not None and self.process.is_alive() and not self._notices.poll():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._pid, signal.SIGKILL)
@@ -214,14 +216,14 @@ class Post:
 
     def close(self, *, at_once: bool = False) -> None:
         if at_once:
-            if self._terms.is_pool:
+            if self._config.is_pool:
                 # As a standard pool does, so that a handler can clean up.
                 self.process.terminate()
                 self.process.join(_TERMINATE_TIMEOUT)
             self.process.kill()
         else:
             self._stop_worker()
-            self._tell_keeper(False)
+            self._tell_template(False)
         self.process.join()
-        for line in (self._calls, self._replies, self._notices):
-            line.close()
+        for channel in (self._calls, self._replies, self._notices):
+            channel.close()

@@ -91,15 +91,15 @@ def pack(error: BaseException) -> tuple[bytes, str]:
     text = "".join(traceback.format_exception(error))
     try:
         return pickle.dumps(error), text
-    except Exception as refusal:
-        return pickle.dumps(pickle.PicklingError(f"cannot pickle {error!r}: {refusal}")), text
+    except Exception as cause:
+        return pickle.dumps(pickle.PicklingError(f"cannot pickle {error!r}: {cause}")), text
 
 
 def unpack(pickled: bytes, text: str) -> BaseException:
     try:
         error: BaseException = pickle.loads(pickled)
-    except Exception as refusal:
-        error = pickle.UnpicklingError(f"cannot rebuild the task's exception: {refusal}")
+    except Exception as cause:
+        error = pickle.UnpicklingError(f"cannot rebuild the task's exception: {cause}")
     return caused_by(error, text)
 
 

@@ -18,18 +18,18 @@ from tensorferry._mp.workers import worker_process
 from tensorferry._native import Queue
 
 # A notice this short is written whole or not at all, even by a process that is being killed.
-_LONGEST_TEXT = 2000
+_MAX_NOTICE_LENGTH = 2000
 
 
-class Terms(NamedTuple):
+class WorkerConfig(NamedTuple):
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
-    most_tasks: int | None
+    max_tasks: int | None
     # The worker is to look like one of `multiprocessing.Pool`.
     is_pool: bool = False
 
 
-class Lines(NamedTuple):
+class Channels(NamedTuple):
     """A worker's connections to the parent, which its replacement takes over."""
 
     # Each with a number. `None` ends the worker.
@@ -40,30 +40,30 @@ class Lines(NamedTuple):
     notices: Connection
 
 
-def serve(lines: Lines, terms: Terms) -> None:
-    if terms.is_pool:
+def serve(channels: Channels, config: WorkerConfig) -> None:
+    if config.is_pool:
         process = multiprocessing.current_process()
         process.name, process.daemon = process.name.replace("Process", "PoolWorker"), True
     # Ctrl-C reaches every process of the terminal, and the parent has enough to say about it.
     with contextlib.suppress(KeyboardInterrupt):
         try:
-            if terms.initializer is not None:
-                terms.initializer(*terms.initargs)
+            if config.initializer is not None:
+                config.initializer(*config.initargs)
         except (Exception, SystemExit):
-            lines.notices.send(("unfit", traceback.format_exc()[-_LONGEST_TEXT:]))
+            channels.notices.send(("init_failed", traceback.format_exc()[-_MAX_NOTICE_LENGTH:]))
             return
-        lines.notices.send(("ready", os.getpid()))
-        while _serve_one(lines, terms):
+        channels.notices.send(("ready", os.getpid()))
+        while _serve_one(channels, config):
             pass
 
 
-def _serve_one(lines: Lines, terms: Terms) -> bool:
+def _serve_one(channels: Channels, config: WorkerConfig) -> bool:
     """False when told to stop."""
     # Not in the `try`: what a signal handler raises in an idle worker is no task's failure.
-    lines.calls._await_message(math.inf)
+    channels.calls._await_message(math.inf)
     number = None
     try:
-        if (message := lines.calls._get_result()) is None:
+        if (message := channels.calls._get_result()) is None:
             return False
         number, call = message
         result = perform(call)
@@ -71,42 +71,44 @@ def _serve_one(lines: Lines, terms: Terms) -> bool:
         del message, call
     except BaseException as error:
         # Interrupted while it was read, the call is still queued, for the next worker.
-        if number is None and not lines.calls.empty():
+        if number is None and not channels.calls.empty():
             raise
         failure = pack(error)
     else:
         try:
-            overflow.send(lines.replies._put_result, (number, True, result), lines.replies.arena)
+            overflow.send(
+                channels.replies._put_result, (number, True, result), channels.replies.arena
+            )
             return True
         except Exception as error:
-            is_encoding = terms.is_pool and not isinstance(error, ArenaFullError)
+            is_encoding = config.is_pool and not isinstance(error, ArenaFullError)
             failure = pack(MaybeEncodingError(error, result) if is_encoding else error)
     try:
-        lines.replies.put((number, False, failure))
+        channels.replies.put((number, False, failure))
     except ArenaFullError as error:
-        lines.notices.send(("full", (str(error), failure[1][-_LONGEST_TEXT:])))
+        channels.notices.send(("full", (str(error), failure[1][-_MAX_NOTICE_LENGTH:])))
     return True
 
 
-def keep(lines: Lines, terms: Terms) -> None:
-    """Under `fork`, makes a worker and each of its replacements.
+def run_template(channels: Channels, config: WorkerConfig) -> None:
+    """Runs the template process, which under `fork` forks a worker and each of its replacements.
 
     Forked from the parent, a replacement would pin the results that the parent had by then, and
     inherit its taken locks and started drivers. This process stays as it was at the first task.
     """
-    keeper: Any = multiprocessing.current_process()
+    template: Any = multiprocessing.current_process()
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def work() -> None:
         signal.signal(signal.SIGINT, on_interrupt)
-        serve(lines, terms)
+        serve(channels, config)
 
     while True:
-        worker = worker_process(multiprocessing.get_context("fork"), work, (), sheds=False)
+        worker = worker_process(multiprocessing.get_context("fork"), work, (), release=False)
         # Programs take a worker's number from these.
-        worker.name, worker._identity = keeper.name, keeper._identity
+        worker.name, worker._identity = template.name, template._identity
         worker.start()
         worker.join()
-        lines.notices.send(("ended", worker.exitcode))
-        if not lines.notices.recv():
+        channels.notices.send(("ended", worker.exitcode))
+        if not channels.notices.recv():
             return

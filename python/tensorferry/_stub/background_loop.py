@@ -12,13 +12,13 @@ from collections.abc import Coroutine, Generator
 from typing import Any
 
 from tensorferry._native import Exchange
-from tensorferry._stub.execution import die
+from tensorferry._stub.execution import exit_now
 from triton_python_backend_utils import _calls
 
-POLL_SECONDS = 0.005
+POLL_INTERVAL = 0.005
 
 
-class Overlap:
+class BackgroundLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         # The loop itself keeps its tasks only weakly.
@@ -51,7 +51,7 @@ class Overlap:
             self._loop.run_forever()
             raise RuntimeError("the model stopped the event loop of its execute")
         except BaseException as error:
-            die(error)
+            exit_now(error)
 
     def _new_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         async def paced() -> Any:
@@ -78,6 +78,6 @@ class Overlap:
             try:
                 yield awaited
                 while any(exchange.is_ahead() for exchange in behind):
-                    yield from asyncio.sleep(POLL_SECONDS).__await__()
+                    yield from asyncio.sleep(POLL_INTERVAL).__await__()
             except BaseException as error:
                 thrown = error
