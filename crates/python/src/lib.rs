@@ -1,70 +1,65 @@
-//! `tensorferry._native`: the Python face of the Rust crates, one file a class.
+//! `tensorferry._native`: the Python face of the Rust crates.
 //!
-//! Importing it imports neither NumPy nor torch, starts no thread and touches no driver.
+//! | Layer | Job |
+//! |---|---|
+//! | `support/` | Errors, hooks into the Python package, and calling or blocking with the GIL |
+//! | `classes.rs` | The structs of the classes that the next layers must recognize |
+//! | `interop/` | Arguments, DLPack, buffers, and the tensors of NumPy, torch and CuPy |
+//! | `codec/` | Python objects as messages and back |
+//! | `devices/`, `ipc/`, `serving/` | The classes and functions that Python sees, a file for each |
+//!
+//! A layer imports only from the rows above it, and reaches the Python package only through
+//! `_hooks.py`. Importing this module imports neither NumPy nor torch, starts no thread and touches
+//! no driver.
 
-mod adapter;
-mod arena;
-mod arguments;
-mod attach;
-mod blob;
-mod blocking;
-mod buffer;
-mod contents;
-mod cupy;
-mod decode;
-mod device;
-mod device_type;
-mod dlpack;
-mod dlpack_device;
-mod encode;
-mod errors;
-mod event;
-mod exchange;
-mod file;
-mod flavor;
-mod framework;
-mod future;
-mod lazy;
-mod ndarray;
-mod queue;
+mod classes;
+mod codec;
+mod devices;
+mod interop;
+mod ipc;
 mod serving;
-mod store;
-mod stream;
-mod tensor;
-mod ticket;
-mod torch;
-mod torch_storage;
-mod workers;
+mod support;
 
 use pyo3::prelude::*;
 // Linking it registers the backend.
 use tensorferry_cuda as _;
 
+use crate::support::lazy::helper;
+
+/// Called at the end of the package's import.
+#[pyfunction]
+fn load_helpers(py: Python) -> PyResult<()> {
+    tensorferry_core::set_discovery(devices::device_type::discover);
+    let at_exit = wrap_pyfunction!(support::attach::shut_out_guests, py)?;
+    py.import("atexit")?.call_method1("register", (at_exit,))?;
+    tensorferry_ipc::set_keeper_command(helper(py, "keeper_command")?.call0()?.extract()?);
+    Ok(())
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::{
-        arena::{PyArena, default_arena, empty, empty_unasked, lend, run_keeper, share},
-        blob::{device_of, from_blob},
-        device::PyDevice,
-        device_type::{PyDeviceType, registered},
-        event::PyEvent,
-        exchange::from_dlpack,
-        file::PyFile,
-        flavor::{as_plain, dress},
-        framework::take_apart_unless_plain,
-        future::PyFuture,
-        lazy::load_helpers,
-        ndarray::{array_bytes, array_over},
-        queue::{PyQueue, drain_fences, end_loans},
-        serving::{Engine, Exchange, Inference, PyLink, PyOutcall, serve, serving_schema},
-        store::PyStore,
-        stream::PyStream,
-        tensor::{PyTensor, tensor_from_bytes},
-        ticket::{
+        classes::{PyArena, PyDevice, PyFile, PyQueue, PyTensor},
+        devices::blob::{device_of, from_blob},
+        devices::device_type::{PyDeviceType, registered},
+        devices::event::PyEvent,
+        devices::future::PyFuture,
+        devices::stream::PyStream,
+        devices::tensor::tensor_from_bytes,
+        interop::flavor::{as_plain, dress},
+        interop::framework::take_apart_unless_plain,
+        interop::ndarray::{array_bytes, array_over},
+        interop::protocols::from_dlpack,
+        ipc::arena::{default_arena, empty, empty_unasked, lend, run_keeper, share},
+        ipc::atomics::{atomic_add, atomic_replace, forsake, mark_background_thread},
+        ipc::queue::{drain_fences, end_loans},
+        ipc::store::PyStore,
+        ipc::ticket::{
             PyAdmission, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory, upgrade,
         },
-        workers::{atomic_add, atomic_replace, forsake, mark_background_thread},
+        load_helpers,
+        serving::{Engine, Exchange, Inference, PyLink, PyOutcall, serve, serving_schema},
     };
 
     #[pymodule_export]

@@ -12,9 +12,9 @@ use tensorferry_protocol::{
 };
 use tensorferry_server::{INLINE_BYTES, Payload, datatype_of, dtype_of};
 
-use super::custody::Custody;
-use crate::errors::{OrRaise, invalid};
-use crate::framework::{dress, plain};
+use super::aliases::Custody;
+use crate::interop::framework::{dress, plain};
+use crate::support::errors::{OrRaise, invalid};
 
 pub type Outcome = protocol::Result<Response<Payload>>;
 

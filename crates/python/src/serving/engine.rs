@@ -14,10 +14,10 @@ use tensorferry_core::{Error, Result};
 use tensorferry_protocol::{self as protocol, DataType, Failure};
 use tensorferry_server::{Call, Embedded, Event, Payload};
 
+use super::aliases::{Copies, Custody};
 use super::convert;
-use super::custody::{Copies, Custody};
-use crate::arena::PyArena;
-use crate::errors::{OrRaise, exception, invalid};
+use crate::classes::PyArena;
+use crate::support::errors::{OrRaise, exception, invalid};
 
 /// How soon a thread that waits for a response notices Ctrl-C.
 const NAP: Duration = Duration::from_millis(100);

@@ -1,11 +1,9 @@
 //! The server, and a worker's connection to it.
 
+mod aliases;
 mod convert;
-mod custody;
 mod engine;
-mod exchange;
-mod link;
-mod outcall;
+mod stub;
 
 use std::net::SocketAddr;
 
@@ -13,10 +11,10 @@ use pyo3::prelude::*;
 use tensorferry_server::Options;
 
 pub use self::engine::{Engine, Inference};
-pub use self::exchange::Exchange;
-pub use self::link::PyLink;
-pub use self::outcall::PyOutcall;
-use crate::errors::{exception, invalid};
+pub use self::stub::bls_call::PyOutcall;
+pub use self::stub::link::PyLink;
+pub use self::stub::responder::Exchange;
+use crate::support::errors::{exception, invalid};
 
 /// Serves until SIGTERM or SIGINT. `options` is JSON, and `on_ready` gets the HTTP address.
 #[pyfunction]

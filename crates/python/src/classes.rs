@@ -1,0 +1,107 @@
+//! The classes that a message or an argument can contain, which the lower layers must recognize.
+//! Their Python methods are in `devices/` and `ipc/`.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Mutex, MutexGuard};
+
+use pyo3::prelude::*;
+use tensorferry_core::process::locked;
+use tensorferry_core::{Device, Tensor};
+use tensorferry_ipc::{Arena, Queue};
+
+use crate::support::errors::{OrRaise, exception, invalid};
+
+/// One device, by a name such as `"cpu"` or `"cuda:1"`. Without a number it is the thread's
+/// current device of that type. It is equal to its name, which does wherever a device is asked for.
+#[pyclass(name = "Device", module = "tensorferry", frozen)]
+pub struct PyDevice(pub Device);
+
+/// A typed, shaped view of memory. It has no arithmetic: hand it to NumPy or torch, with no copy,
+/// by `numpy()` or `torch.from_dlpack`. Make one with `empty`, `from_dlpack` or `from_blob`.
+#[pyclass(name = "Tensor", module = "tensorferry", frozen, weakref)]
+pub struct PyTensor(pub Tensor);
+
+impl PyTensor {
+    pub fn on_host(&self, py: Python) -> PyResult<&Tensor> {
+        if !self.0.device().is_host() {
+            let text = format!("{:?} is not in host memory; copy it there with to('cpu')", self.0);
+            return Err(exception(py, "DeviceError", text));
+        }
+        Ok(&self.0)
+    }
+}
+
+/// Memory that processes share, and that outlives any one of them.
+///
+/// `limit` bounds, in bytes, what it takes from the system for tensors and messages, and from each
+/// device. By default that is half the lesser of the machine's memory and its control group's, and
+/// half of each device's.
+#[pyclass(name = "Arena", module = "tensorferry", frozen, weakref, eq)]
+#[derive(PartialEq)]
+pub struct PyArena(pub Arena);
+
+impl PyArena {
+    /// A Python object for the arena. For the default arena it is always the same one.
+    pub fn object(py: Python<'_>, arena: Arena) -> PyResult<Bound<'_, Self>> {
+        static DEFAULT: Mutex<Option<Py<PyArena>>> = Mutex::new(None);
+        let is_default = arena.is_default();
+        let object = Bound::new(py, Self(arena))?;
+        if !is_default {
+            return Ok(object);
+        }
+        let mut default = locked(&DEFAULT);
+        if let Some(known) = default.as_ref().filter(|known| known.get() == object.get()) {
+            return Ok(known.bind(py).clone());
+        }
+        let replaced = default.replace(object.clone().unbind());
+        // Dropping it may run a weak reference's callback, which may come back here.
+        drop((default, replaced));
+        Ok(object)
+    }
+
+    pub fn or_default(py: Python, arena: Option<&Self>) -> PyResult<Arena> {
+        arena.map_or_else(|| tensorferry_ipc::default_arena().or_raise(py), |it| Ok(it.0.clone()))
+    }
+}
+
+/// A queue between processes, with the methods and exceptions of `multiprocessing.Queue`.
+///
+/// It takes any picklable object. What was shared travels by reference; other tensors are
+/// copied once, during `put`. A `put` that returned is delivered whether or not the sender lives.
+#[pyclass(name = "Queue", module = "tensorferry", frozen, weakref, generic)]
+pub struct PyQueue(Mutex<Option<Queue>>);
+
+impl From<Queue> for PyQueue {
+    fn from(queue: Queue) -> Self {
+        Self(Mutex::new(Some(queue)))
+    }
+}
+
+impl PyQueue {
+    /// Locked only with the GIL held and never across Python code, so never at a `fork`.
+    pub fn handle(&self) -> MutexGuard<'_, Option<Queue>> {
+        locked(&self.0)
+    }
+
+    pub fn open(&self, py: Python) -> PyResult<Queue> {
+        let queue = self.handle().clone();
+        queue.ok_or_else(|| invalid(py, "the queue is closed"))
+    }
+}
+
+/// Like `multiprocessing`'s `DupFd`, but it travels in the arena, so its sender need not live.
+#[pyclass(name = "File", module = "tensorferry._native", frozen)]
+pub struct PyFile(Mutex<Option<OwnedFd>>);
+
+impl From<OwnedFd> for PyFile {
+    fn from(file: OwnedFd) -> Self {
+        Self(Some(file).into())
+    }
+}
+
+impl PyFile {
+    pub fn take(&self, py: Python) -> PyResult<OwnedFd> {
+        let file = locked(&self.0).take();
+        file.ok_or_else(|| invalid(py, "the descriptor was taken already"))
+    }
+}

@@ -1,0 +1,5 @@
+//! Python objects as messages and back.
+
+pub mod decode;
+pub mod encode;
+pub mod torch_storage;

@@ -1,0 +1,284 @@
+//! `tensorferry.Future`.
+
+use std::sync::Mutex;
+
+use pyo3::exceptions::{PyBaseException, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTraceback, PyType};
+use pyo3::{PyTraverseError, PyVisit};
+use tensorferry_core::future::{Completion, Readiness, check_devices, run_flat};
+use tensorferry_core::process::locked;
+use tensorferry_core::{Device, StreamGuard, release_parked};
+
+use crate::interop::arguments;
+use crate::interop::contents::Contents;
+use crate::interop::framework::their_streams;
+use crate::support::attach::{keep_interrupt, report};
+use crate::support::blocking::blocking;
+use crate::support::errors::OrRaise;
+use crate::support::lazy::helper;
+
+/// A value or an exception that comes later, with the place in each stream where its tensors are
+/// ready. `devices`, all of one type, are those that the value may use; by default, any.
+#[pyclass(name = "Future", module = "tensorferry", frozen, weakref, subclass, generic)]
+pub struct PyFuture {
+    devices: Vec<Device>,
+    completion: Completion<Outcome, Callback>,
+}
+
+enum Outcome {
+    Value {
+        /// Taken only by the collector: a tuple that has its own future cannot break the cycle.
+        value: Mutex<Option<Py<PyAny>>>,
+        readiness: Readiness,
+        torch: Vec<Py<PyAny>>,
+    },
+    /// The traceback is put back at each raise, or it would grow with each.
+    Raised { exception: Py<PyBaseException>, trace: Option<Py<PyTraceback>>, cancelled: bool },
+}
+
+struct Callback {
+    function: Py<PyAny>,
+    /// What `then` returned.
+    child: Option<Py<PyFuture>>,
+    orders_streams: bool,
+}
+
+impl Outcome {
+    fn raised(py: Python, error: PyErr, cancelled: bool) -> Self {
+        let trace = error.traceback(py).map(Bound::unbind);
+        Self::Raised { exception: error.into_value(py), trace, cancelled }
+    }
+
+    /// A tensor on a device that is not allowed makes it an exception.
+    fn returned(value: Bound<PyAny>, allowed: &[Device]) -> Self {
+        let py = value.py();
+        let capture = |Contents { tensors, torch }| {
+            if tensors.is_empty() {
+                return Ok((Readiness::default(), torch));
+            }
+            let theirs = their_streams(py, tensors.iter().map(|it| it.device()))?;
+            Ok((Readiness::capture(allowed, &tensors, &theirs).or_raise(py)?, torch))
+        };
+        match Contents::of(&value).and_then(capture) {
+            Ok((readiness, torch)) => {
+                Self::Value { value: Some(value.unbind()).into(), readiness, torch }
+            }
+            Err(error) => Self::raised(py, error, false),
+        }
+    }
+
+    fn get(&self, py: Python) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Value { value, .. } => {
+                Ok(locked(value).as_ref().map_or_else(|| py.None(), |it| it.clone_ref(py)))
+            }
+            Self::Raised { exception, trace, .. } => {
+                Err(PyErr::from_value(exception.bind(py).call_method1("with_traceback", (trace,))?))
+            }
+        }
+    }
+
+    /// Makes the current streams wait. With `fresh`, pool streams become the current ones first.
+    fn order(&self, py: Python, fresh: Option<&[Device]>) -> PyResult<Vec<StreamGuard>> {
+        let (nothing, mut theirs) = (Readiness::default(), Vec::new());
+        let readiness = match self {
+            Self::Value { readiness, torch, .. } if !readiness.devices().is_empty() => {
+                theirs = their_streams(py, readiness.devices())?;
+                helper(py, "record_torch_streams")?.call1((torch,))?;
+                readiness
+            }
+            _ => &nothing,
+        };
+        match fresh {
+            Some(devices) => readiness.enter(devices, &theirs),
+            None => readiness.order(&theirs).map(|()| Vec::new()),
+        }
+        .or_raise(py)
+    }
+}
+
+impl PyFuture {
+    fn complete(this: &Bound<Self>, outcome: Outcome) -> tensorferry_core::Result<()> {
+        let callbacks = this.get().completion.complete(outcome)?;
+        if !callbacks.is_empty() {
+            let this = this.clone().unbind();
+            run_flat(move || {
+                Python::attach(|py| {
+                    let this = this.into_bound(py);
+                    callbacks.into_iter().for_each(|callback| Self::call(&this, callback));
+                });
+            });
+        }
+        Ok(())
+    }
+
+    fn call(this: &Bound<Self>, Callback { function, child, orders_streams }: Callback) {
+        let (py, future) = (this.py(), this.get());
+        let outcome = future.completion.get().filter(|_| orders_streams);
+        let streams = outcome.map(|it| it.order(py, Some(&future.devices))).transpose();
+        let (_streams, returned) = match streams {
+            Err(error) if child.is_some() => (None, Err(error)),
+            streams => (streams.ok(), function.bind(py).call1((this,))),
+        };
+        match (child, returned) {
+            (None, Ok(_)) => {}
+            (None, Err(error)) => report(py, "a future's callback", error),
+            (Some(child), returned) => {
+                let outcome = match returned.inspect_err(|error| keep_interrupt(py, error)) {
+                    Ok(value) => Outcome::returned(value, &future.devices),
+                    Err(error) => Outcome::raised(py, error, false),
+                };
+                // Its holder may have completed or cancelled it first.
+                let _ = Self::complete(child.bind(py), outcome);
+            }
+        }
+    }
+
+    fn subscribe(
+        this: &Bound<Self>,
+        function: Bound<PyAny>,
+        child: Option<Py<Self>>,
+        orders_streams: bool,
+    ) -> PyResult<()> {
+        if !function.is_callable() {
+            return Err(PyTypeError::new_err(format!("{function:?} is not callable")));
+        }
+        let callback = Callback { function: function.unbind(), child, orders_streams };
+        if let Some(callback) = this.get().completion.subscribe(callback) {
+            Self::call(this, callback);
+        }
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl PyFuture {
+    #[new]
+    #[pyo3(signature = (devices = None), text_signature = "(devices=())")]
+    fn new(py: Python, devices: Option<&Bound<PyAny>>) -> PyResult<Self> {
+        let named = |it: PyResult<Bound<PyAny>>| arguments::device(Some(&it?));
+        let devices = match devices {
+            None => Vec::new(),
+            Some(name) if name.is_instance_of::<PyString>() => vec![arguments::device(devices)?],
+            Some(all) => all.try_iter()?.map(named).collect::<PyResult<_>>()?,
+        };
+        Ok(Self { devices: check_devices(&devices).or_raise(py)?, completion: <_>::default() })
+    }
+
+    /// Completes it, at the place that each device's current stream has reached, and runs its
+    /// callbacks. A tensor on a device that is not allowed completes it with `DeviceError`.
+    fn set_result(this: &Bound<Self>, result: Bound<PyAny>) -> PyResult<()> {
+        Self::complete(this, Outcome::returned(result, &this.get().devices)).or_raise(this.py())
+    }
+
+    /// Completes it with an exception, and runs its callbacks.
+    fn set_exception(this: &Bound<Self>, exception: Bound<PyAny>) -> PyResult<()> {
+        let is_class = |it: &Bound<PyType>| it.is_subclass_of::<PyBaseException>().unwrap_or(false);
+        if !exception.is_instance_of::<PyBaseException>() && !exception.cast().is_ok_and(is_class) {
+            return Err(PyTypeError::new_err(format!("{exception:?} is not an exception")));
+        }
+        let outcome = Outcome::raised(this.py(), PyErr::from_value(exception), false);
+        Self::complete(this, outcome).or_raise(this.py())
+    }
+
+    /// Completes it with `concurrent.futures.CancelledError`, unless it is done. Returns whether it
+    /// is now cancelled.
+    fn cancel(this: &Bound<Self>) -> PyResult<bool> {
+        let error = this.py().import("concurrent.futures")?.call_method0("CancelledError")?;
+        let _ = Self::complete(this, Outcome::raised(this.py(), PyErr::from_value(error), true));
+        Ok(this.get().cancelled())
+    }
+
+    /// Whether it was cancelled.
+    fn cancelled(&self) -> bool {
+        matches!(self.completion.get(), Some(Outcome::Raised { cancelled: true, .. }))
+    }
+
+    /// Whether the host has its value or exception. Its tensors may still be being written.
+    fn done(&self) -> bool {
+        self.completion.get().is_some()
+    }
+
+    /// The value of a future that is done. It orders no stream.
+    fn value(&self, py: Python) -> PyResult<Py<PyAny>> {
+        self.completion.finished().or_raise(py)?.get(py)
+    }
+
+    /// Blocks until it is done, or raises `TimeoutError`. Then makes the caller's current streams
+    /// wait for its tensors, without blocking on the device, and returns its value.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let outcome = blocking(py, arguments::timeout(py, timeout)?, |wait| {
+            release_parked(!self.done(), wait);
+            self.completion.wait(wait)
+        })?;
+        outcome.order(py, None)?;
+        outcome.get(py)
+    }
+
+    /// `wait`, under the name that `concurrent.futures` has for it.
+    #[pyo3(signature = (timeout = None))]
+    fn result<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
+        this.call_method1(pyo3::intern!(this.py(), "wait"), (timeout,))
+    }
+
+    /// Calls `fn(future)` when it is done, after the callbacks added earlier, on the thread that
+    /// completes it; or now, if it is done. Fresh streams that wait for its tensors are current
+    /// meanwhile. An exception is logged.
+    fn add_done_callback(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<()> {
+        Self::subscribe(this, r#fn, None, true)
+    }
+
+    /// A future, for the same devices, of what `fn(future)` returns or raises. That is called as by
+    /// `add_done_callback`, after an exception too.
+    fn then(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<Py<Self>> {
+        let child = Self { devices: this.get().devices.clone(), completion: <_>::default() };
+        let child = Py::new(this.py(), child)?;
+        Self::subscribe(this, r#fn, Some(child.clone_ref(this.py())), true).map(|()| child)
+    }
+
+    /// `add_done_callback` that leaves the streams alone.
+    fn _notify(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<()> {
+        Self::subscribe(this, r#fn, None, false)
+    }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        helper(this.py(), "awaiting")?.call1((this,))
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        match self.completion.get() {
+            Some(Outcome::Value { value, torch, .. }) => {
+                locked(value).iter().chain(torch).try_for_each(|it| visit.call(it))?;
+            }
+            Some(Outcome::Raised { exception, trace, .. }) => {
+                visit.call(exception).and_then(|()| visit.call(trace))?;
+            }
+            None => {}
+        }
+        self.completion.with_callbacks(|callbacks| {
+            callbacks
+                .iter()
+                .try_for_each(|it| visit.call(&it.function).and_then(|()| visit.call(&it.child)))
+        })
+    }
+
+    fn __clear__(&self) {
+        self.completion.with_callbacks(std::mem::take);
+        if let Some(Outcome::Value { value, .. }) = self.completion.get() {
+            // Dropped once the lock is free, since that may start a collection.
+            let _taken = locked(value).take();
+        }
+    }
+
+    fn __repr__(&self) -> String {
+        let state = match self.completion.get() {
+            None => "pending",
+            Some(Outcome::Value { .. }) => "done",
+            Some(Outcome::Raised { cancelled: true, .. }) => "cancelled",
+            Some(Outcome::Raised { .. }) => "failed",
+        };
+        format!("<tensorferry.Future {state}>")
+    }
+}

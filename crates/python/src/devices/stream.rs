@@ -1,0 +1,150 @@
+//! `tensorferry.Stream`.
+
+use std::cell::RefCell;
+
+use pyo3::exceptions::{PyAttributeError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyCFunction, PyTuple};
+use tensorferry_core::{Device, Stream, StreamGuard};
+
+use crate::classes::PyDevice;
+use crate::devices::event::PyEvent;
+use crate::interop::dlpack_device::foreign_stream;
+use crate::interop::{arguments, dlpack_device};
+use crate::support::errors::{OrRaise, exception, invalid};
+use crate::support::lazy::helper;
+
+/// A line of work on one device. `with stream:` makes it, and its device, current in this thread.
+#[pyclass(name = "Stream", module = "tensorferry", frozen, weakref, eq, hash)]
+#[derive(PartialEq, Hash)]
+pub struct PyStream(pub Stream);
+
+thread_local! {
+    static ENTERED: RefCell<Vec<StreamGuard>> = const { RefCell::new(Vec::new()) };
+}
+
+/// One of ours, or an object with `__cuda_stream__`, which is then kept alive.
+pub fn stream_of(object: &Bound<PyAny>, device: Option<Device>) -> PyResult<Stream> {
+    let py = object.py();
+    if let Ok(stream) = object.cast::<PyStream>() {
+        return Ok(stream.get().0.clone());
+    }
+    if !object.hasattr("__cuda_stream__")? {
+        return Err(PyTypeError::new_err(format!("{object:?} is not a stream")));
+    }
+    let (raw, index) =
+        helper(py, "cuda_stream")?.call1((object,))?.extract::<(_, Option<u32>)>()?;
+    let kind = match device.filter(|&it| dlpack_device::speaks_cuda(it)) {
+        Some(device) => device.device_type(),
+        None => dlpack_device::cuda_backend().or_raise(py)?,
+    };
+    let stated = device.filter(|it| it.device_type() == kind);
+    let found = match index {
+        Some(index) => kind.device(index),
+        None => stated.map_or_else(|| kind.current_device(), Ok),
+    };
+    // SAFETY: the protocol promises a live stream for as long as the object lives.
+    Ok(unsafe { foreign_stream(found.or_raise(py)?, raw, object.clone().unbind()) })
+}
+
+#[pymethods]
+impl PyStream {
+    #[new]
+    fn new(device: &Bound<PyAny>) -> PyResult<Self> {
+        let (py, device) = (device.py(), arguments::device(Some(device))?);
+        py.detach(|| Stream::new(device)).map(Self).or_raise(py)
+    }
+
+    /// Wraps another library's stream: an object with `__cuda_stream__`, or a raw handle and its
+    /// device. A raw handle must stay valid while this, or any tensor recorded on it, lives.
+    #[staticmethod]
+    #[pyo3(signature = (stream, device = None))]
+    fn wrap(stream: &Bound<PyAny>, device: Option<&Bound<PyAny>>) -> PyResult<Self> {
+        let py = stream.py();
+        let device = device.map(|it| arguments::device(Some(it))).transpose()?;
+        if stream.hasattr("__index__")? {
+            let device = device.ok_or_else(|| invalid(py, "a raw handle needs its device"))?;
+            // SAFETY: the caller is told to keep the handle valid.
+            return Ok(Self(unsafe { foreign_stream(device, arguments::address(stream)?, ()) }));
+        }
+        let wrapped = stream_of(stream, device)?;
+        match device.filter(|&it| it != wrapped.device()) {
+            Some(stated) => {
+                Err(exception(py, "DeviceError", format!("{wrapped:?} is not of {stated}")))
+            }
+            None => Ok(Self(wrapped)),
+        }
+    }
+
+    /// The device that runs the work.
+    #[getter]
+    fn device(&self) -> PyDevice {
+        PyDevice(self.0.device())
+    }
+
+    /// The handle that the vendor's own runtime uses. Zero is the default stream.
+    #[getter]
+    fn handle(&self) -> usize {
+        self.0.raw()
+    }
+
+    /// Whether all its work has finished.
+    fn query(&self, py: Python) -> PyResult<bool> {
+        self.0.query().or_raise(py)
+    }
+
+    /// Blocks until the work that it has now is finished.
+    fn synchronize(&self, py: Python) -> PyResult<()> {
+        py.detach(|| self.0.synchronize()).or_raise(py)
+    }
+
+    /// Makes `event`, or a new one, stand for the work that the stream has now, and returns it.
+    #[pyo3(signature = (event = None))]
+    fn record_event(&self, py: Python, event: Option<Py<PyEvent>>) -> PyResult<Py<PyEvent>> {
+        match event {
+            Some(event) => event.get().0.record(&self.0).or_raise(py).map(|()| event),
+            None => Py::new(py, PyEvent(self.0.record_event().or_raise(py)?)),
+        }
+    }
+
+    /// Holds its later work back until the event's is finished.
+    fn wait_event(&self, py: Python, event: &PyEvent) -> PyResult<()> {
+        py.detach(|| self.0.wait_event(&event.0)).or_raise(py)
+    }
+
+    /// Holds its later work back until the work that `stream` has now is finished.
+    fn wait_stream(&self, stream: &Bound<PyAny>) -> PyResult<()> {
+        let (py, other) = (stream.py(), stream_of(stream, Some(self.0.device()))?);
+        py.detach(|| self.0.wait_stream(&other)).or_raise(py)
+    }
+
+    /// For checks and tests: work that takes this long, on any backend.
+    fn _sleep(&self, py: Python, seconds: f64) -> PyResult<()> {
+        let pause = arguments::timeout(py, Some(seconds))?.unwrap_or_default();
+        py.detach(|| self.0.launch_callback(move |_| std::thread::sleep(pause))).or_raise(py)
+    }
+
+    #[getter]
+    fn __cuda_stream__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCFunction>> {
+        if !dlpack_device::speaks_cuda(self.0.device()) {
+            return Err(PyAttributeError::new_err(format!("{:?} is no CUDA stream", self.0)));
+        }
+        let stream = self.0.clone();
+        PyCFunction::new_closure(py, None, None, move |_, _| (0, stream.raw()))
+    }
+
+    fn __enter__(this: Bound<Self>) -> PyResult<Bound<Self>> {
+        let guard = this.get().0.guard().or_raise(this.py())?;
+        ENTERED.with_borrow_mut(|entered| entered.push(guard));
+        Ok(this)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<PyTuple>) {
+        ENTERED.with_borrow_mut(Vec::pop);
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<tensorferry.{:?}>", self.0)
+    }
+}

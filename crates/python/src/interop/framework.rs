@@ -1,0 +1,100 @@
+//! Tensors of any library: seeing through them, and giving each back as what it was.
+
+use std::collections::BTreeSet;
+
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use tensorferry_core::{Abilities, Device, Stream, Tensor};
+use tensorferry_ipc::{Flavor, lent_flavor};
+
+use crate::classes::PyTensor;
+use crate::interop::cupy;
+use crate::interop::dlpack_device::foreign_stream;
+use crate::interop::ndarray::NumPy;
+use crate::interop::torch::Torch;
+use crate::support::lazy::helper;
+
+/// The object as a tensor, if that loses nothing.
+#[inline(always)]
+pub fn plain(object: &Bound<PyAny>) -> PyResult<Option<(Tensor, Flavor)>> {
+    if let Ok(tensor) = object.cast_exact::<PyTensor>() {
+        let tensor = &tensor.get().0;
+        let lent = if tensor.device().is_host() { None } else { lent_flavor(tensor) };
+        return Ok(Some((tensor.clone(), lent.unwrap_or(Flavor::Native))));
+    }
+    if let Some(tensor) = NumPy::if_imported(object.py()).and_then(|numpy| numpy.view(object)) {
+        return Ok(Some((tensor, Flavor::NumPy)));
+    }
+    if let Some(torch) = Torch::if_imported(object.py())
+        && let Some(tensor) = torch.view(object)?
+    {
+        return Ok(Some((tensor, Flavor::Torch)));
+    }
+    Ok(cupy::view(object)?.map(|tensor| (tensor, Flavor::CuPy)))
+}
+
+/// The streams that torch and CuPy have current on some devices.
+pub fn their_streams(
+    py: Python,
+    devices: impl IntoIterator<Item = Device>,
+) -> PyResult<Vec<Stream>> {
+    let devices: BTreeSet<_> =
+        devices.into_iter().filter(|it| it.can(Abilities::STREAMS)).collect();
+    let mut streams = Vec::new();
+    for device in devices {
+        let backend = device.device_type().backend();
+        let question = (backend.torch_name(), backend.dlpack_device_type(), device.index());
+        let answer: Vec<(_, Py<PyAny>)> =
+            helper(py, "current_streams")?.call1(question)?.extract()?;
+        // SAFETY: each handle comes with whatever keeps it valid.
+        let wrap = |(raw, owner)| unsafe { foreign_stream(device, raw, owner) };
+        streams.extend(answer.into_iter().map(wrap));
+    }
+    Ok(streams)
+}
+
+/// For an array, tensor or storage that is not plain, the helper that takes it apart.
+fn dismantler(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
+    let (py, class) = (object.py(), object.get_type());
+    if let Some(numpy) = NumPy::if_imported(py)
+        && class.is_subclass(numpy.array_type(py))?
+    {
+        return Ok(Some("array_parts"));
+    }
+    let Some(torch) = Torch::if_imported(py) else { return Ok(None) };
+    Ok(class.is_subclass(torch.composite_types(py))?.then_some("torch_parts"))
+}
+
+pub fn is_composite(object: &Bound<PyAny>) -> PyResult<bool> {
+    Ok(dismantler(object)?.is_some())
+}
+
+/// A `__reduce__` value whose arguments are nearer to plain tensors, or `NotImplemented` for an
+/// object that is plain already or is no tensor.
+#[pyfunction]
+#[pyo3(name = "take_apart")]
+pub fn take_apart_unless_plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    match plain(object) {
+        Ok(None) => take_apart(object),
+        _ => Ok(object.py().NotImplemented().into_bound(object.py())),
+    }
+}
+
+/// The same, for an object that is known not to be plain.
+pub fn take_apart<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    match dismantler(object)? {
+        Some(name) => helper(object.py(), name)?.call1((object,)),
+        None => Ok(object.py().NotImplemented().into_bound(object.py())),
+    }
+}
+
+pub fn dress(py: Python<'_>, tensor: Tensor, flavor: Flavor) -> PyResult<Bound<'_, PyAny>> {
+    let native = |tensor| Bound::new(py, PyTensor(tensor));
+    match flavor {
+        Flavor::Native => Ok(native(tensor)?.into_any()),
+        Flavor::NumPy => NumPy::import(py)?.array(native(tensor)?),
+        Flavor::Torch => Torch::import(py)?.tensor(py, tensor),
+        Flavor::CuPy => cupy::array(native(tensor)?),
+        Flavor::Buffer => Ok(PyMemoryView::from(native(tensor)?.as_any())?.into_any()),
+    }
+}

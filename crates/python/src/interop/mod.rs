@@ -1,0 +1,13 @@
+//! Python values as our types and back: arguments, DLPack, buffers, NumPy, torch and CuPy.
+
+pub mod arguments;
+pub mod buffer;
+pub mod contents;
+pub mod cupy;
+pub mod dlpack;
+pub mod dlpack_device;
+pub mod flavor;
+pub mod framework;
+pub mod ndarray;
+pub mod protocols;
+pub mod torch;

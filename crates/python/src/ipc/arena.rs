@@ -1,0 +1,254 @@
+//! `tensorferry.Arena`, and the functions that put tensors in one.
+
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyOverflowError, PyRuntimeWarning, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use tensorferry_core::{Device, Layout};
+use tensorferry_ipc::{Arena, Copying, MessageBuilder, Sharing, can_share, lend_as, lent_flavor};
+
+use crate::classes::{PyArena, PyQueue, PyTensor};
+use crate::codec::decode::decode;
+use crate::codec::encode::{Allowed, encode};
+use crate::interop::arguments;
+use crate::interop::framework::plain;
+use crate::ipc::store::PyStore;
+use crate::support::blocking::blocking;
+use crate::support::errors::{OrRaise, invalid};
+use crate::support::lazy::helper;
+
+fn bytes(limit: &Bound<PyAny>) -> PyResult<u64> {
+    match limit.extract() {
+        Err::<_, PyErr>(error) if error.is_instance_of::<PyOverflowError>(limit.py()) => {
+            Err(invalid(limit.py(), format!("an arena cannot have a limit of {limit} bytes")))
+        }
+        bytes => bytes,
+    }
+}
+
+/// What was asked to be in the arena cannot be, on some devices.
+fn warn_if_private(py: Python, mut devices: impl Iterator<Item = Device>) -> PyResult<()> {
+    let Some(device) = devices.find(|&it| !can_share(it)) else { return Ok(()) };
+    let text = format!(
+        "{device} cannot share its memory: this tensor is private, and is copied through the host when it is sent"
+    );
+    PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), &CString::new(text)?, 1)
+}
+
+#[pymethods]
+impl PyArena {
+    #[new]
+    #[pyo3(signature = (limit = None))]
+    fn new(py: Python, limit: Option<&Bound<PyAny>>) -> PyResult<Self> {
+        let limit = limit.map(bytes).transpose()?;
+        limit.map_or_else(Arena::new, Arena::with_limit).map(Self).or_raise(py)
+    }
+
+    /// Joins the arena that has this name. If there is none, creates it with `limit`, or with
+    /// `create=False` raises `FileNotFoundError`.
+    ///
+    /// Any process of the same user and network namespace can join. A path, or a name with a slash,
+    /// is a socket file instead, for containers that share a volume.
+    ///
+    /// The arena ends with its last member, or `linger` seconds later if any member gave that. By
+    /// default, what was queued or stored before a second program came and read waits ten minutes
+    /// for one.
+    #[staticmethod]
+    #[pyo3(signature = (name, limit = None, create = true, *, linger = None))]
+    fn open<'py>(
+        name: &Bound<'py, PyAny>,
+        limit: Option<&Bound<PyAny>>,
+        create: bool,
+        linger: Option<f64>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let (py, limit) = (name.py(), limit.map(bytes).transpose()?);
+        // A `Path` is a path even with no slash.
+        let base = Path::new(if name.is_instance_of::<PyString>() { "" } else { "." });
+        let name = base.join(name.extract::<PathBuf>()?).into_os_string().into_string();
+        let name = name.map_err(|_| invalid(py, "what is not UTF-8 cannot name an arena"))?;
+        if linger.is_some_and(|seconds| seconds.is_nan() || seconds < 0.0) {
+            return Err(invalid(py, "linger is a number of seconds, and not negative"));
+        }
+        let arena = blocking(py, None, |wait| Arena::open_with(&name, limit, create, wait))?;
+        if let Some(seconds) = linger {
+            let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+            py.detach(|| arena.set_linger(time)).or_raise(py)?;
+        }
+        Self::object(py, arena)
+    }
+
+    /// The arena's name, which is a fresh one if it had none.
+    fn _publish(&self, py: Python) -> PyResult<String> {
+        let fresh = py.import("uuid")?.call_method0("uuid4")?.to_string();
+        self.0.listen(&fresh).or_raise(py)
+    }
+
+    /// The queue that has this key, made if there is none. It lasts as long as the arena.
+    ///
+    /// Any one caller may give it a `maxsize`; zero takes the queue as it is. Two that give
+    /// different bounds cannot both be right, so the second gets `ValueError`.
+    #[pyo3(signature = (key, maxsize = 0))]
+    fn queue(&self, py: Python, key: &str, maxsize: isize) -> PyResult<PyQueue> {
+        blocking(py, None, |wait| self.0.keyed_queue(key, maxsize.max(0) as usize, wait))
+            .map(PyQueue::from)
+    }
+
+    /// Versioned objects under keys, for all members.
+    #[getter]
+    fn store(&self) -> PyStore {
+        PyStore(self.0.store())
+    }
+
+    /// This process's slot among the members, and its id.
+    fn _member(&self, py: Python) -> PyResult<(usize, u32)> {
+        self.0.member_id().or_raise(py)
+    }
+
+    fn _member_lives(&self, id: u32) -> bool {
+        self.0.member_lives(id)
+    }
+
+    /// The rows of `tensorferry top`: members, queues and the store's keys.
+    fn _survey<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let survey = blocking(py, Some(Duration::from_secs(2)), |wait| self.0.usage(wait))?;
+        (survey.members, survey.queues, survey.store).into_bound_py_any(py)
+    }
+
+    /// The limit in bytes.
+    #[getter]
+    fn limit(&self) -> u64 {
+        self.0.limit()
+    }
+
+    /// The limit on one device, in bytes.
+    fn device_limit(&self, device: &Bound<PyAny>) -> PyResult<u64> {
+        let (py, device) = (device.py(), arguments::device(Some(device))?);
+        py.detach(|| self.0.device_limit(device)).or_raise(py)
+    }
+
+    /// Changes that limit for all members. What the arena has already taken, it keeps while in use.
+    fn set_device_limit(&self, device: &Bound<PyAny>, limit: &Bound<PyAny>) -> PyResult<()> {
+        let (py, device, limit) = (device.py(), arguments::device(Some(device))?, bytes(limit)?);
+        py.detach(|| self.0.set_device_limit(device, limit)).or_raise(py)
+    }
+
+    /// Reaps dead members, then counts `live_bytes`, `reserved_bytes`, `copied_bytes` and `members`:
+    /// over the host and all devices, or on one.
+    #[pyo3(signature = (device = None))]
+    fn stats<'py>(
+        &self,
+        py: Python<'py>,
+        device: Option<&Bound<PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let device = device.map(|it| arguments::device(Some(it))).transpose()?;
+        let it = blocking(py, None, |wait| self.0.count(device, wait))?;
+        helper(py, "Stats")?.call1((it.live_bytes, it.reserved_bytes, it.copied_bytes, it.members))
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        helper(this.py(), "reduce_arena")?.call1((this,))
+    }
+
+    fn __hash__(&self) -> usize {
+        self.0.identity()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("tensorferry.{:?}", self.0)
+    }
+}
+
+/// This process's default arena, made on first use. A child shares its parent's.
+#[pyfunction]
+pub fn default_arena(py: Python<'_>) -> PyResult<Bound<'_, PyArena>> {
+    PyArena::object(py, PyArena::or_default(py, None)?)
+}
+
+/// A tensor born in the arena, with unspecified contents. Sending it copies nothing.
+#[pyfunction]
+#[pyo3(
+    signature = (shape, dtype = None, device = None, arena = None),
+    text_signature = "(shape, dtype='float32', device='cpu', arena=None)"
+)]
+pub fn empty(
+    shape: &Bound<PyAny>,
+    dtype: Option<&Bound<PyAny>>,
+    device: Option<&Bound<PyAny>>,
+    arena: Option<&PyArena>,
+) -> PyResult<PyTensor> {
+    allocate(shape, dtype, device, arena, Sharing::Explicit)
+}
+
+/// A host tensor for a batch, which the program did not ask to share. One that `is_private` is this
+/// process's own, as any other of its tensors is.
+#[pyfunction]
+pub fn empty_unasked(
+    shape: &Bound<PyAny>,
+    dtype: &Bound<PyAny>,
+    arena: Option<&PyArena>,
+    is_private: bool,
+) -> PyResult<PyTensor> {
+    let sharing = if is_private { Sharing::Owned } else { Sharing::Implicit };
+    allocate(shape, Some(dtype), None, arena, sharing)
+}
+
+fn allocate(
+    shape: &Bound<PyAny>,
+    dtype: Option<&Bound<PyAny>>,
+    device: Option<&Bound<PyAny>>,
+    arena: Option<&PyArena>,
+    sharing: Sharing,
+) -> PyResult<PyTensor> {
+    let py = shape.py();
+    let layout = Layout::contiguous(&arguments::dims("shape", shape)?, arguments::dtype(dtype)?);
+    let (layout, device) = (layout.or_raise(py)?, arguments::device(device)?);
+    let arena = PyArena::or_default(py, arena)?;
+    warn_if_private(py, [device].into_iter())?;
+    blocking(py, None, |wait| arena.allocate(layout, device, sharing, wait)).map(PyTensor)
+}
+
+/// Makes this process the keeper of a named arena. It does not return.
+#[pyfunction]
+pub fn run_keeper() {
+    tensorferry_ipc::run_keeper()
+}
+
+/// An object of the same structure and types as `obj`, with its tensors in the arena. Those that
+/// are there already are not copied. `obj` is left as it was.
+#[pyfunction]
+#[pyo3(signature = (obj, arena = None))]
+pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<Bound<'py, PyAny>> {
+    let py = obj.py();
+    let arena = PyArena::or_default(py, arena)?;
+    let mut builder = MessageBuilder::new(&arena);
+    encode(obj, &mut builder, Allowed::no_files(Copying::IfNeeded))?;
+    warn_if_private(py, builder.devices())?;
+    blocking(py, None, |wait| arena.share_message(&builder, wait, |it| decode(py, it)))?
+}
+
+/// A `Tensor` over a device tensor's own memory, which a queue sends with no copy although it is
+/// not in the arena. It arrives as what `tensor` is, and can be sent on.
+///
+/// This process keeps the memory until every receiver has dropped it or died, and a normal exit
+/// waits for that. Memory that cannot be lent raises `DeviceError`. A tensor that is in an arena needs no
+/// loan, and is returned as it is.
+#[pyfunction]
+pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
+    let py = tensor.py();
+    let Some((view, flavor)) = plain(&tensor)? else {
+        let class = tensor.get_type().name()?;
+        return Err(PyTypeError::new_err(format!(
+            "lend takes one plain tensor, not this {class}; detach() a parameter, and lend the tensors of a container one by one"
+        )));
+    };
+    let lent = py.detach(|| lend_as(&view, flavor)).or_raise(py)?;
+    if lent_flavor(&lent).is_none() {
+        return Ok(tensor);
+    }
+    helper(py, "note_loan")?.call0()?;
+    PyTensor(lent).into_bound_py_any(py)
+}

@@ -1,0 +1,238 @@
+//! `tensorferry.Queue`.
+
+use std::time::Duration;
+
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+use tensorferry_core::{Error, Result, Wait};
+use tensorferry_ipc::{Copying, Queue, Spill};
+
+use crate::classes::{PyArena, PyQueue};
+use crate::codec::decode::decode;
+use crate::codec::encode::{Allowed, encode};
+use crate::interop::arguments;
+use crate::support::blocking::{Blocking, blocking};
+use crate::support::errors::{OrRaise, exception};
+use crate::support::lazy::helper;
+
+const RESULT_GRACE: Duration = Duration::from_secs(5);
+
+/// The `block` and `timeout` of a call.
+type Patience = (bool, Option<f64>);
+
+impl PyQueue {
+    /// Runs a call that ends if the queue is closed, and raises `expired` if time runs out.
+    fn wait<T>(
+        &self,
+        py: Python,
+        (block, timeout): Patience,
+        expired: &str,
+        call: impl FnOnce(Wait) -> Result<T>,
+    ) -> PyResult<T> {
+        let timeout = if block { arguments::timeout(py, timeout)? } else { Some(Duration::ZERO) };
+        let still_open = || if self.handle().is_some() { Ok(()) } else { self.open(py).map(drop) };
+        let blocking = Blocking::new(py, &still_open);
+        call(blocking.wait(timeout)).map_err(|error| match error {
+            Error::Timeout(reason) => exception(py, expired, reason),
+            error => blocking.raise(error),
+        })
+    }
+
+    fn send(
+        &self,
+        obj: &Bound<PyAny>,
+        patience: Patience,
+        copying: Copying,
+        grace: Duration,
+    ) -> PyResult<()> {
+        let py = obj.py();
+        let queue = self.open(py)?;
+        let mut builder = queue.builder();
+        encode(obj, &mut builder, Allowed::for_a_queue(copying))?;
+        builder.room_timeout = grace;
+        if self.wait(py, patience, "Full", |wait| queue.send(&builder, copying, wait))? {
+            helper(py, "note_fence")?.call0()?;
+        }
+        Ok(())
+    }
+
+    fn receive<'py>(
+        &self,
+        py: Python<'py>,
+        patience: Patience,
+        spill: Spill,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let queue = self.open(py)?;
+        // Ctrl-C during a slow import or unpickling says nothing against the message.
+        let was_interrupted = |outcome: &PyResult<_>| {
+            outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
+        };
+        self.wait(py, patience, "Empty", |wait| {
+            queue.receive_or_return(spill, wait, |it| decode(py, it), was_interrupted)
+        })?
+    }
+}
+
+#[pymethods]
+impl PyQueue {
+    #[new]
+    #[pyo3(signature = (maxsize = 0, arena = None))]
+    fn new(py: Python, maxsize: isize, arena: Option<&PyArena>) -> PyResult<Self> {
+        let arena = PyArena::or_default(py, arena)?;
+        blocking(py, None, |wait| Queue::create(&arena, maxsize.max(0) as usize, wait))
+            .map(Self::from)
+    }
+
+    /// The queue that a Rust parent started this program with, by `Queue::spawn`.
+    #[staticmethod]
+    fn inherited(py: Python) -> PyResult<Self> {
+        Queue::inherited().map(Self::from).or_raise(py)
+    }
+
+    /// Sends `obj`, or raises and sends nothing: `queue.Full` if there is no place in time.
+    ///
+    /// With `copy=False` a tensor that would be copied raises `CopyRequiredError`. With
+    /// `copy=True` even tensors in the arena are copied, so the receiver gets a snapshot. Device
+    /// tensors are sent as the current streams will leave them; the call does not wait for that.
+    #[pyo3(signature = (obj, block = true, timeout = None, copy = None))]
+    fn put(
+        &self,
+        obj: &Bound<PyAny>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+        copy: Option<bool>,
+    ) -> PyResult<()> {
+        let copying = match copy {
+            None => Copying::IfNeeded,
+            Some(true) => Copying::Always,
+            Some(false) => Copying::Never,
+        };
+        self.send(obj, (block, timeout), copying, Duration::ZERO)
+    }
+
+    /// `put` for a batch: a write to what arrives reaches nothing that anybody else has.
+    fn _put_unshared(&self, obj: &Bound<PyAny>) -> PyResult<()> {
+        self.send(obj, (true, None), Copying::IfShared, Duration::ZERO)
+    }
+
+    /// `put` for a result, which waits a while for other workers' results to be read.
+    fn _put_result(&self, obj: &Bound<PyAny>) -> PyResult<()> {
+        self.send(obj, (true, None), Copying::IfNeeded, RESULT_GRACE)
+    }
+
+    /// Takes the oldest message, or raises `queue.Empty` if none comes in time.
+    #[pyo3(signature = (block = true, timeout = None))]
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = truth)] block: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.receive(py, (block, timeout), Spill::Private)
+    }
+
+    /// `get` for results and batches, which a program may keep more of than the arena holds.
+    #[pyo3(signature = (timeout = None))]
+    fn _get_result<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.receive(py, (true, timeout), Spill::Implicit)
+    }
+
+    /// A `Future` of the next message. It takes that from the queue only when it is waited for,
+    /// awaited, asked whether it is done or given a callback, so cancelling it loses nothing.
+    fn get_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        this.get().open(this.py())?;
+        helper(this.py(), "Receipt")?.call1((this,))
+    }
+
+    /// Waits until `get` would return or raise at once. False if the time ran out.
+    fn _await_message(&self, py: Python, timeout: f64) -> PyResult<bool> {
+        let queue = self.handle().clone();
+        let Some(queue) = queue else { return Ok(true) };
+        blocking(py, arguments::timeout(py, Some(timeout))?, |wait| {
+            match queue.await_message(wait) {
+                Err(Error::Timeout(_)) => Ok(false),
+                outcome => outcome.map(|()| true),
+            }
+        })
+    }
+
+    /// The bytes of the host that its unread messages take.
+    fn _unread_bytes(&self, py: Python) -> PyResult<u64> {
+        let queue = self.open(py)?;
+        blocking(py, None, |wait| queue.unread_host_bytes(wait))
+    }
+
+    /// `put(obj, block=False)`.
+    fn put_nowait(&self, obj: &Bound<PyAny>) -> PyResult<()> {
+        self.put(obj, false, None, None)
+    }
+
+    /// `get(block=False)`.
+    fn get_nowait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.get(py, false, None)
+    }
+
+    /// The number of unread messages.
+    fn qsize(&self, py: Python) -> PyResult<usize> {
+        Ok(self.open(py)?.len())
+    }
+
+    /// Whether there is no unread message.
+    fn empty(&self, py: Python) -> PyResult<bool> {
+        Ok(self.open(py)?.is_empty())
+    }
+
+    /// Whether the queue is at its bound.
+    fn full(&self, py: Python) -> PyResult<bool> {
+        Ok(self.open(py)?.is_full())
+    }
+
+    /// Gives up this handle. Its calls, blocked ones too, then raise `ValueError`. Other processes
+    /// go on, and get what was put.
+    fn close(&self) {
+        self.handle().take();
+    }
+
+    /// Does nothing: there is no feeder thread.
+    fn join_thread(&self) {}
+
+    /// Does nothing: there is no feeder thread.
+    fn cancel_join_thread(&self) {}
+
+    /// The arena that the queue is in.
+    #[getter]
+    fn arena<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArena>> {
+        PyArena::object(py, self.open(py)?.arena())
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        helper(this.py(), "reduce_queue")?.call1((this,))
+    }
+
+    fn __repr__(&self) -> String {
+        match &*self.handle() {
+            Some(queue) => format!("<tensorferry.{queue:?}>"),
+            None => "<tensorferry.Queue(closed)>".into(),
+        }
+    }
+}
+
+fn truth(value: &Bound<PyAny>) -> PyResult<bool> {
+    value.is_truthy()
+}
+
+/// Waits until devices have written every message that this process has sent.
+#[pyfunction]
+pub fn drain_fences(py: Python) -> PyResult<()> {
+    blocking(py, None, tensorferry_ipc::drain_fences)
+}
+
+/// For the end of the process: waits until nobody has what it lent.
+#[pyfunction]
+pub fn end_loans(py: Python) -> PyResult<()> {
+    blocking(py, None, tensorferry_ipc::end_loans)
+}

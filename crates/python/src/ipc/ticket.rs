@@ -1,0 +1,128 @@
+//! The two ends of a ticket, for `_reduction.py`.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use pyo3::prelude::*;
+use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
+use tensorferry_ipc::{Arena, Flavor, RedeemedTicket, Ticket, default_arena, lent_flavor};
+
+use crate::classes::{PyArena, PyQueue};
+use crate::interop::framework::{dress, plain, their_streams};
+use crate::support::blocking::blocking;
+use crate::support::errors::{OrRaise, invalid};
+
+const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flavor::CuPy];
+
+/// The arena in which a plain tensor of any library is shared. A loan can be made in any.
+#[pyfunction]
+pub fn arena_of(object: &Bound<PyAny>) -> Option<PyArena> {
+    let (tensor, flavor) = plain(object).ok()??;
+    let for_a_loan = || lent_flavor(&tensor).and_then(|_| default_arena().ok());
+    Arena::sharing(&tensor, flavor).or_else(for_a_loan).map(PyArena)
+}
+
+/// Whether some bytes of the host are shared in an arena.
+#[pyfunction]
+pub fn is_in_arena(address: usize, len: usize) -> bool {
+    // SAFETY: the tensor is only looked up by its address, and never read.
+    let bytes = |layout| unsafe { Tensor::wrap(Device::cpu(), address, layout, ()) };
+    Layout::contiguous(&[len], DType::UInt8).is_ok_and(|it| Arena::containing(&bytes(it)).is_some())
+}
+
+/// Whether a plain tensor of any library keeps some of an arena's memory, shared or not.
+#[pyfunction]
+pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
+    plain(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
+}
+
+/// A reference to a shared host tensor that keeps nothing alive.
+#[pyfunction]
+pub fn downgrade(object: &Bound<PyAny>, arena: &PyArena) -> PyResult<Vec<u8>> {
+    let py = object.py();
+    let (tensor, _) = plain(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+    arena.0.downgrade(&tensor).or_raise(py)
+}
+
+/// That tensor, if it still lives in one of this process's arenas.
+#[pyfunction]
+pub fn upgrade<'py>(
+    py: Python<'py>,
+    reference: &[u8],
+    flavor: usize,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let found = blocking(py, None, |wait| tensorferry_ipc::upgrade(reference, wait))?;
+    found.map(|tensor| dress(py, tensor, FLAVORS[flavor % FLAVORS.len()])).transpose()
+}
+
+#[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]
+pub struct PyTicket {
+    ticket: Ticket,
+    #[pyo3(get)]
+    is_default: bool,
+}
+
+#[pymethods]
+impl PyTicket {
+    #[new]
+    fn new(py: Python, arena: &PyArena) -> PyResult<Self> {
+        Ok(Self { ticket: Ticket::new(&arena.0).or_raise(py)?, is_default: arena.0.is_default() })
+    }
+
+    #[getter]
+    fn fd(&self) -> RawFd {
+        self.ticket.fd().as_raw_fd()
+    }
+
+    #[getter]
+    fn number(&self) -> u32 {
+        self.ticket.number()
+    }
+
+    fn carry_queue(&self, py: Python, queue: &PyQueue) -> PyResult<u32> {
+        self.ticket.carry_queue(&queue.open(py)?).or_raise(py)
+    }
+
+    fn carry_tensor(&self, object: &Bound<PyAny>) -> PyResult<(Vec<u8>, usize)> {
+        let py = object.py();
+        let (tensor, flavor) = plain(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+        let streams = tensor.device().current_streams(&their_streams(py, [tensor.device()])?);
+        py.detach(|| streams.iter().try_for_each(Stream::synchronize)).or_raise(py)?;
+        let flavor = FLAVORS.iter().position(|&it| it == flavor).unwrap_or(0);
+        Ok((py.detach(|| self.ticket.carry_tensor(&tensor)).or_raise(py)?, flavor))
+    }
+}
+
+#[pyclass(name = "Admission", module = "tensorferry._native", frozen)]
+pub struct PyAdmission(RedeemedTicket);
+
+#[pymethods]
+impl PyAdmission {
+    /// Takes over the descriptor.
+    #[new]
+    fn new(py: Python, fd: u32, number: u32, is_default: bool) -> PyResult<Self> {
+        // SAFETY: `multiprocessing` passed this descriptor to us alone.
+        let ticket = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
+        let admission = RedeemedTicket::new(ticket, number).or_raise(py)?;
+        if is_default {
+            admission.arena().make_default();
+        }
+        Ok(Self(admission))
+    }
+
+    fn arena<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArena>> {
+        PyArena::object(py, self.0.arena().clone())
+    }
+
+    fn queue(&self, py: Python, number: u32) -> PyResult<PyQueue> {
+        self.0.queue(number).map(PyQueue::from).or_raise(py)
+    }
+
+    fn tensor<'py>(
+        &self,
+        py: Python<'py>,
+        view: &[u8],
+        flavor: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        dress(py, py.detach(|| self.0.tensor(view)).or_raise(py)?, FLAVORS[flavor % FLAVORS.len()])
+    }
+}

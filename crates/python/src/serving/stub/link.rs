@@ -1,0 +1,223 @@
+//! `_native.Link`: a worker's connection to its server.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyString};
+use tensorferry_core::process::{generation, locked};
+use tensorferry_protocol::Request;
+use tensorferry_server::{Answer, BlsRequest, Level, Link, Order, Payload, Progress, Reply};
+
+use super::bls_call::PyOutcall;
+use super::responder::Exchange;
+use crate::serving::aliases::{Copies, Custody};
+use crate::serving::convert;
+use crate::support::errors::{OrRaise, invalid};
+
+/// Joins the server that started this process, and makes its arena the default one.
+#[pyclass(name = "Link", module = "tensorferry._native", frozen)]
+pub struct PyLink(
+    Arc<Connection>,
+    /// That of a child that the model forked. It is locked only with the GIL, so never at a fork.
+    Mutex<Option<Arc<Connection>>>,
+);
+
+pub struct Connection {
+    pub link: Arc<Link>,
+    process: u32,
+    /// The responses that `execute` returned, until its call is reported.
+    pub staged: Mutex<Vec<Answer>>,
+    /// Those of the requests that will come back, so that a sender from an earlier call still works.
+    pub rescheduled: Mutex<HashMap<u64, Py<Exchange>>>,
+    pub custody: Custody,
+}
+
+impl Connection {
+    fn new(link: Arc<Link>, custody: Custody) -> Arc<Self> {
+        let (staged, rescheduled) = <_>::default();
+        Arc::new(Self { link, process: generation(), staged, rescheduled, custody })
+    }
+
+    /// Whether this is a copy, in a child that the model forked.
+    pub fn is_forked(&self) -> bool {
+        generation() != self.process
+    }
+
+    fn describe<'py>(
+        self: &Arc<Self>,
+        py: Python<'py>,
+        (number, mut request): (u64, Request<Payload>),
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let inputs = convert::received(py, &self.custody, std::mem::take(&mut request.inputs))?;
+        let parameters = (!request.parameters.is_empty()).then(|| request.parameters_json());
+        let correlation_id = request.correlation_id.map(|it| convert::parameter(py, &it));
+        let outputs = PyList::new(py, &request.outputs)?;
+        let earlier =
+            correlation_id.as_ref().and_then(|_| locked(&self.rescheduled).remove(&number));
+        let exchange = match earlier.filter(|it| it.get().is_open()) {
+            Some(exchange) => exchange,
+            None => Py::new(py, Exchange::new(self.clone(), number, request.outputs))?,
+        };
+        let (flags, timeout) = (request.flags, request.timeout_microseconds);
+        (
+            exchange,
+            inputs,
+            outputs,
+            request.id,
+            parameters,
+            correlation_id.transpose()?,
+            flags,
+            timeout,
+        )
+            .into_bound_py_any(py)
+    }
+}
+
+impl PyLink {
+    /// The connection on which this process calls other models.
+    fn for_calls(&self, py: Python) -> PyResult<Arc<Connection>> {
+        if !self.0.is_forked() {
+            return Ok(self.0.clone());
+        }
+        if let Some(ours) = locked(&self.1).clone().filter(|it| !it.is_forked()) {
+            return Ok(ours);
+        }
+        let link = self.0.link.for_child().or_raise(py)?;
+        let ours = Connection::new(link, Custody::for_child(self.0.link.arena()));
+        *locked(&self.1) = Some(ours.clone());
+        Ok(ours)
+    }
+
+    fn say(&self, py: Python, reply: Reply) -> PyResult<()> {
+        py.detach(|| self.0.link.send(&reply)).or_raise(py)
+    }
+}
+
+#[pymethods]
+impl PyLink {
+    #[new]
+    fn new(py: Python) -> PyResult<Self> {
+        let link = Link::inherited().or_raise(py)?;
+        link.arena().make_default();
+        let custody = Custody::new(link.arena());
+        Ok(Self(Connection::new(link, custody), Mutex::default()))
+    }
+
+    /// A hook's name and argument, or a batch's number and requests, or `None` after `timeout`.
+    fn receive<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Bound<'py, PyAny>> {
+        let order = py.detach(|| self.0.link.next_order(Duration::from_secs_f64(timeout)));
+        match order.or_raise(py)? {
+            None => Ok(py.None().into_bound(py)),
+            Some(Order::Hook(name, argument)) => (name, argument).into_bound_py_any(py),
+            Some(Order::Execute(batch, requests)) => {
+                let requests = requests.into_iter().map(|request| self.0.describe(py, request));
+                (batch, requests.collect::<PyResult<Vec<_>>>()?).into_bound_py_any(py)
+            }
+        }
+    }
+
+    /// Answers a hook with JSON, or with what went wrong.
+    fn answer_hook(&self, py: Python, succeeded: bool, text: &Bound<PyString>) -> PyResult<()> {
+        let text = text.to_string_lossy().into_owned();
+        self.say(py, Reply::Hook(if succeeded { Ok(text) } else { Err(text) }))
+    }
+
+    /// Reports that `execute` returned, and sends what was staged. The caller has dropped the
+    /// requests and responses, so that an input which came back can travel uncopied.
+    fn returned(&self, py: Python) -> PyResult<()> {
+        let mut answers = std::mem::take(&mut *locked(&self.0.staged));
+        let sent = py.detach(|| {
+            let mut copies = Copies::default();
+            for answer in &mut answers {
+                if let Err(error) =
+                    self.0.custody.protect(convert::outputs(&mut answer.outcome), &mut copies)
+                {
+                    answer.outcome = Some(Err(tensorferry_server::failure(error)));
+                }
+            }
+            self.0.link.end(answers, Some(Progress::Returned))?;
+            copies.wait()
+        });
+        sent.or_raise(py)
+    }
+
+    /// Reports that `execute` goes on as a coroutine.
+    fn detached(&self, py: Python) -> PyResult<()> {
+        self.say(py, Reply::Answers(Vec::new(), Some(Progress::Detached)))
+    }
+
+    /// Reports that the coroutine of `batch` returned.
+    fn rejoined(&self, py: Python, batch: u64) -> PyResult<()> {
+        self.say(py, Reply::Answers(Vec::new(), Some(Progress::Rejoined(batch))))
+    }
+
+    fn has_open_requests(&self) -> bool {
+        self.0.link.has_open_requests()
+    }
+
+    fn log(&self, py: Python, level: usize, message: &Bound<PyString>) -> PyResult<()> {
+        let levels = [Level::Info, Level::Warning, Level::Error, Level::Verbose];
+        let level =
+            levels.get(level).ok_or_else(|| invalid(py, format!("no log level {level}")))?;
+        self.say(py, Reply::Log(*level, message.to_string_lossy().into_owned()))
+    }
+
+    /// Asks the server a question in JSON. Returns an error's code and message, or `None` and JSON.
+    fn ask(&self, py: Python, question: String) -> PyResult<(Option<usize>, String)> {
+        if self.0.is_forked() {
+            return Err(invalid(py, "a process that a model forked cannot ask the server"));
+        }
+        Ok(match py.detach(|| self.0.link.ask(question)).or_raise(py)? {
+            Ok(answer) => (None, answer),
+            Err(failure) => (Some(failure.code as usize), failure.message),
+        })
+    }
+
+    /// As `ask`, but it does not wait, and there is no answer.
+    fn tell(&self, py: Python, news: String) -> PyResult<()> {
+        self.say(py, Reply::Ask(None, news))
+    }
+
+    /// Calls the model with this name and version. If it is `cancellable`, the call ends when the
+    /// clients of `batch` leave or, with no batch, those of all so far.
+    fn call(
+        &self,
+        target: (String, String),
+        request: &Bound<PyAny>,
+        stream: bool,
+        batch: Option<u64>,
+        cancellable: bool,
+    ) -> PyResult<PyOutcall> {
+        let connection = self.for_calls(request.py())?;
+        let parents = match batch {
+            _ if !cancellable => 0..0,
+            Some(batch) => batch..batch + 1,
+            None => 0..connection.link.latest_batch() + 1,
+        };
+        let call = BlsRequest {
+            model: target.0,
+            version: target.1,
+            stream,
+            request: convert::request(request)?,
+        };
+        PyOutcall::start(request.py(), connection, call, parents)
+    }
+
+    /// The numbers of the watched calls that have news, after waiting a while for one.
+    fn rung(&self, py: Python) -> PyResult<Vec<u64>> {
+        let connection = self.for_calls(py)?;
+        Ok(py.detach(|| connection.link.bls.ready_calls()))
+    }
+
+    /// Waits until the server asks whether the model is ready.
+    fn wait_for_probe(&self, py: Python) {
+        py.detach(|| self.0.link.wait_for_probe());
+    }
+
+    fn answer_probe(&self, py: Python, ready: bool) -> PyResult<()> {
+        self.say(py, Reply::Ready(ready))
+    }
+}
