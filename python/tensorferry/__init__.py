@@ -113,5 +113,5 @@ if not _typing.TYPE_CHECKING:
         return sorted({*globals(), *_LAZY})
 
 
-_native.load_helpers()
+_native.initialize()
 _torch_sharing.install()

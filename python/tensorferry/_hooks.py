@@ -4,7 +4,7 @@ from pickle import loads
 from queue import Empty, Full
 
 from tensorferry._aio.futures import awaiting, parts_of
-from tensorferry._aio.get_future import Receipt
+from tensorferry._aio.get_future import GetFuture
 from tensorferry._devices.registry import discover
 from tensorferry._errors import (
     ArenaFullError,

@@ -21,7 +21,7 @@ from ._tensor import Tensor
 if TYPE_CHECKING:
     import asyncio
 
-    from tensorferry._native import Outcall
+    from tensorferry._native import BlsCall
 
 # The number of the batch that the running `execute` was given.
 serving: ContextVar[int | None] = ContextVar("serving", default=None)
@@ -38,7 +38,7 @@ _listeners: dict[int, Callable[[], None]] = {}
 MoveOutput = Callable[[Tensor], None] | None
 
 
-def start(target: tuple[str, str], request: object, stream: bool) -> Outcall:
+def start(target: tuple[str, str], request: object, stream: bool) -> BlsCall:
     link = _host.server("a call to another model")
     if not allowed:
         raise TritonModelException(
@@ -70,7 +70,7 @@ def _response(parts: Any, move_output: MoveOutput) -> InferenceResponse:
     return response
 
 
-def only_response(call: Outcall, move_output: MoveOutput) -> InferenceResponse:
+def only_response(call: BlsCall, move_output: MoveOutput) -> InferenceResponse:
     arrival = call.take(_waiter())
     return _response(arrival and arrival[0], move_output)
 
@@ -78,7 +78,7 @@ def only_response(call: Outcall, move_output: MoveOutput) -> InferenceResponse:
 def _listen() -> None:
     link = _host.server("a call to another model")
     while True:
-        for number in link.rung():
+        for number in link.ready_calls():
             _listeners.pop(number, bool)()
 
 
@@ -98,7 +98,7 @@ def _reset_in_child() -> None:
 os.register_at_fork(after_in_child=_reset_in_child)
 
 
-def _arrival(call: Outcall) -> asyncio.Future[None]:
+def _arrival(call: BlsCall) -> asyncio.Future[None]:
     """A future of the running loop, done once `take` would not wait."""
     woken, wake = loop_waker()
     if (number := call.number) is None:
@@ -112,8 +112,8 @@ def _arrival(call: Outcall) -> asyncio.Future[None]:
 
 def resolve(
     future: asyncio.Future[Any],
-    call: Outcall,
-    take: Callable[[Outcall, MoveOutput], Any],
+    call: BlsCall,
+    take: Callable[[BlsCall, MoveOutput], Any],
     move_output: MoveOutput,
 ) -> None:
     """Gives the future what `take` does, once that would not wait."""
@@ -133,7 +133,7 @@ class ResponseIterator:
     """The responses of a decoupled call, for `for` or `async for`. As in Triton, an end that comes
     alone is a last response with no outputs. Dropping the iterator cancels the call."""
 
-    def __init__(self, call: Outcall, move_output: MoveOutput) -> None:
+    def __init__(self, call: BlsCall, move_output: MoveOutput) -> None:
         self._call, self._move_output, self._ended = call, move_output, False
 
     def cancel(self) -> None:

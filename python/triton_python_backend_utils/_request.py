@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import tensorferry as ferry
-from tensorferry._native import Exchange, Outcall
+from tensorferry._native import BlsCall, Responder
 
 from . import _calls, _host
 from ._calls import ResponseIterator
@@ -73,10 +73,10 @@ class RequestContext:
     """What all the requests that one worker receives have in common."""
 
     outputs: frozenset[str]
-    new_sender: Callable[[Exchange], InferenceResponseSender]
+    new_sender: Callable[[Responder], InferenceResponseSender]
     # Those that this call of `execute` wants back, and whether each is in a sequence. None if the
     # model may not ask for that.
-    rescheduled: dict[Exchange, bool] | None
+    rescheduled: dict[Responder, bool] | None
 
 
 class InferenceRequest:
@@ -86,19 +86,19 @@ class InferenceRequest:
         "__weakref__",
         "_context",
         "_correlation_id",
-        "_exchange",
         "_flags",
         "_id",
         "_inputs",
         "_move_output",
         "_outputs",
         "_parameters",
+        "_responder",
         "_sender",
         "_target",
         "_timeout",
     )
 
-    _exchange: Exchange
+    _responder: Responder
     _context: RequestContext
     _sender: InferenceResponseSender | None
     _outputs: Iterable[str]
@@ -146,7 +146,7 @@ class InferenceRequest:
         """From what `Link.receive` gives for it."""
         self = cls.__new__(cls)
         (
-            self._exchange,
+            self._responder,
             inputs,
             outputs,
             self._id,
@@ -205,7 +205,7 @@ class InferenceRequest:
     def get_response_sender(self) -> InferenceResponseSender:
         """The same sender each time. It works after `execute` has returned too."""
         if self._sender is None:
-            self._sender = self._context.new_sender(self._exchange)
+            self._sender = self._context.new_sender(self._responder)
         return self._sender
 
     def is_cancelled(self) -> bool:
@@ -221,9 +221,9 @@ class InferenceRequest:
             return
         rescheduled = self._context.rescheduled
         if flags == TRITONSERVER_REQUEST_RELEASE_ALL:
-            (rescheduled or {}).pop(self._exchange, None)
+            (rescheduled or {}).pop(self._responder, None)
         elif rescheduled is not None:
-            rescheduled[self._exchange] = bool(self._correlation_id)
+            rescheduled[self._responder] = bool(self._correlation_id)
         else:
             raise TritonModelException(
                 "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model "
@@ -231,7 +231,7 @@ class InferenceRequest:
                 "iterative_sequence"
             )
 
-    def _call(self, stream: bool | None) -> Outcall:
+    def _call(self, stream: bool | None) -> BlsCall:
         if stream is None:
             raise TypeError("decoupled must be a bool, not None")
         parameters = None if self._parameters == "{}" else json.loads(self._parameters)

@@ -27,7 +27,7 @@ class InferenceResponse:
         self._parameters = None if parameters is None else checked_parameters(parameters)
 
     def _parts(self) -> object:
-        """As `Exchange.send` takes it."""
+        """As `Responder.send` takes it."""
         if self._error is not None:
             return [], None, (self._error.code(), self._error.message())
         return [tensor._parts() for tensor in self._outputs], self._parameters, None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tensorferry._native import Exchange
+from tensorferry._native import Responder
 
 from ._errors import TritonModelException
 from ._response import InferenceResponse
@@ -55,22 +55,22 @@ class InferenceResponseSender:
 class StreamSender(InferenceResponseSender):
     """A decoupled model's. `windows` says how far ahead of its client the calling thread may be."""
 
-    def __init__(self, exchange: Exchange, windows: Callable[[Exchange], int]) -> None:
-        self.closed, self._exchange, self._windows = False, exchange, windows
+    def __init__(self, responder: Responder, windows: Callable[[Responder], int]) -> None:
+        self.closed, self._responder, self._windows = False, responder, windows
 
     def _deliver(self, response: InferenceResponse | None, last: bool) -> bool:
         parts = None if response is None else response._parts()
-        return self._exchange.send(parts, last, self._windows(self._exchange))
+        return self._responder.send(parts, last, self._windows(self._responder))
 
     def is_cancelled(self) -> bool:
-        return self._exchange.is_cancelled()
+        return self._responder.is_cancelled()
 
 
 class SingleSender(InferenceResponseSender):
     """Any other model's. Its one response ends the request, whenever FINAL follows."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self.closed, self._exchange, self._has_responded = False, exchange, False
+    def __init__(self, responder: Responder) -> None:
+        self.closed, self._responder, self._has_responded = False, responder, False
 
     def _deliver(self, response: InferenceResponse | None, last: bool) -> bool:
         cannot = "Unable to send response. Non-decoupled model cannot send"
@@ -80,8 +80,8 @@ class SingleSender(InferenceResponseSender):
             return True
         if self._has_responded:
             raise TritonModelException(f"{cannot} more than one response.")
-        self._has_responded = self._exchange.send(response._parts(), True, 1)
+        self._has_responded = self._responder.send(response._parts(), True, 1)
         return self._has_responded
 
     def is_cancelled(self) -> bool:
-        return self._exchange.is_cancelled()
+        return self._responder.is_cancelled()

@@ -99,7 +99,7 @@ class Tensor:
         return self
 
     def _parts(self, is_local: bool = False) -> tuple[str, object, tuple[int, ...] | None]:
-        """As `Exchange.send` takes it. `is_local` if the server is in this process."""
+        """As `Responder.send` takes it. `is_local` if the server is in this process."""
         array = self._array
         if array is None or self._shared is not None:
             shared = self._as_shared()

@@ -24,15 +24,15 @@ use pyo3::prelude::*;
 // Linking it registers the backend.
 use tensorferry_cuda as _;
 
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// Called at the end of the package's import.
 #[pyfunction]
-fn load_helpers(py: Python) -> PyResult<()> {
+fn initialize(py: Python) -> PyResult<()> {
     tensorferry_core::set_discovery(devices::device_type::discover);
-    let at_exit = wrap_pyfunction!(support::attach::shut_out_guests, py)?;
+    let at_exit = wrap_pyfunction!(support::attach::close_gate, py)?;
     py.import("atexit")?.call_method1("register", (at_exit,))?;
-    tensorferry_ipc::set_keeper_command(helper(py, "keeper_command")?.call0()?.extract()?);
+    tensorferry_ipc::set_keeper_command(hook(py, "keeper_command")?.call0()?.extract()?);
     Ok(())
 }
 
@@ -47,19 +47,20 @@ mod _native {
         devices::future::PyFuture,
         devices::stream::PyStream,
         devices::tensor::tensor_from_bytes,
-        interop::flavor::{as_plain, dress},
-        interop::framework::take_apart_unless_plain,
+        initialize,
+        interop::flavor::{as_tensor, to_framework},
+        interop::framework::reduce_unless_plain,
         interop::ndarray::{array_bytes, array_over},
         interop::protocols::from_dlpack,
-        ipc::arena::{default_arena, empty, empty_unasked, lend, run_keeper, share},
+        ipc::arena::{default_arena, empty, empty_implicit, lend, run_keeper, share},
         ipc::atomics::{atomic_add, atomic_replace, forsake, mark_background_thread},
         ipc::queue::{drain_fences, end_loans},
         ipc::store::PyStore,
         ipc::ticket::{
-            PyAdmission, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory, upgrade,
+            PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory,
+            upgrade,
         },
-        load_helpers,
-        serving::{Engine, Exchange, Inference, PyLink, PyOutcall, serve, serving_schema},
+        serving::{Engine, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema},
     };
 
     #[pymodule_export]

@@ -43,7 +43,7 @@ class _Awaiter:
         return self.has_polled.wait(_CHECK_INTERVAL)
 
 
-class Receipt(Future[Any]):
+class GetFuture(Future[Any]):
     """The future of a queue's next message."""
 
     _queue: Queue[Any]
@@ -173,7 +173,7 @@ class _QueueWatcher(threading.Thread):
     def __init__(self, source: Queue[Any]) -> None:
         super().__init__(name="tensorferry", daemon=True)
         self._queue = source
-        self._futures: collections.OrderedDict[Receipt, None] = collections.OrderedDict()
+        self._futures: collections.OrderedDict[GetFuture, None] = collections.OrderedDict()
 
     @classmethod
     def reset(cls) -> None:
@@ -185,7 +185,7 @@ class _QueueWatcher(threading.Thread):
         return watcher is not None and watcher._first() is not None
 
     @classmethod
-    def add(cls, future: Receipt) -> None:
+    def add(cls, future: GetFuture) -> None:
         with cls._lock:
             if (watcher := cls._all.get(future._queue)) is None:
                 watcher = cls(future._queue)
@@ -195,12 +195,12 @@ class _QueueWatcher(threading.Thread):
                 watcher._futures[future] = None
 
     @classmethod
-    def remove(cls, future: Receipt) -> None:
+    def remove(cls, future: GetFuture) -> None:
         with cls._lock:
             if watcher := cls._all.get(future._queue):
                 watcher._futures.pop(future, None)
 
-    def _first(self, stalled: Container[object] = ()) -> Receipt | None:
+    def _first(self, stalled: Container[object] = ()) -> GetFuture | None:
         with self._lock:
             return next((it for it in self._futures if it._loop() not in stalled), None)
 

@@ -33,7 +33,7 @@ def read_usage(name: str) -> dict[str, Any]:
     """Joins only for a moment, so that looking does not keep the arena alive."""
     arena = Arena.open(name, create=False)
     totals = dataclasses.asdict(arena.stats())
-    members, queues, store = arena._survey()
+    members, queues, store = arena._usage()
     return {
         "name": name,
         "limit": arena.limit,

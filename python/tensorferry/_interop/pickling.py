@@ -1,4 +1,4 @@
-"""Pickling a message, with its tensors, queues and large buffers lifted out."""
+"""Pickling a message, with its tensors, queues and large buffers taken out."""
 
 import copyreg
 import functools
@@ -12,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from tensorferry._errors import CopyRequiredError
-from tensorferry._native import File, take_apart
+from tensorferry._native import File, reduce_tensor
 
 
 def attached(attachment: object) -> object:
@@ -23,18 +23,18 @@ def attached(attachment: object) -> object:
 PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 
-def dumps(message: object, lifter: Any, may_carry_files: bool) -> bytes:
+def dumps(message: object, extractor: Any, may_carry_files: bool) -> bytes:
     file = io.BytesIO()
     # This pickler knows what programs have registered for `multiprocessing.Queue`.
-    pickler: Any = _Pickler(file, 5, True, lifter.take_buffer)
+    pickler: Any = _Pickler(file, 5, True, extractor.take_buffer)
     pickler.dispatch_table = {
         **copyreg.dispatch_table,
         **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         **(_file_reducers() if may_carry_files else {}),
     }
-    pickler.reducer_override = lifter.reduce
+    pickler.reducer_override = extractor.reduce
     if theirs := class_override(weakref.proxy(pickler)):
-        pickler.reducer_override = functools.partial(_either, lifter.reduce, theirs)
+        pickler.reducer_override = functools.partial(_either, extractor.reduce, theirs)
     try:
         pickler.dump(message)
     finally:
@@ -89,7 +89,7 @@ def has_registered_reducer(cls: type) -> bool:
 
 def refuse_pickled_copy(array: Any) -> None:
     """For `copy=False`: raises if an array's elements would be written into the pickle."""
-    if take_apart(array) is NotImplemented and array.nbytes:
+    if reduce_tensor(array) is NotImplemented and array.nbytes:
         raise CopyRequiredError(
             f"a {type(array).__name__} of {array.dtype} can travel only inside a pickle, which is "
             "a copy; send a plain array of numbers, or allow the copy"

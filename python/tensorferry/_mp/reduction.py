@@ -17,20 +17,20 @@ from tensorferry._errors import InvalidError
 from tensorferry._interop.pickling import attached, class_override
 from tensorferry._interop.torch_parts import bytes_of, view_parts
 from tensorferry._native import (
-    Admission,
     Arena,
     Queue,
+    RedeemedTicket,
     Tensor,
     Ticket,
     arena_of,
     downgrade,
-    take_apart,
+    reduce_tensor,
     upgrade,
 )
 
 
 class _SentTicket:
-    """A ticket in the sender. It unpickles as the receiver's admission, or as why there is none."""
+    """A ticket in the sender. It unpickles as a `RedeemedTicket`, or as why there is none."""
 
     def __init__(self, arena: Arena) -> None:
         self.ticket = Ticket(arena)
@@ -38,15 +38,15 @@ class _SentTicket:
     def __reduce__(self) -> Any:
         ticket = self.ticket
         is_default = ticket.is_default and get_spawning_popen() is not None
-        return _admit, (reduction.DupFd(ticket.fd), ticket.number, is_default)
+        return _redeem, (reduction.DupFd(ticket.fd), ticket.number, is_default)
 
 
-def _admit(fd: Any, number: int, is_default: bool) -> Admission | Exception:
+def _redeem(fd: Any, number: int, is_default: bool) -> RedeemedTicket | Exception:
     try:
         descriptor = fd.detach()
     except (OSError, EOFError, AuthenticationError) as error:
         return error
-    return Admission(descriptor, number, is_default)
+    return RedeemedTicket(descriptor, number, is_default)
 
 
 @functools.cache
@@ -85,21 +85,24 @@ def _ticket_for(arena: Arena, tickets: dict[Arena, _SentTicket] | None = None) -
 
 
 def reduce_arena(arena: Arena) -> Any:
-    return Admission.arena, (_ticket_for(arena),)
+    return RedeemedTicket.arena, (_ticket_for(arena),)
 
 
 def reduce_queue(queue: Queue[Any]) -> Any:
     sent = _ticket_for(queue.arena)
-    return Admission.queue, (sent, sent.ticket.carry_queue(queue))
+    return RedeemedTicket.queue, (sent, sent.ticket.carry_queue(queue))
 
 
 def _tensor(
-    admission: Admission | Exception, view: bytes, flavor: int, fallback: tuple[bytes, bytes] | None
+    redeemed: RedeemedTicket | Exception,
+    view: bytes,
+    flavor: int,
+    fallback: tuple[bytes, bytes] | None,
 ) -> Any:
-    if isinstance(admission, Admission):
-        return admission.tensor(view, flavor)
+    if isinstance(redeemed, RedeemedTicket):
+        return redeemed.tensor(view, flavor)
     if fallback is None:
-        raise admission
+        raise redeemed
     reference, copy = fallback
     shared = upgrade(reference, flavor)
     return pickle.loads(copy) if shared is None else shared
@@ -123,7 +126,7 @@ def _touches_an_arena(obj: object) -> bool:
         return any(map(_touches_an_arena, obj))
     if arena_of(obj) is not None:
         return True
-    parts = take_apart(obj)
+    parts = reduce_tensor(obj)
     return parts is not NotImplemented and _touches_an_arena(parts[1])
 
 
@@ -142,7 +145,7 @@ def _reduce_shared(obj: Any, tickets: dict[Arena, _SentTicket]) -> Any:
     if (arena := arena_of(tensor)) is None:
         if type(obj) is getattr(sys.modules.get("pyarrow"), "Buffer", None):
             return _reduce_arrow_buffer(obj)
-        return take_apart(obj) if _touches_an_arena(obj) else NotImplemented
+        return reduce_tensor(obj) if _touches_an_arena(obj) else NotImplemented
     if _is_torch_type(obj, "Tensor"):
         # Or a batch of torch's own loader could be a view of the dataset.
         return (attached, (obj.clone(),)) if _is_in_a_loaders_worker() else view_parts(obj)

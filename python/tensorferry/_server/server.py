@@ -100,7 +100,7 @@ class _ServerState:
             self.stopped.set_result(None)
 
     def _listen(self) -> None:
-        while (token := self.engine.next_ring()) is not None:
+        while (token := self.engine.next_ready()) is not None:
             try:
                 self.listeners.get(token, bool)()
             except BaseException as error:

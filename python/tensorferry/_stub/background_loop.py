@@ -11,7 +11,7 @@ import types
 from collections.abc import Coroutine, Generator
 from typing import Any
 
-from tensorferry._native import Exchange
+from tensorferry._native import Responder
 from tensorferry._stub.execution import exit_now
 from triton_python_backend_utils import _calls
 
@@ -24,7 +24,7 @@ class BackgroundLoop:
         # The loop itself keeps its tasks only weakly.
         self._calls: set[asyncio.Task[None]] = set()
         # Those that the running task has sent to since it last awaited.
-        self._sent_to: set[Exchange] = set()
+        self._sent_to: set[Responder] = set()
         loop.set_task_factory(self._new_task)
         self._thread = threading.Thread(target=self._run, name="execute", daemon=True)
         self._thread.start()
@@ -36,12 +36,12 @@ class BackgroundLoop:
 
         self._loop.call_soon_threadsafe(begin)
 
-    def windows(self, exchange: Exchange) -> int:
+    def windows(self, responder: Responder) -> int:
         """How many buffers ahead of its client the calling thread may get before it blocks."""
         if threading.get_ident() != self._thread.ident:
             return 1
-        if exchange.is_ahead():
-            self._sent_to.add(exchange)
+        if responder.is_ahead():
+            self._sent_to.add(responder)
         return 2
 
     def _run(self) -> None:
@@ -77,7 +77,7 @@ class BackgroundLoop:
                 self._sent_to.clear()
             try:
                 yield awaited
-                while any(exchange.is_ahead() for exchange in behind):
+                while any(responder.is_ahead() for responder in behind):
                     yield from asyncio.sleep(POLL_INTERVAL).__await__()
             except BaseException as error:
                 thrown = error

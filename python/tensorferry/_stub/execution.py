@@ -9,7 +9,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorferry._errors import ArenaFullError
-from tensorferry._native import Device, Exchange, Link
+from tensorferry._native import Device, Link, Responder
 from triton_python_backend_utils import (
     InferenceRequest,
     InferenceResponse,
@@ -96,8 +96,8 @@ def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
             _in_background()
 
 
-def _windows(exchange: Exchange) -> int:
-    return 1 if _background is None else _background.windows(exchange)
+def _windows(responder: Responder) -> int:
+    return 1 if _background is None else _background.windows(responder)
 
 
 def _upload(requests: list[InferenceRequest], device: Device) -> None:
@@ -113,7 +113,7 @@ class Execution:
         outputs = frozenset(output["name"] for output in config["output"])
         streaming = functools.partial(StreamSender, windows=_windows)
         iterative = config.get("sequence_batching", {}).get("iterative_sequence")
-        self._rescheduled: dict[Exchange, bool] = {}
+        self._rescheduled: dict[Responder, bool] = {}
         sender = streaming if self._decoupled else SingleSender
         self._context = RequestContext(outputs, sender, self._rescheduled if iterative else None)
         # Which requests come back is known only once a call is over.
@@ -129,7 +129,7 @@ class Execution:
 
     def _call(self, batch: int, described: list[Any]) -> bool:
         """False if the call goes on in the background."""
-        exchanges = [it[0] for it in described]
+        responders = [it[0] for it in described]
         try:
             requests = [InferenceRequest._received(self._context, it) for it in described]
             described.clear()
@@ -138,24 +138,24 @@ class Execution:
             returned = self._model.execute(requests)
             if isinstance(returned, CoroutineType):
                 if self._overlaps:
-                    self._detach(batch, returned, exchanges)
+                    self._detach(batch, returned, responders)
                     return False
                 returned = run_coroutine(returned)
             if returned is not None:
-                self._stage(returned, exchanges)
+                self._stage(returned, responders)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
             failure = self._failure(error)
-            for exchange in exchanges:
-                exchange.stage(failure)
+            for responder in responders:
+                responder.stage(failure)
         if self._rescheduled:
-            for exchange in filter(self._rescheduled.__contains__, exchanges):
-                exchange.reschedule(self._rescheduled[exchange])
+            for responder in filter(self._rescheduled.__contains__, responders):
+                responder.reschedule(self._rescheduled[responder])
             self._rescheduled.clear()
         return True
 
-    def _stage(self, returned: object, exchanges: list[Exchange]) -> None:
+    def _stage(self, returned: object, responders: list[Responder]) -> None:
         if self._decoupled:
             raise BadReturnError(
                 f"Python model '{self._name}' is using the decoupled mode and the execute "
@@ -165,20 +165,20 @@ class Execution:
             raise BadReturnError(
                 f"Expected a list in the execute return, found type '{type(returned)}'."
             )
-        if len(returned) != len(exchanges):
+        if len(returned) != len(responders):
             raise BadReturnError(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
-                f"objects. InferenceRequest(s) size is:{len(exchanges)}, and InferenceResponse(s) "
+                f"objects. InferenceRequest(s) size is:{len(responders)}, and InferenceResponse(s) "
                 f"size is:{len(returned)}"
             )
-        for response, exchange in zip(returned, exchanges, strict=True):
-            if response is not None and exchange in self._rescheduled:
+        for response, responder in zip(returned, responders, strict=True):
+            if response is not None and responder in self._rescheduled:
                 raise BadReturnError(
                     "Expected a None object in the execute function return list for a rescheduled "
                     f"request, found type '{type(response)}'."
                 )
             if isinstance(response, InferenceResponse):
-                if not exchange.stage(response._parts()):
+                if not responder.stage(response._parts()):
                     raise TritonModelException(CLOSED)
             elif response is not None:
                 raise BadReturnError(
@@ -194,20 +194,20 @@ class Execution:
         return InferenceResponse(error=TritonError(message))._parts()
 
     def _detach(
-        self, batch: int, call: Coroutine[Any, Any, object], exchanges: list[Exchange]
+        self, batch: int, call: Coroutine[Any, Any, object], responders: list[Responder]
     ) -> None:
         async def run_to_end() -> None:
             try:
                 if (returned := await call) is not None:
-                    self._stage(returned, exchanges)
+                    self._stage(returned, responders)
             except (SystemExit, KeyboardInterrupt) as error:
                 exit_now(error)
             except BaseException as error:
                 failure = self._failure(error)
-                for exchange in exchanges:
-                    exchange.send(failure, True, 1)
+                for responder in responders:
+                    responder.send(failure, True, 1)
             finally:
-                exchanges.clear()
+                responders.clear()
                 self._link.rejoined(batch)
 
         self._link.detached()

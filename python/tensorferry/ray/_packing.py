@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from tensorferry._interop.pickling import attached
-from tensorferry._native import Tensor, as_plain, take_apart
+from tensorferry._native import Tensor, as_tensor, reduce_tensor
 
 
 class Packed(NamedTuple):
@@ -37,7 +37,7 @@ def pack(obj: object, counted: tuple[type, ...]) -> tuple[Packed, list[Tensor]]:
     def lift(part: object) -> bool:
         if isinstance(part, counted):
             attachments.append(part)
-        elif plain := as_plain(part):
+        elif plain := as_tensor(part):
             tensors.append(plain[0])
             attachments.append(plain[1])
         else:
@@ -51,7 +51,7 @@ def pack(obj: object, counted: tuple[type, ...]) -> tuple[Packed, list[Tensor]]:
     def reduce(part: object) -> Any:
         if lift(part):
             return attached, (placeholder,)
-        parts = take_apart(part)
+        parts = reduce_tensor(part)
         return fallback(pickler, part) if parts is NotImplemented else parts
 
     file, fallback = io.BytesIO(), ray.cloudpickle.Pickler.reducer_override

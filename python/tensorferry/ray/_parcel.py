@@ -8,7 +8,7 @@ import numpy as np
 import ray
 
 import tensorferry as ferry
-from tensorferry._native import dress
+from tensorferry._native import to_framework
 from tensorferry.ray._owner import keys
 from tensorferry.ray._packing import pack
 from tensorferry.ray._tokens import Location, token_pool
@@ -71,7 +71,7 @@ class Parcel(Generic[T]):
 def _store(tensors: list[ferry.Tensor], flavors: list[int]) -> _StoredTensors:
     source = token_pool()
     shared, token = ferry.share(tensors, source.arena), source.take()
-    dressed = list(map(dress, shared, flavors))
+    dressed = list(map(to_framework, shared, flavors))
     for key, value in zip(keys(token.binary()), (dressed, shared), strict=True):
         source.arena.store.put(key, value, copy=None)
     return _StoredTensors(source.location, source.name, token)
@@ -99,7 +99,7 @@ def _fetch(stored: _StoredTensors, flavors: list[int]) -> list[Any]:
             "parcel owner has died"
         ) from error
     tensors = [
-        dress(it.to_tensor(), flavor) for it, flavor in zip(serialized, flavors, strict=True)
+        to_framework(it.to_tensor(), flavor) for it, flavor in zip(serialized, flavors, strict=True)
     ]
     for array in tensors:
         if isinstance(array, np.ndarray):

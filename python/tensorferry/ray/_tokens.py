@@ -61,7 +61,7 @@ class TokenPool:
 
     def __init__(self, location: Location) -> None:
         self.location, self.arena = location, ferry.default_arena()
-        self.name = self.arena._publish()
+        self.name = self.arena._listen()
         self._lock = threading.Lock()
         self._executor = ThreadPoolExecutor(1, "tensorferry.ray")
         self._owner: tuple[Any, Future[None]] | None = None

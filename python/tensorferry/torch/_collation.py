@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
 from tensorferry._errors import ArenaFullError, InvalidError
-from tensorferry._native import Arena, empty_unasked
+from tensorferry._native import Arena, empty_implicit
 
 _NUMBERS = (
     torch_collate.collate_int_fn,
@@ -57,7 +57,7 @@ def _ours(fn: Callable[..., Any], arena: Arena | None) -> Callable[..., Any]:
 def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None, is_private: bool = False) -> Any:
     """`None` if the arena has no room, or does not know the type of element."""
     try:
-        return torch.from_dlpack(empty_unasked(shape, dtype, arena, is_private))
+        return torch.from_dlpack(empty_implicit(shape, dtype, arena, is_private))
     except (ArenaFullError, InvalidError):
         return None
 

@@ -8,9 +8,9 @@ use tensorferry_ipc::{Flavor, Reader, Token};
 
 use crate::classes::{PyArena, PyFile, PyQueue};
 use crate::codec::torch_storage::Storages;
-use crate::interop::framework::dress;
+use crate::interop::framework::to_framework;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 pub fn decode<'py>(py: Python<'py>, reader: &mut Reader) -> PyResult<Bound<'py, PyAny>> {
     node(py, reader, &mut Storages::default())
@@ -45,14 +45,14 @@ fn node<'py>(
             let tensor = reader.writable_tensor().or_raise(py)?;
             made.tensor(py, tensor, !reader.has_more_tensors())
         }
-        Token::Tensor(flavor) => dress(py, reader.tensor().or_raise(py)?, flavor),
+        Token::Tensor(flavor) => to_framework(py, reader.tensor().or_raise(py)?, flavor),
         Token::Queue => PyQueue::from(reader.queue().or_raise(py)?).into_bound_py_any(py),
         Token::File => PyFile::from(reader.file().or_raise(py)?).into_bound_py_any(py),
         Token::Arena => Ok(PyArena::object(py, reader.arena())?.into_any()),
         Token::Pickle(pickle, attachments) => {
             let options = PyDict::new(py);
             options.set_item("buffers", PyTuple::new(py, items(attachments)?)?)?;
-            helper(py, "loads")?.call((PyBytes::new(py, pickle),), Some(&options))
+            hook(py, "loads")?.call((PyBytes::new(py, pickle),), Some(&options))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Python objects into messages.
 //!
 //! Plain containers of plain values become tokens directly, which is fast and which Rust can read.
-//! Anything else is pickled whole, with its tensors lifted out.
+//! Anything else is pickled whole, with its tensors taken out.
 
 use std::collections::HashSet;
 use std::mem;
@@ -18,17 +18,17 @@ use tensorferry_ipc::{Arena, Copying, Flavor, MessageBuilder, Queue, Token};
 use crate::classes::{PyArena, PyFile, PyQueue};
 use crate::codec::torch_storage;
 use crate::interop::buffer;
-use crate::interop::framework::{is_composite, plain, take_apart, their_streams};
+use crate::interop::framework::{as_tensor, framework_streams, is_composite, reduce_tensor};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::{helper, once};
+use crate::support::lazy::{hook, once};
 
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
 /// Pickle stores a repeated string once. Below this length, that is not worth looking for, and
 /// below this many repeated bytes in all, not worth pickling for.
 const LONG_TEXT: usize = 32;
-const MUCH_REPEATED: usize = 64 << 10;
+const MAX_REPEATED_BYTES: usize = 64 << 10;
 
 /// What the caller allows a message.
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ pub fn encode(
     allowed: Allowed,
 ) -> PyResult<()> {
     let py = message.py();
-    if !(Direct { builder, seen: Seen::default(), repeated: 0 }).write(message, 0)?
+    if !(TokenWriter { builder, seen: Seen::default(), repeated: 0 }).write(message, 0)?
         || allowed.torch_sharing && torch_storage::has_shared(py, builder)?
     {
         builder.clear();
@@ -70,7 +70,7 @@ pub fn encode(
         torch_storage::include_whole(py, builder)?;
     }
     if builder.devices().next().is_some() {
-        builder.streams = their_streams(message.py(), builder.devices())?;
+        builder.streams = framework_streams(message.py(), builder.devices())?;
     }
     Ok(())
 }
@@ -80,7 +80,7 @@ enum Attachment {
     Tensor(Tensor, Flavor),
     Queue(Queue),
     Arena(Arena),
-    /// The next of the lifter's files.
+    /// The next of the extractor's files.
     File,
 }
 
@@ -93,7 +93,7 @@ impl Attachment {
         if let Ok(arena) = object.cast_exact::<PyArena>() {
             return Ok(Some(Self::Arena(arena.get().0.clone())));
         }
-        Ok(plain(object)?.map(|(tensor, flavor)| Self::Tensor(tensor, flavor)))
+        Ok(as_tensor(object)?.map(|(tensor, flavor)| Self::Tensor(tensor, flavor)))
     }
 
     fn tensor(&self) -> Option<&Tensor> {
@@ -135,13 +135,13 @@ impl Seen {
     }
 }
 
-struct Direct<'a, 'arena> {
+struct TokenWriter<'a, 'arena> {
     builder: &'a mut MessageBuilder<'arena>,
     seen: Seen,
     repeated: usize,
 }
 
-impl Direct<'_, '_> {
+impl TokenWriter<'_, '_> {
     /// False if the message needs pickle: for another type, or to keep one object that is in it
     /// twice from arriving as two.
     fn write(&mut self, object: &Bound<PyAny>, depth: usize) -> PyResult<bool> {
@@ -162,7 +162,7 @@ impl Direct<'_, '_> {
         } else if object.cast_exact::<PyTuple>().is_ok_and(|tuple| tuple.is_empty()) {
             Some(Token::Tuple(0))
         } else {
-            return Ok(depth < DEEPEST
+            return Ok(depth < MAX_DEPTH
                 && self.seen.is_new(object)
                 && self.compound(object, depth)?);
         };
@@ -173,7 +173,7 @@ impl Direct<'_, '_> {
         if len >= LONG_TEXT && !self.seen.is_new(object) {
             self.repeated += len;
         }
-        self.repeated < MUCH_REPEATED
+        self.repeated < MAX_REPEATED_BYTES
     }
 
     fn compound(&mut self, object: &Bound<PyAny>, depth: usize) -> PyResult<bool> {
@@ -211,11 +211,12 @@ impl Direct<'_, '_> {
 
 fn pickle(message: &Bound<PyAny>, builder: &mut MessageBuilder, allowed: Allowed) -> PyResult<()> {
     let py = message.py();
-    let lifter = Bound::new(py, Lifter { attachments: Vec::new(), files: Vec::new(), allowed })?;
-    let pickled = helper(py, "dumps").and_then(|it| it.call1((message, &lifter, allowed.files)));
-    // Taken even on failure: the traceback keeps the lifter, and must not keep the tensors.
-    let attachments = mem::take(&mut lifter.borrow_mut().attachments);
-    let files = mem::take(&mut lifter.borrow_mut().files);
+    let extractor =
+        Bound::new(py, Extractor { attachments: Vec::new(), files: Vec::new(), allowed })?;
+    let pickled = hook(py, "dumps").and_then(|it| it.call1((message, &extractor, allowed.files)));
+    // Taken even on failure: the traceback keeps the extractor, and must not keep the tensors.
+    let attachments = mem::take(&mut extractor.borrow_mut().attachments);
+    let files = mem::take(&mut extractor.borrow_mut().files);
     builder.push(&Token::Pickle(pickled?.cast::<PyBytes>()?.as_bytes(), attachments.len()));
     if !files.is_empty() {
         blocking(py, None, |wait| builder.set_files(&files, wait))?;
@@ -226,7 +227,7 @@ fn pickle(message: &Bound<PyAny>, builder: &mut MessageBuilder, allowed: Allowed
 /// The pickler's two hooks. Each attachment is pickled as one out-of-band buffer, and
 /// `pickle.loads` puts in its place whatever object it is given for that buffer.
 #[pyclass]
-struct Lifter {
+struct Extractor {
     attachments: Vec<Attachment>,
     files: Vec<OwnedFd>,
     allowed: Allowed,
@@ -235,13 +236,11 @@ struct Lifter {
 /// The function and the buffer in every attachment's `__reduce__` value.
 fn placeholder(py: Python) -> PyResult<&'static (Py<PyAny>, Py<PyAny>)> {
     static PLACEHOLDER: OnceLock<(Py<PyAny>, Py<PyAny>)> = OnceLock::new();
-    once(&PLACEHOLDER, || {
-        Ok((helper(py, "attached")?.unbind(), helper(py, "PLACEHOLDER")?.unbind()))
-    })
+    once(&PLACEHOLDER, || Ok((hook(py, "attached")?.unbind(), hook(py, "PLACEHOLDER")?.unbind())))
 }
 
 #[pymethods]
-impl Lifter {
+impl Extractor {
     fn reduce<'py>(
         this: &Bound<'py, Self>,
         object: &Bound<'py, PyAny>,
@@ -258,16 +257,16 @@ impl Lifter {
         if allowed.torch_sharing
             && torch_storage::is_shared(object, attachment.as_ref().and_then(Attachment::tensor))?
         {
-            let parts = helper(py, "shared_parts")?.call1((object,))?;
+            let parts = hook(py, "shared_parts")?.call1((object,))?;
             if !parts.is_none() {
                 return Ok(parts);
             }
         }
         let Some(attachment) = attachment else {
             if !allowed.copies && is_composite(object)? {
-                helper(py, "refuse_pickled_copy")?.call1((object,))?;
+                hook(py, "refuse_pickled_copy")?.call1((object,))?;
             }
-            return take_apart(object);
+            return reduce_tensor(object);
         };
         this.borrow_mut().attachments.push(attachment);
         let (attached, buffer) = placeholder(this.py())?;

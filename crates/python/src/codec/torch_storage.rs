@@ -10,11 +10,11 @@ use pyo3::prelude::*;
 use tensorferry_core::{DType, Device, Layout, Storage, Tensor};
 use tensorferry_ipc::{Flavor, MessageBuilder};
 
-use crate::interop::framework::dress;
+use crate::interop::framework::to_framework;
 use crate::interop::torch::{Torch, storage_of};
 use crate::support::attach::Reference;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// A storage may be this much longer than twice its views, and still be copied whole.
 const SLACK: usize = 4096;
@@ -96,11 +96,11 @@ impl<'py> Storages<'py> {
         is_last: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         if is_last && self.0.is_empty() || tensor.nbytes() == 0 {
-            return dress(py, tensor, Flavor::Torch);
+            return to_framework(py, tensor, Flavor::Torch);
         }
         let block = tensor.storage().clone();
         let offset = tensor.data_ptr() as usize - block.address();
-        let object = dress(py, tensor, Flavor::Torch)?;
+        let object = to_framework(py, tensor, Flavor::Torch)?;
         let known = match self.0.entry((block.device(), block.address())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
@@ -108,7 +108,7 @@ impl<'py> Storages<'py> {
                 return Ok(object);
             }
         };
-        let move_to = helper(py, "move_to_storage")?;
+        let move_to = hook(py, "move_to_storage")?;
         if let Known::Alone(first, offset) = known {
             let whole = storage_over(py, block)?;
             move_to.call1((&*first, &whole, *offset))?;
@@ -124,5 +124,6 @@ impl<'py> Storages<'py> {
 fn storage_over(py: Python<'_>, block: Arc<Storage>) -> PyResult<Bound<'_, PyAny>> {
     let bytes = Layout::contiguous(&[block.nbytes()], DType::UInt8)
         .and_then(|layout| Tensor::new(block, 0, layout));
-    dress(py, bytes.or_raise(py)?, Flavor::Torch)?.call_method0(intern!(py, "untyped_storage"))
+    to_framework(py, bytes.or_raise(py)?, Flavor::Torch)?
+        .call_method0(intern!(py, "untyped_storage"))
 }

@@ -1,4 +1,4 @@
-//! The registry, and one registered backend, for `_interface.py`.
+//! The registry, and one registered backend, for `_devices/interface.py`.
 
 use std::path::PathBuf;
 
@@ -12,14 +12,14 @@ use crate::interop::arguments;
 use crate::support::attach::with_python;
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 #[pyclass(name = "DeviceType", module = "tensorferry._native", frozen)]
 pub struct PyDeviceType(DeviceType);
 
 /// Registers the plug-ins that installed packages announce, and describes those that failed.
 pub fn discover() -> String {
-    with_python(|py| helper(py, "discover")?.call0()?.extract())
+    with_python(|py| hook(py, "discover")?.call0()?.extract())
         .and_then(PyResult::ok)
         .unwrap_or_default()
 }
@@ -33,7 +33,7 @@ pub fn registered() -> Vec<&'static str> {
 fn to_python<'py>(py: Python<'py>, it: &Properties) -> PyResult<Bound<'py, PyAny>> {
     let (major, minor) = it.compute_capability;
     let (count, granularity) = (it.multi_processor_count, it.segment_granularity);
-    helper(py, "DeviceProperties")?.call1((
+    hook(py, "DeviceProperties")?.call1((
         &it.name,
         it.uuid,
         it.total_memory,
@@ -131,8 +131,7 @@ impl PyDeviceType {
     fn memory_stats<'py>(py: Python<'py>, device: &PyDevice) -> PyResult<Bound<'py, PyAny>> {
         let it = device.0.memory_stats();
         let bytes = (it.allocated_bytes, it.reserved_bytes, it.peak_allocated_bytes);
-        helper(py, "MemoryStats")?
-            .call1((bytes.0, bytes.1, bytes.2, it.hits, it.misses, it.retries))
+        hook(py, "MemoryStats")?.call1((bytes.0, bytes.1, bytes.2, it.hits, it.misses, it.retries))
     }
 
     #[staticmethod]

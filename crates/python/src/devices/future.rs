@@ -12,11 +12,11 @@ use tensorferry_core::{Device, StreamGuard, release_parked};
 
 use crate::interop::arguments;
 use crate::interop::contents::Contents;
-use crate::interop::framework::their_streams;
+use crate::interop::framework::framework_streams;
 use crate::support::attach::{keep_interrupt, report};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// A value or an exception that comes later, with the place in each stream where its tensors are
 /// ready. `devices`, all of one type, are those that the value may use; by default, any.
@@ -57,7 +57,7 @@ impl Outcome {
             if tensors.is_empty() {
                 return Ok((Readiness::default(), torch));
             }
-            let theirs = their_streams(py, tensors.iter().map(|it| it.device()))?;
+            let theirs = framework_streams(py, tensors.iter().map(|it| it.device()))?;
             Ok((Readiness::capture(allowed, &tensors, &theirs).or_raise(py)?, torch))
         };
         match Contents::of(&value).and_then(capture) {
@@ -84,8 +84,8 @@ impl Outcome {
         let (nothing, mut theirs) = (Readiness::default(), Vec::new());
         let readiness = match self {
             Self::Value { readiness, torch, .. } if !readiness.devices().is_empty() => {
-                theirs = their_streams(py, readiness.devices())?;
-                helper(py, "record_torch_streams")?.call1((torch,))?;
+                theirs = framework_streams(py, readiness.devices())?;
+                hook(py, "record_torch_streams")?.call1((torch,))?;
                 readiness
             }
             _ => &nothing,
@@ -244,7 +244,7 @@ impl PyFuture {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        helper(this.py(), "awaiting")?.call1((this,))
+        hook(this.py(), "awaiting")?.call1((this,))
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

@@ -12,7 +12,7 @@ use crate::devices::event::PyEvent;
 use crate::interop::dlpack_device::foreign_stream;
 use crate::interop::{arguments, dlpack_device};
 use crate::support::errors::{OrRaise, exception, invalid};
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// A line of work on one device. `with stream:` makes it, and its device, current in this thread.
 #[pyclass(name = "Stream", module = "tensorferry", frozen, weakref, eq, hash)]
@@ -32,8 +32,7 @@ pub fn stream_of(object: &Bound<PyAny>, device: Option<Device>) -> PyResult<Stre
     if !object.hasattr("__cuda_stream__")? {
         return Err(PyTypeError::new_err(format!("{object:?} is not a stream")));
     }
-    let (raw, index) =
-        helper(py, "cuda_stream")?.call1((object,))?.extract::<(_, Option<u32>)>()?;
+    let (raw, index) = hook(py, "cuda_stream")?.call1((object,))?.extract::<(_, Option<u32>)>()?;
     let kind = match device.filter(|&it| dlpack_device::speaks_cuda(it)) {
         Some(device) => device.device_type(),
         None => dlpack_device::cuda_backend().or_raise(py)?,

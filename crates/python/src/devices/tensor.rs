@@ -9,11 +9,11 @@ use tensorferry_core::{Device, Layout, Result, Tensor};
 
 use crate::classes::{PyDevice, PyTensor};
 use crate::devices::stream::stream_of;
-use crate::interop::framework::their_streams;
+use crate::interop::framework::framework_streams;
 use crate::interop::ndarray::NumPy;
 use crate::interop::{arguments, buffer, protocols};
 use crate::support::errors::{OrRaise, invalid};
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 fn copy(to: &Tensor, from: &Tensor, non_blocking: bool) -> Result<()> {
     if non_blocking { to.copy_from_async(from) } else { to.copy_from(from) }
@@ -92,7 +92,7 @@ impl PyTensor {
     ) -> PyResult<Bound<'py, Self>> {
         let (py, target, is_ours) = (this.py(), &this.get().0, source.is_instance_of::<Self>());
         let source = protocols::from_dlpack(source)?.0;
-        let theirs = their_streams(py, (!is_ours).then(|| source.device()))?;
+        let theirs = framework_streams(py, (!is_ours).then(|| source.device()))?;
         py.detach(|| {
             copy(target, &source, non_blocking)?;
             // The other library's next write to its tensor must not overtake the copy.
@@ -174,7 +174,7 @@ impl PyTensor {
             target.copy_from(&source).or_raise(py)
         })?;
         let arguments = (bytes, self.shape(py)?, self.dtype(), self.0.device().to_string());
-        (helper(py, "tensor_from_bytes")?, arguments).into_bound_py_any(py)
+        (hook(py, "tensor_from_bytes")?, arguments).into_bound_py_any(py)
     }
 
     fn __repr__(&self, py: Python) -> PyResult<String> {

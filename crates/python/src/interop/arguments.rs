@@ -9,10 +9,10 @@ use tensorferry_core::{DType, Device, Dims};
 
 use crate::classes::PyDevice;
 use crate::support::errors::{OrRaise, invalid};
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// As many as NumPy and the buffer protocol allow.
-const MOST_DIMENSIONS: usize = 64;
+const MAX_DIMENSIONS: usize = 64;
 
 /// Seconds, as `multiprocessing` reads them: none or too many is for ever, negative is zero.
 pub fn timeout(py: Python, seconds: Option<f64>) -> PyResult<Option<Duration>> {
@@ -31,12 +31,12 @@ where
     // Asking an integer for an iterator would cost an exception.
     let items = (!value.is_exact_instance_of::<PyInt>()).then(|| value.try_iter().ok()).flatten();
     let dims = match items {
-        Some(items) => items.take(MOST_DIMENSIONS + 1).map(|item| item?.extract()).collect(),
+        Some(items) => items.take(MAX_DIMENSIONS + 1).map(|item| item?.extract()).collect(),
         None => value.extract().map(|only| Dims::from_iter([only])),
     };
     match dims {
-        Ok(dims) if dims.len() <= MOST_DIMENSIONS => Ok(dims),
-        Ok(_) => Err(invalid(py, format!("{what} has more than {MOST_DIMENSIONS} dimensions"))),
+        Ok(dims) if dims.len() <= MAX_DIMENSIONS => Ok(dims),
+        Ok(_) => Err(invalid(py, format!("{what} has more than {MAX_DIMENSIONS} dimensions"))),
         Err(error) if error.is_instance_of::<PyOverflowError>(py) => {
             Err(invalid(py, format!("{what} {value} is negative or overflows the address space")))
         }
@@ -51,7 +51,7 @@ pub fn dtype(value: Option<&Bound<PyAny>>) -> PyResult<DType> {
     {
         return Ok(dtype);
     }
-    let name = helper(value.py(), "dtype_name")?.call1((value,))?;
+    let name = hook(value.py(), "dtype_name")?.call1((value,))?;
     name.extract::<&str>()?.parse().or_raise(value.py())
 }
 

@@ -10,10 +10,10 @@ use tensorferry_core::{Tensor, registered};
 use tensorferry_ipc::Flavor;
 
 use crate::classes::PyTensor;
-use crate::interop::framework::{plain, take_apart};
+use crate::interop::framework::{as_tensor, reduce_tensor};
 use crate::interop::ndarray::NumPy;
 use crate::interop::torch::Torch;
-use crate::support::lazy::{helper, imported};
+use crate::support::lazy::{hook, imported};
 
 #[derive(Default)]
 pub struct Contents {
@@ -22,8 +22,8 @@ pub struct Contents {
     pub torch: Vec<Py<PyAny>>,
 }
 
-/// Whether the object is known at a glance to have nothing of a device.
-fn is_hosts(object: &Bound<PyAny>) -> PyResult<bool> {
+/// Whether the object is of a type that shows at once that it has no device memory.
+fn is_on_host(object: &Bound<PyAny>) -> PyResult<bool> {
     let py = object.py();
     if object.is_none()
         || object.is_exact_instance_of::<PyInt>()
@@ -45,11 +45,11 @@ fn is_hosts(object: &Bound<PyAny>) -> PyResult<bool> {
     }
 }
 
-/// The same, looking into plain containers too while `budget` lasts, which ends any cycle.
-fn is_all_hosts(object: &Bound<PyAny>, budget: &mut u32) -> bool {
+/// Like [`is_on_host`], but looks into plain containers while `budget` lasts, which ends any cycle.
+fn is_all_on_host(object: &Bound<PyAny>, budget: &mut u32) -> bool {
     let Some(left) = budget.checked_sub(1) else { return false };
     *budget = left;
-    let mut check = |item: Bound<PyAny>| is_all_hosts(&item, budget);
+    let mut check = |item: Bound<PyAny>| is_all_on_host(&item, budget);
     if let Ok(list) = object.cast_exact::<PyList>() {
         list.iter().all(check)
     } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
@@ -59,7 +59,7 @@ fn is_all_hosts(object: &Bound<PyAny>, budget: &mut u32) -> bool {
         let items: SmallVec<[_; 8]> = dict.iter().take(left as usize + 1).collect();
         items.into_iter().all(|(key, value)| check(key) && check(value))
     } else {
-        is_hosts(object).unwrap_or(false)
+        is_on_host(object).unwrap_or(false)
             || NumPy::if_imported(object.py()).is_some_and(|numpy| numpy.view(object).is_some())
     }
 }
@@ -68,27 +68,27 @@ fn devices_are_in_use(py: Python) -> PyResult<bool> {
     Ok(registered().any(|it| !it.is_host() && it.is_in_use())
         || imported(intern!(py, "cupy")).is_some()
         || Torch::if_imported(py).is_some()
-            && helper(py, "torch_has_devices")?.call0()?.is_truthy()?)
+            && hook(py, "torch_has_devices")?.call0()?.is_truthy()?)
 }
 
 impl Contents {
     pub fn of(value: &Bound<PyAny>) -> PyResult<Self> {
         let (py, mut found) = (value.py(), Self::default());
-        if is_all_hosts(value, &mut 32) || !devices_are_in_use(py)? {
+        if is_all_on_host(value, &mut 32) || !devices_are_in_use(py)? {
             return Ok(found);
         }
-        let parts_of = helper(py, "parts_of")?;
+        let parts_of = hook(py, "parts_of")?;
         // Visited objects are kept, or a temporary's address could come up again.
         let (mut seen, mut kept, mut frontier) = (HashSet::new(), Vec::new(), vec![value.clone()]);
         while let Some(object) = frontier.pop() {
-            if is_hosts(&object)? || !seen.insert(object.as_ptr()) {
+            if is_on_host(&object)? || !seen.insert(object.as_ptr()) {
                 continue;
             }
-            if let Some((tensor, flavor)) = plain(&object)? {
+            if let Some((tensor, flavor)) = as_tensor(&object)? {
                 found.tensors.push(tensor);
                 found.torch.extend((flavor == Flavor::Torch).then(|| object.clone().unbind()));
             } else {
-                let parts = parts_of.call1((&object, take_apart(&object)?))?;
+                let parts = parts_of.call1((&object, reduce_tensor(&object)?))?;
                 frontier.extend(parts.try_iter()?.collect::<PyResult<Vec<_>>>()?);
             }
             kept.push(object);

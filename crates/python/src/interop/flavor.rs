@@ -9,17 +9,20 @@ use crate::support::errors::invalid;
 
 const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flavor::CuPy];
 
-/// The object as a `Tensor` and a number for `dress`, if that loses nothing.
+/// The object as a `Tensor` and a number for `to_framework`, if that loses nothing.
 #[pyfunction]
-pub fn as_plain(object: &Bound<PyAny>) -> PyResult<Option<(PyTensor, usize)>> {
-    Ok(framework::plain(object)?.and_then(|(tensor, flavor)| {
+pub fn as_tensor(object: &Bound<PyAny>) -> PyResult<Option<(PyTensor, usize)>> {
+    Ok(framework::as_tensor(object)?.and_then(|(tensor, flavor)| {
         Some((PyTensor(tensor), FLAVORS.iter().position(|&it| it == flavor)?))
     }))
 }
 
-/// Undoes `as_plain`.
+/// Undoes `as_tensor`.
 #[pyfunction]
-pub fn dress<'py>(tensor: &Bound<'py, PyTensor>, flavor: usize) -> PyResult<Bound<'py, PyAny>> {
+pub fn to_framework<'py>(
+    tensor: &Bound<'py, PyTensor>,
+    flavor: usize,
+) -> PyResult<Bound<'py, PyAny>> {
     let flavor = FLAVORS.get(flavor).ok_or_else(|| invalid(tensor.py(), "no such flavor"))?;
-    framework::dress(tensor.py(), tensor.get().0.clone(), *flavor)
+    framework::to_framework(tensor.py(), tensor.get().0.clone(), *flavor)
 }

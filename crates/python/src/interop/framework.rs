@@ -12,11 +12,11 @@ use crate::interop::cupy;
 use crate::interop::dlpack_device::foreign_stream;
 use crate::interop::ndarray::NumPy;
 use crate::interop::torch::Torch;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// The object as a tensor, if that loses nothing.
 #[inline(always)]
-pub fn plain(object: &Bound<PyAny>) -> PyResult<Option<(Tensor, Flavor)>> {
+pub fn as_tensor(object: &Bound<PyAny>) -> PyResult<Option<(Tensor, Flavor)>> {
     if let Ok(tensor) = object.cast_exact::<PyTensor>() {
         let tensor = &tensor.get().0;
         let lent = if tensor.device().is_host() { None } else { lent_flavor(tensor) };
@@ -34,7 +34,7 @@ pub fn plain(object: &Bound<PyAny>) -> PyResult<Option<(Tensor, Flavor)>> {
 }
 
 /// The streams that torch and CuPy have current on some devices.
-pub fn their_streams(
+pub fn framework_streams(
     py: Python,
     devices: impl IntoIterator<Item = Device>,
 ) -> PyResult<Vec<Stream>> {
@@ -45,7 +45,7 @@ pub fn their_streams(
         let backend = device.device_type().backend();
         let question = (backend.torch_name(), backend.dlpack_device_type(), device.index());
         let answer: Vec<(_, Py<PyAny>)> =
-            helper(py, "current_streams")?.call1(question)?.extract()?;
+            hook(py, "current_streams")?.call1(question)?.extract()?;
         // SAFETY: each handle comes with whatever keeps it valid.
         let wrap = |(raw, owner)| unsafe { foreign_stream(device, raw, owner) };
         streams.extend(answer.into_iter().map(wrap));
@@ -53,8 +53,8 @@ pub fn their_streams(
     Ok(streams)
 }
 
-/// For an array, tensor or storage that is not plain, the helper that takes it apart.
-fn dismantler(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
+/// For an array, tensor or storage that is not plain, the hook that reduces it.
+fn reducer_name(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
     let (py, class) = (object.py(), object.get_type());
     if let Some(numpy) = NumPy::if_imported(py)
         && class.is_subclass(numpy.array_type(py))?
@@ -66,29 +66,29 @@ fn dismantler(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
 }
 
 pub fn is_composite(object: &Bound<PyAny>) -> PyResult<bool> {
-    Ok(dismantler(object)?.is_some())
+    Ok(reducer_name(object)?.is_some())
 }
 
 /// A `__reduce__` value whose arguments are nearer to plain tensors, or `NotImplemented` for an
 /// object that is plain already or is no tensor.
 #[pyfunction]
-#[pyo3(name = "take_apart")]
-pub fn take_apart_unless_plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    match plain(object) {
-        Ok(None) => take_apart(object),
+#[pyo3(name = "reduce_tensor")]
+pub fn reduce_unless_plain<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    match as_tensor(object) {
+        Ok(None) => reduce_tensor(object),
         _ => Ok(object.py().NotImplemented().into_bound(object.py())),
     }
 }
 
-/// The same, for an object that is known not to be plain.
-pub fn take_apart<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    match dismantler(object)? {
-        Some(name) => helper(object.py(), name)?.call1((object,)),
+/// Like [`reduce_unless_plain`], for an object that is known not to be a plain tensor.
+pub fn reduce_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    match reducer_name(object)? {
+        Some(name) => hook(object.py(), name)?.call1((object,)),
         None => Ok(object.py().NotImplemented().into_bound(object.py())),
     }
 }
 
-pub fn dress(py: Python<'_>, tensor: Tensor, flavor: Flavor) -> PyResult<Bound<'_, PyAny>> {
+pub fn to_framework(py: Python<'_>, tensor: Tensor, flavor: Flavor) -> PyResult<Bound<'_, PyAny>> {
     let native = |tensor| Bound::new(py, PyTensor(tensor));
     match flavor {
         Flavor::Native => Ok(native(tensor)?.into_any()),

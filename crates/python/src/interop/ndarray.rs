@@ -14,7 +14,7 @@ use tensorferry_core::{DType, Device, Dims, Layout, Tensor};
 
 use crate::classes::PyTensor;
 use crate::support::errors::{OrRaise, invalid};
-use crate::support::lazy::{helper, imported, once};
+use crate::support::lazy::{hook, imported, once};
 
 pub struct NumPy {
     array_type: Py<PyAny>,
@@ -75,7 +75,7 @@ impl NumPy {
         let (py, inner) = (tensor.py(), tensor.get().on_host(tensor.py())?);
         let descr = match self.dtypes.iter().find(|(dtype, _)| *dtype == inner.dtype()) {
             Some((_, descr)) => descr.bind(py).clone(),
-            None => helper(py, "extension_dtype")?.call1((inner.dtype().name(),))?.cast_into()?,
+            None => hook(py, "extension_dtype")?.call1((inner.dtype().name(),))?.cast_into()?,
         };
         // SAFETY: the dtype has the size of the tensor's elements.
         unsafe { self.array_with(&tensor, descr, inner.shape().len()) }

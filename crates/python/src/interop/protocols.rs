@@ -11,11 +11,11 @@ use tensorferry_core::{Device, Result, Stream, Tensor, release_parked};
 use crate::classes::PyTensor;
 use crate::interop::dlpack::{self, Owned};
 use crate::interop::dlpack_device::{self, numbers_streams, stream_number};
-use crate::interop::framework::their_streams;
+use crate::interop::framework::framework_streams;
 use crate::interop::torch::{Torch, record_use_by_torch};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// A program may make no other call of ours, so each export also lets go of earlier ones.
 fn record_use_by_another(py: Python, tensor: &Tensor, device: Device) -> PyResult<()> {
@@ -58,7 +58,7 @@ pub fn to_capsule<'py>(
     };
     if !device.is_host() {
         py.detach(|| order_consumer(device, stream)).or_raise(py)?;
-        match helper(py, "is_called_by_torch")?.call0()?.is_truthy()? {
+        match hook(py, "is_called_by_torch")?.call0()?.is_truthy()? {
             true => record_use_by_torch(py, tensor.storage(), device)?,
             false => record_use_by_another(py, &tensor, device)?,
         }
@@ -164,9 +164,9 @@ pub fn from_dlpack(x: &Bound<PyAny>) -> PyResult<PyTensor> {
         && torch.is_tensor(x)?
     {
         // torch's `__dlpack__` refuses all but its current device, and orders only CUDA's streams.
-        let tensor = torch.export(&helper(py, "torch_exportable")?.call1((x,))?)?.or_raise(py)?;
+        let tensor = torch.export(&hook(py, "torch_exportable")?.call1((x,))?)?.or_raise(py)?;
         let ours = tensor.device().current_stream();
-        let theirs = their_streams(py, [tensor.device()])?;
+        let theirs = framework_streams(py, [tensor.device()])?;
         py.detach(|| theirs.iter().try_for_each(|it| ours.wait_stream(it))).or_raise(py)?;
         return Ok(PyTensor(tensor));
     }

@@ -1,5 +1,5 @@
 //! Plain torch tensors as tensors and back: by DLPack's C exchange table where torch has it, and
-//! by capsules otherwise. Everything that is not plain is taken apart in `_torch_parts.py`.
+//! by capsules otherwise. Everything that is not plain is taken apart in `torch_parts.py`.
 
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, OnceLock};
@@ -16,29 +16,29 @@ use tensorferry_core::{
 
 use crate::interop::dlpack::{self, Owned};
 use crate::support::errors::to_exception;
-use crate::support::lazy::{helper, imported, once};
+use crate::support::lazy::{hook, imported, once};
 
 pub struct Torch {
     module: Py<PyAny>,
     tensor_type: Py<PyAny>,
     storage_type: Py<PyAny>,
-    /// A tuple of the types that `_torch_parts.py` takes apart.
+    /// A tuple of the types that `torch_parts.py` takes apart.
     composite_types: Py<PyAny>,
     /// Gives a dict that is empty unless a tensor is a negative or a conjugate view. `is_neg` would
     /// give up the GIL, which is slow beside a busy thread and aborts a daemon thread at exit.
     hidden_bits: Py<PyAny>,
     /// Whether a storage is in torch's own shared memory. `is_shared` says yes to ours too.
     is_shared: Py<PyAny>,
-    exchange: Option<Exchange>,
+    exchange: Option<ExchangeTable>,
 }
 
 #[derive(Clone, Copy)]
-struct Exchange(&'static DLPackExchangeAPI);
+struct ExchangeTable(&'static DLPackExchangeAPI);
 
 // SAFETY: the table is constant and lives as long as the process.
-unsafe impl Send for Exchange {}
+unsafe impl Send for ExchangeTable {}
 // SAFETY: as above.
-unsafe impl Sync for Exchange {}
+unsafe impl Sync for ExchangeTable {}
 
 static TORCH: OnceLock<Torch> = OnceLock::new();
 
@@ -177,7 +177,7 @@ pub fn storage_of<'py>(py: Python<'py>, tensor: &Tensor) -> Option<Bound<'py, Py
 pub fn record_use_by_torch(py: Python, storage: &Storage, device: Device) -> PyResult<()> {
     if device.library_streams().is_none() {
         let name = device.device_type().backend().torch_name();
-        let all = helper(py, "all_torch_streams")?.call1((name, device.index()))?;
+        let all = hook(py, "all_torch_streams")?.call1((name, device.index()))?;
         if let Some(handles) = all.extract::<Option<Vec<RawStream>>>()? {
             // SAFETY: torch never destroys the streams of its pool.
             let wrap = |raw| unsafe { Stream::from_raw(device, raw, ()) };
@@ -189,7 +189,7 @@ pub fn record_use_by_torch(py: Python, storage: &Storage, device: Device) -> PyR
 }
 
 /// The type's exchange table of our major version, if it has one.
-fn exchange_table(tensor_type: &Bound<PyAny>) -> Option<Exchange> {
+fn exchange_table(tensor_type: &Bound<PyAny>) -> Option<ExchangeTable> {
     let capsule = tensor_type.getattr("__dlpack_c_exchange_api__").ok()?;
     let name = c"dlpack_exchange_api".as_ptr();
     // SAFETY: a capsule of this name points to a static chain of tables, newest first.
@@ -200,6 +200,6 @@ fn exchange_table(tensor_type: &Bound<PyAny>) -> Option<Exchange> {
         while header.as_ref()?.version.major != dlpack::VERSION.0 {
             header = (*header).prev_api;
         }
-        Some(Exchange(&*header.cast()))
+        Some(ExchangeTable(&*header.cast()))
     }
 }

@@ -15,11 +15,11 @@ use crate::classes::{PyArena, PyQueue, PyTensor};
 use crate::codec::decode::decode;
 use crate::codec::encode::{Allowed, encode};
 use crate::interop::arguments;
-use crate::interop::framework::plain;
+use crate::interop::framework::as_tensor;
 use crate::ipc::store::PyStore;
 use crate::support::blocking::blocking;
 use crate::support::errors::{OrRaise, invalid};
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 fn bytes(limit: &Bound<PyAny>) -> PyResult<u64> {
     match limit.extract() {
@@ -82,7 +82,7 @@ impl PyArena {
     }
 
     /// The arena's name, which is a fresh one if it had none.
-    fn _publish(&self, py: Python) -> PyResult<String> {
+    fn _listen(&self, py: Python) -> PyResult<String> {
         let fresh = py.import("uuid")?.call_method0("uuid4")?.to_string();
         self.0.listen(&fresh).or_raise(py)
     }
@@ -113,9 +113,9 @@ impl PyArena {
     }
 
     /// The rows of `tensorferry top`: members, queues and the store's keys.
-    fn _survey<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let survey = blocking(py, Some(Duration::from_secs(2)), |wait| self.0.usage(wait))?;
-        (survey.members, survey.queues, survey.store).into_bound_py_any(py)
+    fn _usage<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let usage = blocking(py, Some(Duration::from_secs(2)), |wait| self.0.usage(wait))?;
+        (usage.members, usage.queues, usage.store).into_bound_py_any(py)
     }
 
     /// The limit in bytes.
@@ -146,11 +146,11 @@ impl PyArena {
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = device.map(|it| arguments::device(Some(it))).transpose()?;
         let it = blocking(py, None, |wait| self.0.count(device, wait))?;
-        helper(py, "Stats")?.call1((it.live_bytes, it.reserved_bytes, it.copied_bytes, it.members))
+        hook(py, "Stats")?.call1((it.live_bytes, it.reserved_bytes, it.copied_bytes, it.members))
     }
 
     fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        helper(this.py(), "reduce_arena")?.call1((this,))
+        hook(this.py(), "reduce_arena")?.call1((this,))
     }
 
     fn __hash__(&self) -> usize {
@@ -186,7 +186,7 @@ pub fn empty(
 /// A host tensor for a batch, which the program did not ask to share. One that `is_private` is this
 /// process's own, as any other of its tensors is.
 #[pyfunction]
-pub fn empty_unasked(
+pub fn empty_implicit(
     shape: &Bound<PyAny>,
     dtype: &Bound<PyAny>,
     arena: Option<&PyArena>,
@@ -239,7 +239,7 @@ pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<
 #[pyfunction]
 pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
     let py = tensor.py();
-    let Some((view, flavor)) = plain(&tensor)? else {
+    let Some((view, flavor)) = as_tensor(&tensor)? else {
         let class = tensor.get_type().name()?;
         return Err(PyTypeError::new_err(format!(
             "lend takes one plain tensor, not this {class}; detach() a parameter, and lend the tensors of a container one by one"
@@ -249,6 +249,6 @@ pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
     if lent_flavor(&lent).is_none() {
         return Ok(tensor);
     }
-    helper(py, "note_loan")?.call0()?;
+    hook(py, "note_loan")?.call0()?;
     PyTensor(lent).into_bound_py_any(py)
 }

@@ -13,19 +13,19 @@ use crate::codec::encode::{Allowed, encode};
 use crate::interop::arguments;
 use crate::support::blocking::{Blocking, blocking};
 use crate::support::errors::{OrRaise, exception};
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
-const RESULT_GRACE: Duration = Duration::from_secs(5);
+const RESULT_ROOM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The `block` and `timeout` of a call.
-type Patience = (bool, Option<f64>);
+type BlockAndTimeout = (bool, Option<f64>);
 
 impl PyQueue {
     /// Runs a call that ends if the queue is closed, and raises `expired` if time runs out.
     fn wait<T>(
         &self,
         py: Python,
-        (block, timeout): Patience,
+        (block, timeout): BlockAndTimeout,
         expired: &str,
         call: impl FnOnce(Wait) -> Result<T>,
     ) -> PyResult<T> {
@@ -41,17 +41,17 @@ impl PyQueue {
     fn send(
         &self,
         obj: &Bound<PyAny>,
-        patience: Patience,
+        waiting: BlockAndTimeout,
         copying: Copying,
-        grace: Duration,
+        room_timeout: Duration,
     ) -> PyResult<()> {
         let py = obj.py();
         let queue = self.open(py)?;
         let mut builder = queue.builder();
         encode(obj, &mut builder, Allowed::for_a_queue(copying))?;
-        builder.room_timeout = grace;
-        if self.wait(py, patience, "Full", |wait| queue.send(&builder, copying, wait))? {
-            helper(py, "note_fence")?.call0()?;
+        builder.room_timeout = room_timeout;
+        if self.wait(py, waiting, "Full", |wait| queue.send(&builder, copying, wait))? {
+            hook(py, "note_fence")?.call0()?;
         }
         Ok(())
     }
@@ -59,7 +59,7 @@ impl PyQueue {
     fn receive<'py>(
         &self,
         py: Python<'py>,
-        patience: Patience,
+        waiting: BlockAndTimeout,
         spill: Spill,
     ) -> PyResult<Bound<'py, PyAny>> {
         let queue = self.open(py)?;
@@ -67,7 +67,7 @@ impl PyQueue {
         let was_interrupted = |outcome: &PyResult<_>| {
             outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
         };
-        self.wait(py, patience, "Empty", |wait| {
+        self.wait(py, waiting, "Empty", |wait| {
             queue.receive_or_return(spill, wait, |it| decode(py, it), was_interrupted)
         })?
     }
@@ -117,7 +117,7 @@ impl PyQueue {
 
     /// `put` for a result, which waits a while for other workers' results to be read.
     fn _put_result(&self, obj: &Bound<PyAny>) -> PyResult<()> {
-        self.send(obj, (true, None), Copying::IfNeeded, RESULT_GRACE)
+        self.send(obj, (true, None), Copying::IfNeeded, RESULT_ROOM_TIMEOUT)
     }
 
     /// Takes the oldest message, or raises `queue.Empty` if none comes in time.
@@ -145,7 +145,7 @@ impl PyQueue {
     /// awaited, asked whether it is done or given a callback, so cancelling it loses nothing.
     fn get_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         this.get().open(this.py())?;
-        helper(this.py(), "Receipt")?.call1((this,))
+        hook(this.py(), "GetFuture")?.call1((this,))
     }
 
     /// Waits until `get` would return or raise at once. False if the time ran out.
@@ -210,7 +210,7 @@ impl PyQueue {
     }
 
     fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        helper(this.py(), "reduce_queue")?.call1((this,))
+        hook(this.py(), "reduce_queue")?.call1((this,))
     }
 
     fn __repr__(&self) -> String {

@@ -1,4 +1,4 @@
-//! The two ends of a ticket, for `_reduction.py`.
+//! The two ends of a ticket, for `_mp/reduction.py`.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
@@ -7,7 +7,7 @@ use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
 use tensorferry_ipc::{Arena, Flavor, RedeemedTicket, Ticket, default_arena, lent_flavor};
 
 use crate::classes::{PyArena, PyQueue};
-use crate::interop::framework::{dress, plain, their_streams};
+use crate::interop::framework::{as_tensor, framework_streams, to_framework};
 use crate::support::blocking::blocking;
 use crate::support::errors::{OrRaise, invalid};
 
@@ -16,7 +16,7 @@ const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flav
 /// The arena in which a plain tensor of any library is shared. A loan can be made in any.
 #[pyfunction]
 pub fn arena_of(object: &Bound<PyAny>) -> Option<PyArena> {
-    let (tensor, flavor) = plain(object).ok()??;
+    let (tensor, flavor) = as_tensor(object).ok()??;
     let for_a_loan = || lent_flavor(&tensor).and_then(|_| default_arena().ok());
     Arena::sharing(&tensor, flavor).or_else(for_a_loan).map(PyArena)
 }
@@ -32,14 +32,14 @@ pub fn is_in_arena(address: usize, len: usize) -> bool {
 /// Whether a plain tensor of any library keeps some of an arena's memory, shared or not.
 #[pyfunction]
 pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
-    plain(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
+    as_tensor(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
 }
 
 /// A reference to a shared host tensor that keeps nothing alive.
 #[pyfunction]
 pub fn downgrade(object: &Bound<PyAny>, arena: &PyArena) -> PyResult<Vec<u8>> {
     let py = object.py();
-    let (tensor, _) = plain(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+    let (tensor, _) = as_tensor(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
     arena.0.downgrade(&tensor).or_raise(py)
 }
 
@@ -51,7 +51,7 @@ pub fn upgrade<'py>(
     flavor: usize,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let found = blocking(py, None, |wait| tensorferry_ipc::upgrade(reference, wait))?;
-    found.map(|tensor| dress(py, tensor, FLAVORS[flavor % FLAVORS.len()])).transpose()
+    found.map(|tensor| to_framework(py, tensor, FLAVORS[flavor % FLAVORS.len()])).transpose()
 }
 
 #[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]
@@ -84,29 +84,30 @@ impl PyTicket {
 
     fn carry_tensor(&self, object: &Bound<PyAny>) -> PyResult<(Vec<u8>, usize)> {
         let py = object.py();
-        let (tensor, flavor) = plain(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
-        let streams = tensor.device().current_streams(&their_streams(py, [tensor.device()])?);
+        let (tensor, flavor) =
+            as_tensor(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+        let streams = tensor.device().current_streams(&framework_streams(py, [tensor.device()])?);
         py.detach(|| streams.iter().try_for_each(Stream::synchronize)).or_raise(py)?;
         let flavor = FLAVORS.iter().position(|&it| it == flavor).unwrap_or(0);
         Ok((py.detach(|| self.ticket.carry_tensor(&tensor)).or_raise(py)?, flavor))
     }
 }
 
-#[pyclass(name = "Admission", module = "tensorferry._native", frozen)]
-pub struct PyAdmission(RedeemedTicket);
+#[pyclass(name = "RedeemedTicket", module = "tensorferry._native", frozen)]
+pub struct PyRedeemedTicket(RedeemedTicket);
 
 #[pymethods]
-impl PyAdmission {
+impl PyRedeemedTicket {
     /// Takes over the descriptor.
     #[new]
     fn new(py: Python, fd: u32, number: u32, is_default: bool) -> PyResult<Self> {
         // SAFETY: `multiprocessing` passed this descriptor to us alone.
         let ticket = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
-        let admission = RedeemedTicket::new(ticket, number).or_raise(py)?;
+        let redeemed = RedeemedTicket::new(ticket, number).or_raise(py)?;
         if is_default {
-            admission.arena().make_default();
+            redeemed.arena().make_default();
         }
-        Ok(Self(admission))
+        Ok(Self(redeemed))
     }
 
     fn arena<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArena>> {
@@ -123,6 +124,10 @@ impl PyAdmission {
         view: &[u8],
         flavor: usize,
     ) -> PyResult<Bound<'py, PyAny>> {
-        dress(py, py.detach(|| self.0.tensor(view)).or_raise(py)?, FLAVORS[flavor % FLAVORS.len()])
+        to_framework(
+            py,
+            py.detach(|| self.0.tensor(view)).or_raise(py)?,
+            FLAVORS[flavor % FLAVORS.len()],
+        )
     }
 }

@@ -9,7 +9,7 @@ use tensorferry_core::process::locked;
 use tensorferry_core::{Address, Device, Result, Storage, Tensor};
 use tensorferry_ipc::Arena;
 
-pub struct Custody {
+pub struct AliasTracker {
     arena: Arena,
     received: Mutex<Received>,
     /// A forked child cannot tell which of the arena's tensors its parent received.
@@ -59,7 +59,7 @@ impl Received {
     }
 }
 
-impl Custody {
+impl AliasTracker {
     pub fn new(arena: Arena) -> Self {
         Self { arena, received: Mutex::default(), is_forked: false }
     }

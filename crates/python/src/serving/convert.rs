@@ -12,8 +12,8 @@ use tensorferry_protocol::{
 };
 use tensorferry_server::{INLINE_BYTES, Payload, datatype_of, dtype_of};
 
-use super::aliases::Custody;
-use crate::interop::framework::{dress, plain};
+use super::aliases::AliasTracker;
+use crate::interop::framework::{as_tensor, to_framework};
 use crate::support::errors::{OrRaise, invalid};
 
 pub type Outcome = protocol::Result<Response<Payload>>;
@@ -21,7 +21,7 @@ pub type Outcome = protocol::Result<Response<Payload>>;
 /// A response in the form that [`outcome`] takes, if there is one, and whether it is the last.
 pub type Arrival<'py> = (Option<Bound<'py, PyAny>>, bool);
 
-/// Those that are not inline.
+/// The tensors that are not inline.
 pub fn tensors(all: &mut [protocol::Tensor<Payload>]) -> impl Iterator<Item = &mut Tensor> {
     all.iter_mut().filter_map(|it| match &mut it.data {
         Payload::Tensor(tensor) => Some(tensor),
@@ -29,17 +29,17 @@ pub fn tensors(all: &mut [protocol::Tensor<Payload>]) -> impl Iterator<Item = &m
     })
 }
 
-/// The same for a response.
+/// The outputs of a response that are not inline.
 pub fn outputs(outcome: &mut Option<Outcome>) -> impl Iterator<Item = &mut Tensor> {
     outcome.iter_mut().flatten().flat_map(|response| tensors(&mut response.outputs))
 }
 
 pub fn received<'py>(
     py: Python<'py>,
-    custody: &Custody,
+    aliases: &AliasTracker,
     mut all: Vec<protocol::Tensor<Payload>>,
 ) -> PyResult<Bound<'py, PyList>> {
-    custody.receive(tensors(&mut all));
+    aliases.receive(tensors(&mut all));
     let list = PyList::empty(py);
     all.into_iter().try_for_each(|tensor| list.append(described(py, tensor)?))?;
     Ok(list)
@@ -47,7 +47,7 @@ pub fn received<'py>(
 
 pub fn arrival<'py>(
     py: Python<'py>,
-    custody: &Custody,
+    aliases: &AliasTracker,
     outcome: Option<Outcome>,
     last: bool,
 ) -> PyResult<Arrival<'py>> {
@@ -60,7 +60,7 @@ pub fn arrival<'py>(
             for ((key, value), named) in parameters.iter().zip(named.iter().cycle()) {
                 named.set_item(key, parameter(py, value)?)?;
             }
-            (received(py, custody, outputs)?, named, py.None()).into_bound_py_any(py)
+            (received(py, aliases, outputs)?, named, py.None()).into_bound_py_any(py)
         }
     });
     Ok((parts.transpose()?, last))
@@ -98,7 +98,7 @@ fn described(py: Python<'_>, input: protocol::Tensor<Payload>) -> PyResult<Bound
     };
     let fits_numpy = dtype != DType::BFloat16 && tensor.device().is_host();
     let flavor = if fits_numpy { Flavor::NumPy } else { Flavor::Native };
-    (name, datatype.number(), dress(py, tensor, flavor)?).into_bound_py_any(py)
+    (name, datatype.number(), to_framework(py, tensor, flavor)?).into_bound_py_any(py)
 }
 
 pub fn parameter<'py>(py: Python<'py>, value: &Parameter) -> PyResult<Bound<'py, PyAny>> {
@@ -183,7 +183,7 @@ fn output(
         };
         (DataType::Bytes, shape, data)
     } else {
-        let (tensor, _) = plain(data)?.ok_or_else(unfit)?;
+        let (tensor, _) = as_tensor(data)?.ok_or_else(unfit)?;
         (datatype_of(tensor.dtype()).ok_or_else(unfit)?, tensor.shape().to_vec(), payload(tensor))
     };
     Ok(protocol::Tensor { name, datatype, shape, data })

@@ -14,27 +14,28 @@ use tensorferry_core::{Error, Result};
 use tensorferry_protocol::{self as protocol, DataType, Failure};
 use tensorferry_server::{Call, Embedded, Event, Payload};
 
-use super::aliases::{Copies, Custody};
+use super::aliases::{AliasTracker, Copies};
 use super::convert;
 use crate::classes::PyArena;
 use crate::support::errors::{OrRaise, exception, invalid};
 
 /// How soon a thread that waits for a response notices Ctrl-C.
-const NAP: Duration = Duration::from_millis(100);
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The server's threads never take the GIL. They ring for a request, and a Python thread listens.
+/// The server's threads never take the GIL. They report that a request is ready, and a Python
+/// thread waits for that.
 #[pyclass(module = "tensorferry._native", frozen)]
 pub struct Engine {
     server: Embedded,
-    custody: Arc<Custody>,
+    aliases: Arc<AliasTracker>,
     /// Carries the token of a request that has news, or `None` once the server has stopped.
-    bell: Sender<Option<u64>>,
-    rings: Mutex<Receiver<Option<u64>>>,
+    ready_sender: Sender<Option<u64>>,
+    ready_receiver: Mutex<Receiver<Option<u64>>>,
 }
 
-struct Ring(Sender<Option<u64>>, u64);
+struct NotifyReady(Sender<Option<u64>>, u64);
 
-impl Wake for Ring {
+impl Wake for NotifyReady {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(Some(self.1));
     }
@@ -56,9 +57,9 @@ impl Engine {
         let options = serde_json::from_str(options).map_err(|it| invalid(py, it.to_string()))?;
         let server = Embedded::new(options, arena.0.clone());
         let server = server.map_err(|cause| exception(py, "Error", cause))?;
-        let (bell, rings) = mpsc::channel();
-        let custody = Arc::new(Custody::new(arena.0.clone()));
-        Ok(Self { server, custody, bell, rings: Mutex::new(rings) })
+        let (ready_sender, ready_receiver) = mpsc::channel();
+        let aliases = Arc::new(AliasTracker::new(arena.0.clone()));
+        Ok(Self { server, aliases, ready_sender, ready_receiver: Mutex::new(ready_receiver) })
     }
 
     /// Serves until `stop`. `on_ready` is given the name and address of each open port.
@@ -67,10 +68,10 @@ impl Engine {
             self.server.run(|ports| {
                 let ports: Vec<_> =
                     ports.iter().map(|(name, it)| (*name, it.to_string())).collect();
-                super::tell(&on_ready, ports);
+                super::call_back(&on_ready, ports);
             })
         });
-        let _ = self.bell.send(None);
+        let _ = self.ready_sender.send(None);
         outcome.map_err(|cause| exception(py, "Error", cause))
     }
 
@@ -85,8 +86,8 @@ impl Engine {
     }
 
     /// Waits for the token of a request that has news since its `poll`. `None` after the last.
-    fn next_ring(&self, py: Python) -> Option<u64> {
-        py.detach(|| locked(&self.rings).recv().ok().flatten())
+    fn next_ready(&self, py: Python) -> Option<u64> {
+        py.detach(|| locked(&self.ready_receiver).recv().ok().flatten())
     }
 
     /// Starts a request. `copy` is as for `Server.infer`.
@@ -110,9 +111,9 @@ impl Engine {
             Ok(call) => State::Open(Box::new(call)),
             Err(failure) => State::Refused(failure),
         };
-        let ring = Arc::new(Ring(self.bell.clone(), token)).into();
-        let (state, custody) = (Mutex::new(state), self.custody.clone());
-        Ok(Inference { state, ring, custody, process: generation() })
+        let waker = Arc::new(NotifyReady(self.ready_sender.clone(), token)).into();
+        let (state, aliases) = (Mutex::new(state), self.aliases.clone());
+        Ok(Inference { state, waker, aliases, process: generation() })
     }
 }
 
@@ -126,11 +127,11 @@ impl Engine {
     ) -> Result<()> {
         let arena = self.server.arena();
         if copy.is_none() {
-            self.custody.protect(convert::tensors(inputs), &mut Copies::default())?;
+            self.aliases.protect(convert::tensors(inputs), &mut Copies::default())?;
         }
         for protocol::Tensor { name, datatype, data, .. } in inputs {
             let Payload::Tensor(tensor) = data else { continue };
-            let is_movable = self.custody.is_in_arena(tensor)
+            let is_movable = self.aliases.is_in_arena(tensor)
                 && tensor.layout().is_contiguous()
                 && !tensor.is_read_only();
             if is_movable && copy != Some(true) {
@@ -153,8 +154,8 @@ impl Engine {
 #[pyclass(module = "tensorferry._native", frozen)]
 pub struct Inference {
     state: Mutex<State>,
-    ring: Waker,
-    custody: Arc<Custody>,
+    waker: Waker,
+    aliases: Arc<AliasTracker>,
     process: u32,
 }
 
@@ -191,24 +192,24 @@ impl Inference {
 
 #[pymethods]
 impl Inference {
-    /// The next response and whether it is the last. If there is none yet, the engine will ring.
+    /// The next response and whether it is the last. If there is none yet, `next_ready` will tell.
     fn poll<'py>(&self, py: Python<'py>) -> PyResult<Option<convert::Arrival<'py>>> {
-        match self.next(&self.ring) {
+        match self.next(&self.waker) {
             Poll::Ready(event) => {
-                convert::arrival(py, &self.custody, event.outcome, event.last).map(Some)
+                convert::arrival(py, &self.aliases, event.outcome, event.last).map(Some)
             }
             Poll::Pending => Ok(None),
         }
     }
 
-    /// As `poll`, but it waits.
+    /// Waits for the next response, and tells whether it is the last.
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<convert::Arrival<'py>> {
         let waker = Arc::new(Unpark(thread::current())).into();
         loop {
             if let Poll::Ready(event) = self.next(&waker) {
-                return convert::arrival(py, &self.custody, event.outcome, event.last);
+                return convert::arrival(py, &self.aliases, event.outcome, event.last);
             }
-            py.detach(|| thread::park_timeout(NAP));
+            py.detach(|| thread::park_timeout(SIGNAL_CHECK_INTERVAL));
             py.check_signals()?;
         }
     }
@@ -217,7 +218,7 @@ impl Inference {
         let state = std::mem::take(&mut *locked(&self.state));
         if self.process == generation() {
             py.detach(|| drop(state));
-            self.ring.wake_by_ref();
+            self.waker.wake_by_ref();
         } else {
             // A forked child's copy speaks for nobody.
             std::mem::forget(state);

@@ -11,9 +11,9 @@ use pyo3::prelude::*;
 use tensorferry_server::Options;
 
 pub use self::engine::{Engine, Inference};
-pub use self::stub::bls_call::PyOutcall;
+pub use self::stub::bls_call::PyBlsCall;
 pub use self::stub::link::PyLink;
-pub use self::stub::responder::Exchange;
+pub use self::stub::responder::Responder;
 use crate::support::errors::{exception, invalid};
 
 /// Serves until SIGTERM or SIGINT. `options` is JSON, and `on_ready` gets the HTTP address.
@@ -22,7 +22,7 @@ pub fn serve(py: Python, options: &str, on_ready: Py<PyAny>) -> PyResult<()> {
     let mut options: Options =
         serde_json::from_str(options).map_err(|error| invalid(py, error.to_string()))?;
     options.trim_heap = Some(trim_heap);
-    let tell = |address: Option<SocketAddr>| tell(&on_ready, address.map(|it| it.to_string()));
+    let tell = |address: Option<SocketAddr>| call_back(&on_ready, address.map(|it| it.to_string()));
     py.detach(|| tensorferry_server::run(options, tell)).map_err(|it| exception(py, "Error", it))
 }
 
@@ -37,9 +37,9 @@ fn trim_heap() {
     }
 }
 
-fn tell(listener: &Py<PyAny>, news: impl for<'py> IntoPyObject<'py>) {
+fn call_back(function: &Py<PyAny>, argument: impl for<'py> IntoPyObject<'py>) {
     Python::attach(|py| {
-        if let Err(error) = listener.call1(py, (news,)) {
+        if let Err(error) = function.call1(py, (argument,)) {
             error.write_unraisable(py, None);
         }
     });

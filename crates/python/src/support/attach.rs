@@ -10,27 +10,27 @@ use pyo3::prelude::*;
 use tensorferry_core::process::PerProcess;
 
 use crate::support::blocking::blocking;
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// How long exiting waits for deleters that are running.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// An interpreter that is finalizing ends any thread that wants the GIL by unwinding it, which
 /// aborts the process if Rust or C++ is on its stack. So threads that are not Python's own are
-/// counted in and out, and shut out before that.
+/// counted while they use it, and refused once the gate is closed.
 #[derive(Default)]
-struct Door {
-    is_shut: AtomicBool,
-    guests: AtomicUsize,
+struct FinalizeGate {
+    is_closed: AtomicBool,
+    users: AtomicUsize,
 }
 
-static DOOR: PerProcess<Door> = PerProcess::new();
+static GATE: PerProcess<FinalizeGate> = PerProcess::new();
 
-struct Guest(&'static Door);
+struct GateGuard(&'static FinalizeGate);
 
-impl Drop for Guest {
+impl Drop for GateGuard {
     fn drop(&mut self) {
-        self.0.guests.fetch_sub(1, SeqCst);
+        self.0.users.fetch_sub(1, SeqCst);
     }
 }
 
@@ -40,19 +40,19 @@ pub fn unless_exiting<T>(call: impl FnOnce() -> T) -> Option<T> {
     if !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
         return Some(call());
     }
-    let door = DOOR.get();
-    door.guests.fetch_add(1, SeqCst);
-    let _guest = Guest(door);
-    (!door.is_shut.load(SeqCst)).then(call)
+    let gate = GATE.get();
+    gate.users.fetch_add(1, SeqCst);
+    let _guard = GateGuard(gate);
+    (!gate.is_closed.load(SeqCst)).then(call)
 }
 
 /// For `atexit`.
 #[pyfunction]
-pub fn shut_out_guests(py: Python) -> PyResult<()> {
-    let door = DOOR.get();
-    door.is_shut.store(true, SeqCst);
-    blocking(py, Some(EXIT_PATIENCE), |wait| {
-        while door.guests.load(SeqCst) != 0 && wait.next_sleep().is_some() {
+pub fn close_gate(py: Python) -> PyResult<()> {
+    let gate = GATE.get();
+    gate.is_closed.store(true, SeqCst);
+    blocking(py, Some(EXIT_TIMEOUT), |wait| {
+        while gate.users.load(SeqCst) != 0 && wait.next_sleep().is_some() {
             wait.sleep(|| thread::sleep(Duration::from_millis(1)))?;
         }
         Ok(())
@@ -99,7 +99,7 @@ impl Drop for Reference {
 /// Logs an exception that has no caller to go to.
 pub fn report(py: Python, culprit: &str, error: PyErr) {
     keep_interrupt(py, &error);
-    let _ = helper(py, "log_failure").and_then(|log| log.call1((culprit, error.into_value(py))));
+    let _ = hook(py, "log_failure").and_then(|log| log.call1((culprit, error.into_value(py))));
 }
 
 /// Raises Ctrl-C again, in the main thread, if a callback was ended by it.

@@ -3,11 +3,11 @@
 use pyo3::prelude::*;
 use tensorferry_core::Error;
 
-use crate::support::lazy::helper;
+use crate::support::lazy::hook;
 
 /// An instance of the exception class that the package's Python half has under `class`.
 pub fn exception(py: Python, class: &str, message: impl Into<String>) -> PyErr {
-    let made = helper(py, class).and_then(|class| class.call1((message.into(),)));
+    let made = hook(py, class).and_then(|class| class.call1((message.into(),)));
     made.map_or_else(|error| error, PyErr::from_value)
 }
 
@@ -30,7 +30,7 @@ pub fn to_exception(py: Python, error: Error) -> PyErr {
         Error::PeerDied(_) => "PeerDiedError",
         Error::Os { source, .. } => {
             let arguments = (source.raw_os_error(), error.to_string());
-            let made = helper(py, "SystemCallError").and_then(|class| class.call1(arguments));
+            let made = hook(py, "SystemCallError").and_then(|class| class.call1(arguments));
             return made.map_or_else(|error| error, PyErr::from_value);
         }
         _ => "Error",

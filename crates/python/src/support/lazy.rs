@@ -26,11 +26,11 @@ pub fn imported<'py>(name: &Bound<'py, PyString>) -> Option<Bound<'py, PyAny>> {
     module.filter(|module| !module.is_none())
 }
 
-/// An attribute of the package's Python half. It is found through a reference that the package
+/// An attribute of the package's `_hooks.py`. It is found through a reference that the package
 /// left with us, since imports no longer work while the interpreter exits.
-pub fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    let helpers = once(&HELPERS, || Ok(py.import("tensorferry._hooks")?.dict().copy()?.unbind()))?;
-    helpers.bind(py).as_any().get_item(name)
+pub fn hook<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    let hooks = once(&HOOKS, || Ok(py.import("tensorferry._hooks")?.dict().copy()?.unbind()))?;
+    hooks.bind(py).as_any().get_item(name)
 }
 
-static HELPERS: OnceLock<Py<PyDict>> = OnceLock::new();
+static HOOKS: OnceLock<Py<PyDict>> = OnceLock::new();

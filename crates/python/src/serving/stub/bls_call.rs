@@ -1,4 +1,4 @@
-//! `_native.Outcall`: one call from the model to another.
+//! `_native.BlsCall`: one call from the model to another.
 
 use std::sync::Arc;
 
@@ -12,8 +12,8 @@ use crate::serving::convert::{self, Arrival};
 use crate::support::errors::invalid;
 
 /// Dropping it cancels the call.
-#[pyclass(name = "Outcall", module = "tensorferry._native", frozen)]
-pub struct PyOutcall {
+#[pyclass(name = "BlsCall", module = "tensorferry._native", frozen)]
+pub struct PyBlsCall {
     connection: Arc<Connection>,
     /// Or why it did not start.
     number: Result<u64, Failure>,
@@ -23,7 +23,7 @@ pub struct PyOutcall {
 /// Whether the waiting thread is the main one, and whether it runs the loop of `execute`.
 type Waiter = (bool, bool);
 
-impl PyOutcall {
+impl PyBlsCall {
     pub fn start(
         py: Python,
         connection: Arc<Connection>,
@@ -35,7 +35,7 @@ impl PyOutcall {
         let start = || {
             let mut copies = Copies::default();
             let inputs = convert::tensors(&mut call.request.inputs);
-            connection.custody.protect(inputs, &mut copies).map_err(failure)?;
+            connection.aliases.protect(inputs, &mut copies).map_err(failure)?;
             let number = connection.link.call(call, parents).map_err(failure)?;
             let number = number.ok_or_else(|| Code::Cancelled.because("the client has left"))?;
             let waited = copies.wait().inspect_err(|_| connection.link.bls.close(number));
@@ -45,17 +45,17 @@ impl PyOutcall {
         Ok(Self { connection, number, is_stream })
     }
 
-    fn holding(&self, (is_main, runs_the_loop): Waiter) -> Option<Blocked> {
+    fn blocked(&self, (is_main, runs_the_loop): Waiter) -> Option<Blocked> {
         let batch = is_main.then(|| Blocked::Batch(self.connection.link.latest_batch()));
         batch.or(runs_the_loop.then_some(Blocked::Loop))
     }
 }
 
 #[pymethods]
-impl PyOutcall {
+impl PyBlsCall {
     /// The next response, and whether it is the last. With no `waiter`, `None` if there is none yet.
     fn take<'py>(&self, py: Python<'py>, waiter: Option<Waiter>) -> PyResult<Option<Arrival<'py>>> {
-        let arrival = |outcome, last| convert::arrival(py, &self.connection.custody, outcome, last);
+        let arrival = |outcome, last| convert::arrival(py, &self.connection.aliases, outcome, last);
         let number = match &self.number {
             Ok(number) => *number,
             Err(failure) => return arrival(Some(Err(failure.clone())), true).map(Some),
@@ -70,23 +70,23 @@ impl PyOutcall {
         let mut answer = bls.try_recv(number);
         while let (None, Some(waiter)) = (&answer, waiter) {
             py.check_signals()?;
-            let holding = self.holding(waiter);
-            answer = py.detach(|| bls.recv(number, holding));
+            let blocked = self.blocked(waiter);
+            answer = py.detach(|| bls.recv(number, blocked));
         }
         answer.map(|answer| arrival(answer.outcome, answer.last)).transpose()
     }
 
-    /// What `Link.rung` gives for it. `None` if it has failed already.
+    /// What `Link.ready_calls` gives for it. `None` if it has failed already.
     #[getter]
     fn number(&self) -> Option<u64> {
         self.number.as_ref().ok().copied()
     }
 
-    /// Has `Link.rung` tell of it once, when `take` would not wait. The `execute` of `batch` is
+    /// Has `Link.ready_calls` tell of it once, when `take` would not wait. The `execute` of `batch` is
     /// taken to await it.
     fn watch(&self, batch: Option<u64>) {
-        let holding = batch.map(Blocked::Batch);
-        self.number.iter().for_each(|&number| self.connection.link.bls.watch(number, holding));
+        let blocked = batch.map(Blocked::Batch);
+        self.number.iter().for_each(|&number| self.connection.link.bls.watch(number, blocked));
     }
 
     fn cancel(&self) {
@@ -99,7 +99,7 @@ impl PyOutcall {
     }
 }
 
-impl Drop for PyOutcall {
+impl Drop for PyBlsCall {
     fn drop(&mut self) {
         // A child that the model forked has copies, which speak for nobody.
         if let (Ok(number), false) = (&self.number, self.connection.is_forked()) {

@@ -11,9 +11,9 @@ use tensorferry_core::process::{generation, locked};
 use tensorferry_protocol::Request;
 use tensorferry_server::{Answer, BlsRequest, Level, Link, Order, Payload, Progress, Reply};
 
-use super::bls_call::PyOutcall;
-use super::responder::Exchange;
-use crate::serving::aliases::{Copies, Custody};
+use super::bls_call::PyBlsCall;
+use super::responder::Responder;
+use crate::serving::aliases::{AliasTracker, Copies};
 use crate::serving::convert;
 use crate::support::errors::{OrRaise, invalid};
 
@@ -31,14 +31,14 @@ pub struct Connection {
     /// The responses that `execute` returned, until its call is reported.
     pub staged: Mutex<Vec<Answer>>,
     /// Those of the requests that will come back, so that a sender from an earlier call still works.
-    pub rescheduled: Mutex<HashMap<u64, Py<Exchange>>>,
-    pub custody: Custody,
+    pub rescheduled: Mutex<HashMap<u64, Py<Responder>>>,
+    pub aliases: AliasTracker,
 }
 
 impl Connection {
-    fn new(link: Arc<Link>, custody: Custody) -> Arc<Self> {
+    fn new(link: Arc<Link>, aliases: AliasTracker) -> Arc<Self> {
         let (staged, rescheduled) = <_>::default();
-        Arc::new(Self { link, process: generation(), staged, rescheduled, custody })
+        Arc::new(Self { link, process: generation(), staged, rescheduled, aliases })
     }
 
     /// Whether this is a copy, in a child that the model forked.
@@ -51,19 +51,19 @@ impl Connection {
         py: Python<'py>,
         (number, mut request): (u64, Request<Payload>),
     ) -> PyResult<Bound<'py, PyAny>> {
-        let inputs = convert::received(py, &self.custody, std::mem::take(&mut request.inputs))?;
+        let inputs = convert::received(py, &self.aliases, std::mem::take(&mut request.inputs))?;
         let parameters = (!request.parameters.is_empty()).then(|| request.parameters_json());
         let correlation_id = request.correlation_id.map(|it| convert::parameter(py, &it));
         let outputs = PyList::new(py, &request.outputs)?;
         let earlier =
             correlation_id.as_ref().and_then(|_| locked(&self.rescheduled).remove(&number));
-        let exchange = match earlier.filter(|it| it.get().is_open()) {
-            Some(exchange) => exchange,
-            None => Py::new(py, Exchange::new(self.clone(), number, request.outputs))?,
+        let responder = match earlier.filter(|it| it.get().is_open()) {
+            Some(responder) => responder,
+            None => Py::new(py, Responder::new(self.clone(), number, request.outputs))?,
         };
         let (flags, timeout) = (request.flags, request.timeout_microseconds);
         (
-            exchange,
+            responder,
             inputs,
             outputs,
             request.id,
@@ -86,12 +86,12 @@ impl PyLink {
             return Ok(ours);
         }
         let link = self.0.link.for_child().or_raise(py)?;
-        let ours = Connection::new(link, Custody::for_child(self.0.link.arena()));
+        let ours = Connection::new(link, AliasTracker::for_child(self.0.link.arena()));
         *locked(&self.1) = Some(ours.clone());
         Ok(ours)
     }
 
-    fn say(&self, py: Python, reply: Reply) -> PyResult<()> {
+    fn send(&self, py: Python, reply: Reply) -> PyResult<()> {
         py.detach(|| self.0.link.send(&reply)).or_raise(py)
     }
 }
@@ -102,8 +102,8 @@ impl PyLink {
     fn new(py: Python) -> PyResult<Self> {
         let link = Link::inherited().or_raise(py)?;
         link.arena().make_default();
-        let custody = Custody::new(link.arena());
-        Ok(Self(Connection::new(link, custody), Mutex::default()))
+        let aliases = AliasTracker::new(link.arena());
+        Ok(Self(Connection::new(link, aliases), Mutex::default()))
     }
 
     /// A hook's name and argument, or a batch's number and requests, or `None` after `timeout`.
@@ -122,7 +122,7 @@ impl PyLink {
     /// Answers a hook with JSON, or with what went wrong.
     fn answer_hook(&self, py: Python, succeeded: bool, text: &Bound<PyString>) -> PyResult<()> {
         let text = text.to_string_lossy().into_owned();
-        self.say(py, Reply::Hook(if succeeded { Ok(text) } else { Err(text) }))
+        self.send(py, Reply::Hook(if succeeded { Ok(text) } else { Err(text) }))
     }
 
     /// Reports that `execute` returned, and sends what was staged. The caller has dropped the
@@ -133,7 +133,7 @@ impl PyLink {
             let mut copies = Copies::default();
             for answer in &mut answers {
                 if let Err(error) =
-                    self.0.custody.protect(convert::outputs(&mut answer.outcome), &mut copies)
+                    self.0.aliases.protect(convert::outputs(&mut answer.outcome), &mut copies)
                 {
                     answer.outcome = Some(Err(tensorferry_server::failure(error)));
                 }
@@ -146,12 +146,12 @@ impl PyLink {
 
     /// Reports that `execute` goes on as a coroutine.
     fn detached(&self, py: Python) -> PyResult<()> {
-        self.say(py, Reply::Answers(Vec::new(), Some(Progress::Detached)))
+        self.send(py, Reply::Answers(Vec::new(), Some(Progress::Detached)))
     }
 
     /// Reports that the coroutine of `batch` returned.
     fn rejoined(&self, py: Python, batch: u64) -> PyResult<()> {
-        self.say(py, Reply::Answers(Vec::new(), Some(Progress::Rejoined(batch))))
+        self.send(py, Reply::Answers(Vec::new(), Some(Progress::Rejoined(batch))))
     }
 
     fn has_open_requests(&self) -> bool {
@@ -162,7 +162,7 @@ impl PyLink {
         let levels = [Level::Info, Level::Warning, Level::Error, Level::Verbose];
         let level =
             levels.get(level).ok_or_else(|| invalid(py, format!("no log level {level}")))?;
-        self.say(py, Reply::Log(*level, message.to_string_lossy().into_owned()))
+        self.send(py, Reply::Log(*level, message.to_string_lossy().into_owned()))
     }
 
     /// Asks the server a question in JSON. Returns an error's code and message, or `None` and JSON.
@@ -176,9 +176,9 @@ impl PyLink {
         })
     }
 
-    /// As `ask`, but it does not wait, and there is no answer.
+    /// Sends the server JSON that needs no answer.
     fn tell(&self, py: Python, news: String) -> PyResult<()> {
-        self.say(py, Reply::Ask(None, news))
+        self.send(py, Reply::Ask(None, news))
     }
 
     /// Calls the model with this name and version. If it is `cancellable`, the call ends when the
@@ -190,7 +190,7 @@ impl PyLink {
         stream: bool,
         batch: Option<u64>,
         cancellable: bool,
-    ) -> PyResult<PyOutcall> {
+    ) -> PyResult<PyBlsCall> {
         let connection = self.for_calls(request.py())?;
         let parents = match batch {
             _ if !cancellable => 0..0,
@@ -203,11 +203,11 @@ impl PyLink {
             stream,
             request: convert::request(request)?,
         };
-        PyOutcall::start(request.py(), connection, call, parents)
+        PyBlsCall::start(request.py(), connection, call, parents)
     }
 
     /// The numbers of the watched calls that have news, after waiting a while for one.
-    fn rung(&self, py: Python) -> PyResult<Vec<u64>> {
+    fn ready_calls(&self, py: Python) -> PyResult<Vec<u64>> {
         let connection = self.for_calls(py)?;
         Ok(py.detach(|| connection.link.bls.ready_calls()))
     }
@@ -218,6 +218,6 @@ impl PyLink {
     }
 
     fn answer_probe(&self, py: Python, ready: bool) -> PyResult<()> {
-        self.say(py, Reply::Ready(ready))
+        self.send(py, Reply::Ready(ready))
     }
 }

@@ -1,4 +1,4 @@
-//! `_native.Exchange`: the way back to the client of one request.
+//! `_native.Responder`: the way back to the client of one request.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ use crate::support::errors::OrRaise;
 
 /// If it is dropped while open, the request ends with an error.
 #[pyclass(module = "tensorferry._native", frozen)]
-pub struct Exchange {
+pub struct Responder {
     connection: Arc<Connection>,
     request: u64,
     /// The outputs asked for. None means all.
@@ -29,7 +29,7 @@ pub struct Exchange {
     sending: Mutex<()>,
 }
 
-impl Exchange {
+impl Responder {
     pub fn new(connection: Arc<Connection>, request: u64, wanted: Vec<String>) -> Self {
         Self { connection, request, wanted, ended: AtomicBool::new(false), sending: Mutex::new(()) }
     }
@@ -49,7 +49,7 @@ impl Exchange {
             return Ok(false);
         }
         let (last, mut copies) = (answer.last, Copies::default());
-        self.connection.custody.protect(convert::outputs(&mut answer.outcome), &mut copies)?;
+        self.connection.aliases.protect(convert::outputs(&mut answer.outcome), &mut copies)?;
         self.connection.link.answer(answer)?;
         self.ended.store(last, Relaxed);
         copies.wait().map(|()| true)
@@ -57,7 +57,7 @@ impl Exchange {
 }
 
 #[pymethods]
-impl Exchange {
+impl Responder {
     /// Sends a response, the end, or both. False if the request has ended already. First it waits
     /// while the client is `windows` times as far behind as it should be.
     fn send(
@@ -89,7 +89,7 @@ impl Exchange {
     fn stage(&self, py: Python, response: &Bound<PyAny>) -> PyResult<bool> {
         let mut answer = self.answer(Some(response), true)?;
         self.connection
-            .custody
+            .aliases
             .hold_directly(convert::outputs(&mut answer.outcome))
             .or_raise(py)?;
         let end = || !self.ended.swap(true, Relaxed);
@@ -125,7 +125,7 @@ impl Exchange {
     }
 }
 
-impl Drop for Exchange {
+impl Drop for Responder {
     fn drop(&mut self) {
         // A child that the model forked has copies, which speak for nobody.
         if !*self.ended.get_mut() && !self.connection.is_forked() {
