@@ -23,8 +23,10 @@ from tensorferry._native import (
     Tensor,
     Ticket,
     arena_of,
+    as_tensor,
     downgrade,
     reduce_tensor,
+    to_framework,
     upgrade,
 )
 
@@ -100,12 +102,12 @@ def _tensor(
     fallback: tuple[bytes, bytes] | None,
 ) -> Any:
     if isinstance(redeemed, RedeemedTicket):
-        return redeemed.tensor(view, flavor)
+        return to_framework(redeemed.tensor(view), flavor)
     if fallback is None:
         raise redeemed
     reference, copy = fallback
-    shared = upgrade(reference, flavor)
-    return pickle.loads(copy) if shared is None else shared
+    shared = upgrade(reference)
+    return pickle.loads(copy) if shared is None else to_framework(shared, flavor)
 
 
 def _storage(*carried: Any) -> Any:
@@ -149,15 +151,16 @@ def _reduce_shared(obj: Any, tickets: dict[Arena, _SentTicket]) -> Any:
     if _is_torch_type(obj, "Tensor"):
         # Or a batch of torch's own loader could be a view of the dataset.
         return (attached, (obj.clone(),)) if _is_in_a_loaders_worker() else view_parts(obj)
+    view, flavor = as_tensor(tensor)  # type: ignore[misc]
     fallback = None
     if not is_storage and get_spawning_popen() is None:
         if type(obj) is Tensor and obj.device.type != "cpu":
             return NotImplemented
         # A ticket is fetched from its sender, and arrays outlive theirs. The copy is for a receiver
         # that is no member of the arena, or for when nobody has the array any more.
-        fallback = downgrade(obj, arena), pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        fallback = downgrade(view, arena), pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     sent = _ticket_for(arena, tickets)
-    carried = (sent, *sent.ticket.carry_tensor(tensor), fallback)
+    carried = (sent, sent.ticket.carry_tensor(view), flavor, fallback)
     return _storage if is_storage else _tensor, carried
 
 

@@ -6,6 +6,7 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyString};
 use tensorferry_core::{DType, Device, Dims};
+use tensorferry_ipc::Copying;
 
 use crate::classes::PyDevice;
 use crate::support::errors::{OrRaise, invalid};
@@ -19,6 +20,15 @@ pub fn timeout(py: Python, seconds: Option<f64>) -> PyResult<Option<Duration>> {
     match seconds {
         Some(seconds) if seconds.is_nan() => Err(invalid(py, "timeout is not a number")),
         _ => Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())),
+    }
+}
+
+/// The `copy` of a `put`.
+pub fn copying(copy: Option<bool>) -> Copying {
+    match copy {
+        None => Copying::IfNeeded,
+        Some(true) => Copying::Always,
+        Some(false) => Copying::Never,
     }
 }
 

@@ -12,7 +12,11 @@ use crate::interop::cupy;
 use crate::interop::dlpack_device::foreign_stream;
 use crate::interop::ndarray::NumPy;
 use crate::interop::torch::Torch;
+use crate::support::errors::invalid;
 use crate::support::lazy::hook;
+
+/// The flavors that `as_tensor` gives. Python code knows each by its index.
+const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flavor::CuPy];
 
 /// The object as a tensor, if that loses nothing.
 #[inline(always)]
@@ -88,6 +92,7 @@ pub fn reduce_tensor<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyA
     }
 }
 
+/// The tensor as an object of the library that `flavor` names, with no copy.
 pub fn to_framework(py: Python<'_>, tensor: Tensor, flavor: Flavor) -> PyResult<Bound<'_, PyAny>> {
     let native = |tensor| Bound::new(py, PyTensor(tensor));
     match flavor {
@@ -97,4 +102,24 @@ pub fn to_framework(py: Python<'_>, tensor: Tensor, flavor: Flavor) -> PyResult<
         Flavor::CuPy => cupy::array(native(tensor)?),
         Flavor::Buffer => Ok(PyMemoryView::from(native(tensor)?.as_any())?.into_any()),
     }
+}
+
+/// The object as a `Tensor` and its flavor's number, if that loses nothing.
+#[pyfunction]
+#[pyo3(name = "as_tensor")]
+pub fn py_as_tensor(object: &Bound<PyAny>) -> PyResult<Option<(PyTensor, usize)>> {
+    let Some((tensor, flavor)) = as_tensor(object)? else { return Ok(None) };
+    Ok(FLAVORS.iter().position(|&it| it == flavor).map(|number| (PyTensor(tensor), number)))
+}
+
+/// Undoes `as_tensor`.
+#[pyfunction]
+#[pyo3(name = "to_framework")]
+pub fn py_to_framework<'py>(
+    py: Python<'py>,
+    tensor: &PyTensor,
+    flavor: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    let flavor = FLAVORS.get(flavor).ok_or_else(|| invalid(py, "no such flavor"))?;
+    to_framework(py, tensor.0.clone(), *flavor)
 }

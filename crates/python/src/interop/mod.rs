@@ -6,7 +6,6 @@ pub mod contents;
 pub mod cupy;
 pub mod dlpack;
 pub mod dlpack_device;
-pub mod flavor;
 pub mod framework;
 pub mod ndarray;
 pub mod protocols;

@@ -102,11 +102,7 @@ impl PyQueue {
         timeout: Option<f64>,
         copy: Option<bool>,
     ) -> PyResult<()> {
-        let copying = match copy {
-            None => Copying::IfNeeded,
-            Some(true) => Copying::Always,
-            Some(false) => Copying::Never,
-        };
+        let copying = arguments::copying(copy);
         self.send(obj, (block, timeout), copying, Duration::ZERO)
     }
 

@@ -27,11 +27,7 @@ impl PyStore {
         obj: &Bound<PyAny>,
         copy: Option<bool>,
     ) -> PyResult<(MessageBuilder<'_>, Copying)> {
-        let copying = match copy {
-            None => Copying::IfNeeded,
-            Some(true) => Copying::Always,
-            Some(false) => Copying::Never,
-        };
+        let copying = arguments::copying(copy);
         let mut builder = MessageBuilder::new(self.0.arena());
         encode(obj, &mut builder, Allowed::no_files(copying))?;
         Ok((builder, copying))

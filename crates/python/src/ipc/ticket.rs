@@ -4,14 +4,12 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use pyo3::prelude::*;
 use tensorferry_core::{DType, Device, Layout, Stream, Tensor};
-use tensorferry_ipc::{Arena, Flavor, RedeemedTicket, Ticket, default_arena, lent_flavor};
+use tensorferry_ipc::{Arena, RedeemedTicket, Ticket, default_arena, lent_flavor};
 
-use crate::classes::{PyArena, PyQueue};
-use crate::interop::framework::{as_tensor, framework_streams, to_framework};
+use crate::classes::{PyArena, PyQueue, PyTensor};
+use crate::interop::framework::{as_tensor, framework_streams};
 use crate::support::blocking::blocking;
-use crate::support::errors::{OrRaise, invalid};
-
-const FLAVORS: [Flavor; 4] = [Flavor::Native, Flavor::NumPy, Flavor::Torch, Flavor::CuPy];
+use crate::support::errors::OrRaise;
 
 /// The arena in which a plain tensor of any library is shared. A loan can be made in any.
 #[pyfunction]
@@ -37,21 +35,14 @@ pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
 
 /// A reference to a shared host tensor that keeps nothing alive.
 #[pyfunction]
-pub fn downgrade(object: &Bound<PyAny>, arena: &PyArena) -> PyResult<Vec<u8>> {
-    let py = object.py();
-    let (tensor, _) = as_tensor(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
-    arena.0.downgrade(&tensor).or_raise(py)
+pub fn downgrade(py: Python, tensor: &PyTensor, arena: &PyArena) -> PyResult<Vec<u8>> {
+    arena.0.downgrade(&tensor.0).or_raise(py)
 }
 
-/// That tensor, if it still lives in one of this process's arenas.
+/// The tensor that `downgrade` referred to, if it still lives in one of this process's arenas.
 #[pyfunction]
-pub fn upgrade<'py>(
-    py: Python<'py>,
-    reference: &[u8],
-    flavor: usize,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let found = blocking(py, None, |wait| tensorferry_ipc::upgrade(reference, wait))?;
-    found.map(|tensor| to_framework(py, tensor, FLAVORS[flavor % FLAVORS.len()])).transpose()
+pub fn upgrade(py: Python, reference: &[u8]) -> PyResult<Option<PyTensor>> {
+    Ok(blocking(py, None, |wait| tensorferry_ipc::upgrade(reference, wait))?.map(PyTensor))
 }
 
 #[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]
@@ -82,14 +73,11 @@ impl PyTicket {
         self.ticket.carry_queue(&queue.open(py)?).or_raise(py)
     }
 
-    fn carry_tensor(&self, object: &Bound<PyAny>) -> PyResult<(Vec<u8>, usize)> {
-        let py = object.py();
-        let (tensor, flavor) =
-            as_tensor(object)?.ok_or_else(|| invalid(py, "not a plain tensor"))?;
+    fn carry_tensor(&self, py: Python, tensor: &PyTensor) -> PyResult<Vec<u8>> {
+        let tensor = &tensor.0;
         let streams = tensor.device().current_streams(&framework_streams(py, [tensor.device()])?);
         py.detach(|| streams.iter().try_for_each(Stream::synchronize)).or_raise(py)?;
-        let flavor = FLAVORS.iter().position(|&it| it == flavor).unwrap_or(0);
-        Ok((py.detach(|| self.ticket.carry_tensor(&tensor)).or_raise(py)?, flavor))
+        py.detach(|| self.ticket.carry_tensor(tensor)).or_raise(py)
     }
 }
 
@@ -118,16 +106,7 @@ impl PyRedeemedTicket {
         self.0.queue(number).map(PyQueue::from).or_raise(py)
     }
 
-    fn tensor<'py>(
-        &self,
-        py: Python<'py>,
-        view: &[u8],
-        flavor: usize,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        to_framework(
-            py,
-            py.detach(|| self.0.tensor(view)).or_raise(py)?,
-            FLAVORS[flavor % FLAVORS.len()],
-        )
+    fn tensor(&self, py: Python, view: &[u8]) -> PyResult<PyTensor> {
+        py.detach(|| self.0.tensor(view)).map(PyTensor).or_raise(py)
     }
 }
