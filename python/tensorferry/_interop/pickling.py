@@ -24,21 +24,33 @@ PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 
 def dumps(message: object, extractor: Any, may_carry_files: bool) -> bytes:
-    file = io.BytesIO()
-    # This pickler knows what programs have registered for `multiprocessing.Queue`.
-    pickler: Any = _Pickler(file, 5, True, extractor.take_buffer)
-    pickler.dispatch_table = {
+    """Pickles a message with what programs have registered for `multiprocessing.Queue`."""
+    reducers = {
         **copyreg.dispatch_table,
         **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
         **(_file_reducers() if may_carry_files else {}),
     }
-    pickler.reducer_override = extractor.reduce
-    if theirs := class_override(weakref.proxy(pickler)):
-        pickler.reducer_override = functools.partial(_either, extractor.reduce, theirs)
+    try:
+        return dumps_with(_Pickler, message, extractor, reducers)
+    finally:
+        # A traceback keeps this frame, which must not keep the message's tensors.
+        del message
+
+
+def dumps_with(cls: Any, message: object, extractor: Any, reducers: Any = None) -> bytes:
+    """Pickles a message without the objects that `extractor` takes out.
+
+    Its `reduce` gives `attached, (PLACEHOLDER,)` for each of those, and its `take_buffer` is shown
+    every out-of-band buffer. To unpickle, pass the objects as `buffers`.
+    """
+    file = io.BytesIO()
+    pickler = cls(file, 5, buffer_callback=extractor.take_buffer)
+    if reducers is not None:
+        pickler.dispatch_table = reducers
+    add_reducer(pickler, extractor.reduce)
     try:
         pickler.dump(message)
     finally:
-        # A traceback keeps this frame, which must not keep the message's tensors.
         del pickler, message
     return file.getvalue()
 
@@ -49,10 +61,13 @@ class _Pickler(ForkingPickler):
     __init__ = pickle.Pickler.__init__
 
 
-def class_override(pickler: Any) -> Callable[[object], Any] | None:
-    """The `reducer_override` that another library has given the pickler's class."""
-    override = getattr(pickler.__class__, "reducer_override", None)
-    return functools.partial(override, pickler) if override else None
+def add_reducer(pickler: Any, reduce: Callable[[object], Any]) -> None:
+    """Has a pickler ask `reduce` first, and then any `reducer_override` that its class has."""
+    if override := getattr(type(pickler), "reducer_override", None):
+        # A cycle would keep what was pickled until the next collection.
+        theirs = functools.partial(override, weakref.proxy(pickler))
+        reduce = functools.partial(_either, reduce, theirs)
+    pickler.reducer_override = reduce
 
 
 def _either(ours: Callable[[object], Any], theirs: Callable[[object], Any], obj: object) -> Any:

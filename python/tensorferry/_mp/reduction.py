@@ -8,13 +8,12 @@ taken them over. A forked child needs none of this.
 import functools
 import pickle
 import sys
-import weakref
 from multiprocessing import AuthenticationError, reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from tensorferry._errors import InvalidError
-from tensorferry._interop.pickling import attached, class_override
+from tensorferry._interop.pickling import add_reducer, attached
 from tensorferry._interop.torch_parts import bytes_of, view_parts
 from tensorferry._native import (
     Arena,
@@ -140,7 +139,7 @@ def _reduce_arrow_buffer(buffer: Any) -> Any:
     return NotImplemented
 
 
-def _reduce_shared(obj: Any, tickets: dict[Arena, _SentTicket]) -> Any:
+def _reduce_shared(tickets: dict[Arena, _SentTicket], obj: Any) -> Any:
     """Keeps arena tensors shared, which NumPy would copy and torch would move out of the arena."""
     is_storage = _is_torch_type(obj, "UntypedStorage")
     tensor = bytes_of(obj) if is_storage else obj
@@ -171,15 +170,7 @@ def _install() -> None:
     @functools.wraps(initialize)
     def initialize_with_hook(self: Any, *args: Any, **options: Any) -> None:
         initialize(self, *args, **options)
-        tickets: dict[Arena, _SentTicket] = {}
-        # A cycle would keep what was pickled until the next collection.
-        theirs = class_override(weakref.proxy(self))
-
-        def reduce(obj: object) -> Any:
-            parts = _reduce_shared(obj, tickets)
-            return theirs(obj) if theirs and parts is NotImplemented else parts
-
-        self.reducer_override = reduce
+        add_reducer(self, functools.partial(_reduce_shared, {}))
 
     reduction.ForkingPickler.__init__ = initialize_with_hook  # type: ignore[method-assign]
 

@@ -1,6 +1,5 @@
 """An object as a pickle, and beside it what a pickle must not hold."""
 
-import io
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from tensorferry._interop.pickling import attached
+from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps_with
 from tensorferry._native import Tensor, as_tensor, reduce_tensor
 
 
@@ -28,38 +27,29 @@ class Packed(NamedTuple):
         return pickle.loads(self.pickled, buffers=buffers)
 
 
+class _Extractor:
+    def __init__(self, counted: tuple[type, ...]) -> None:
+        self._counted = counted
+        self.attachments: list[Any] = []
+        self.tensors: list[Tensor] = []
+
+    def reduce(self, part: object) -> Any:
+        if isinstance(part, self._counted):
+            self.attachments.append(part)
+        elif plain := as_tensor(part):
+            self.tensors.append(plain[0])
+            self.attachments.append(plain[1])
+        else:
+            return reduce_tensor(part)
+        return attached, (PLACEHOLDER,)
+
+    def take_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        if buffer is not PLACEHOLDER:
+            self.reduce(np.frombuffer(buffer.raw(), np.uint8))
+
+
 def pack(obj: object, counted: tuple[type, ...]) -> tuple[Packed, list[Tensor]]:
     """Ray's own pickler is used, since it knows classes that only the driver's script defines."""
-    attachments: list[Any] = []
-    tensors: list[Tensor] = []
-    placeholder = pickle.PickleBuffer(bytearray())
-
-    def lift(part: object) -> bool:
-        if isinstance(part, counted):
-            attachments.append(part)
-        elif plain := as_tensor(part):
-            tensors.append(plain[0])
-            attachments.append(plain[1])
-        else:
-            return False
-        return True
-
-    def take_buffer(buffer: pickle.PickleBuffer) -> None:
-        if buffer is not placeholder:
-            lift(np.frombuffer(buffer.raw(), np.uint8))
-
-    def reduce(part: object) -> Any:
-        if lift(part):
-            return attached, (placeholder,)
-        parts = reduce_tensor(part)
-        return fallback(pickler, part) if parts is NotImplemented else parts
-
-    file, fallback = io.BytesIO(), ray.cloudpickle.Pickler.reducer_override
-    pickler = ray.cloudpickle.Pickler(file, 5, take_buffer)
-    pickler.reducer_override = reduce
-    try:
-        pickler.dump(obj)
-    finally:
-        # The cycle would keep the caller's tensors until the next collection.
-        del pickler.reducer_override
-    return Packed(file.getvalue(), attachments), tensors
+    extractor = _Extractor(counted)
+    pickled = dumps_with(ray.cloudpickle.Pickler, obj, extractor)
+    return Packed(pickled, extractor.attachments), extractor.tensors
