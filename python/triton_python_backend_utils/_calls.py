@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import threading
 import weakref
@@ -11,7 +12,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 import tensorferry as ferry
-from tensorferry._aio.futures import loop_waker
+from tensorferry._aio.futures import Notifier, loop_waker
 
 from . import _host
 from ._errors import TritonError, TritonModelException
@@ -33,7 +34,6 @@ early_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 loop_thread: int | None = None
 
 _MAIN = threading.main_thread().ident
-_listeners: dict[int, Callable[[], None]] = {}
 
 MoveOutput = Callable[[Tensor], None] | None
 
@@ -75,24 +75,17 @@ def only_response(call: BlsCall, move_output: MoveOutput) -> InferenceResponse:
     return _response(arrival and arrival[0], move_output)
 
 
-def _listen() -> None:
-    link = _host.server("a call to another model")
-    while True:
-        for number in link.ready_calls():
-            _listeners.pop(number, bool)()
-
-
 @functools.cache
-def _start_listening() -> None:
-    threading.Thread(target=_listen, name="async_exec", daemon=True).start()
+def _notifier() -> Notifier:
+    link = _host.server("a call to another model")
+    return Notifier("async_exec", itertools.chain.from_iterable(iter(link.ready_calls, None)))
 
 
 def _reset_in_child() -> None:
     """A pool's process may be forked in `initialize`, and has none of its parent's threads."""
     global allowed
     allowed = True
-    _listeners.clear()
-    _start_listening.cache_clear()
+    _notifier.cache_clear()
 
 
 os.register_at_fork(after_in_child=_reset_in_child)
@@ -100,12 +93,11 @@ os.register_at_fork(after_in_child=_reset_in_child)
 
 def _arrival(call: BlsCall) -> asyncio.Future[None]:
     """A future of the running loop, done once `take` would not wait."""
-    woken, wake = loop_waker()
     if (number := call.number) is None:
-        woken.set_result(None)
+        woken, wake = loop_waker()
+        wake()
     else:
-        _start_listening()
-        _listeners[number] = wake
+        woken = _notifier().when_ready(number)
         call.watch(serving.get())
     return woken  # type: ignore[no-any-return]
 

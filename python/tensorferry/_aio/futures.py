@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import itertools
+import threading
 import time
 import types
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
+from tensorferry._errors import log_failure
 from tensorferry._native import Future
 
 T = TypeVar("T")
@@ -81,6 +83,28 @@ def loop_waker() -> tuple[Any, Callable[..., None]]:
             loop.call_soon_threadsafe(lambda: None if woken.done() else woken.set_result(None))
 
     return woken, wake
+
+
+class Notifier(threading.Thread):
+    """A started thread that waits for tokens from Rust, and calls each one's callback once."""
+
+    def __init__(self, name: str, ready_tokens: Iterable[int]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.callbacks: dict[int, Callable[[], None]] = {}
+        self._ready_tokens = ready_tokens
+        self.start()
+
+    def run(self) -> None:
+        for token in self._ready_tokens:
+            try:
+                self.callbacks.pop(token, bool)()
+            except BaseException as error:
+                log_failure("the delivery of a response", error)
+
+    def when_ready(self, token: int) -> Any:
+        """An asyncio future of the running loop, done when the token next comes."""
+        woken, self.callbacks[token] = loop_waker()
+        return woken
 
 
 def awaiting(future: Future[T]) -> Generator[Any, None, T]:

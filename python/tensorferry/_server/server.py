@@ -1,18 +1,19 @@
 """`ferry.Server`: the server of `tensorferry serve`, in the caller's process."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from tensorferry._aio.futures import collect_all, loop_waker
-from tensorferry._errors import Error, InvalidError, log_failure
+from tensorferry._aio.futures import Notifier, collect_all
+from tensorferry._errors import Error, InvalidError
 from tensorferry._native import Arena, Engine, Future, Inference, default_arena
 from tensorferry._server.options import options_from_keywords
 from triton_python_backend_utils import Tensor, TritonModelException
@@ -79,16 +80,13 @@ class _ServerState:
         self.exit_timeout: float = options["exit_timeout_secs"]
         self.ports: Future[list[tuple[str, str]]] = Future()
         self.stopped: Future[None] = Future()
-        # By token: what to call when a request has news, and the answers that are awaited.
-        self.listeners: dict[int, Callable[[], None]] = {}
+        # The answers that are awaited, by token.
         self.answers: dict[int, _Answer] = {}
         self.streams: weakref.WeakSet[Responses] = weakref.WeakSet()
-        self.threads = [
-            threading.Thread(target=work, name=f"tensorferry.Server{work.__name__}", daemon=True)
-            for work in (self._serve, self._listen)
-        ]
-        for thread in self.threads:
-            thread.start()
+        self.notifier = Notifier("tensorferry.Server_listen", iter(self.engine.next_ready, None))
+        serving = threading.Thread(target=self._serve, name="tensorferry.Server_serve", daemon=True)
+        self.threads = [serving, self.notifier]
+        serving.start()
 
     def _serve(self) -> None:
         try:
@@ -99,12 +97,20 @@ class _ServerState:
         finally:
             self.stopped.set_result(None)
 
-    def _listen(self) -> None:
-        while (token := self.engine.next_ready()) is not None:
+    def deliver(self, token: int, inference: Inference, answer: _Answer) -> None:
+        """Completes the answer if its response has come, and otherwise when it does."""
+        # Before the poll, or the response could come between the two.
+        self.notifier.callbacks[token] = functools.partial(self.deliver, token, inference, answer)
+        # It may have been cancelled meanwhile.
+        with contextlib.suppress(InvalidError):
             try:
-                self.listeners.get(token, bool)()
-            except BaseException as error:
-                log_failure("the delivery of a response", error)
+                arrival = inference.poll()
+                if arrival is not None and arrival[0] is not None:
+                    answer.set_result(_outputs(arrival[0]))
+            except Exception as error:
+                answer.set_exception(error.with_traceback(None))
+        if answer.done():
+            self.notifier.callbacks.pop(token, None)
 
     def close(self, interrupted: bool = False) -> None:
         if self.pid != os.getpid():
@@ -178,15 +184,15 @@ class Responses:
 
     async def __anext__(self) -> Outputs:
         self._server._check_process()
-        listeners = self._server._state.listeners
+        notifier = self._server._state.notifier
         try:
             while True:
-                woken, listeners[self._token] = loop_waker()
+                woken = notifier.when_ready(self._token)
                 if (arrival := self._inference.poll()) is not None:
                     return self._unpack(*arrival, StopAsyncIteration)
                 await woken
         finally:
-            listeners.pop(self._token, None)
+            notifier.callbacks.pop(self._token, None)
 
     def __enter__(self) -> Self:
         return self
@@ -271,23 +277,14 @@ class Server:
         request = request_id, inputs, outputs, parameters
         inference = self._start((model, _text(version)), request, False, copy, token)
 
-        def deliver() -> None:
-            # It may have been cancelled meanwhile.
-            with contextlib.suppress(InvalidError):
-                try:
-                    arrival = inference.poll()
-                    if arrival is not None and arrival[0] is not None:
-                        answer.set_result(_outputs(arrival[0]))
-                except Exception as error:
-                    answer.set_exception(error.with_traceback(None))
-
         def forget(_: object) -> None:
-            del state.listeners[token], state.answers[token]
+            del state.answers[token]
+            state.notifier.callbacks.pop(token, None)
             inference.cancel()
 
-        state.listeners[token], state.answers[token] = deliver, answer
+        state.answers[token] = answer
         answer._notify(forget)
-        deliver()
+        state.deliver(token, inference, answer)
         if state.closing:
             with contextlib.suppress(InvalidError):
                 answer.set_exception(_closed())
