@@ -1,6 +1,6 @@
 import os
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Generic, Self, SupportsIndex, TypeVar, final
+from typing import Any, Final, Generic, Self, SupportsIndex, TypeVar, final
 
 from numpy.typing import NDArray
 from typing_extensions import TypeVar as TypeVarWithDefault
@@ -292,6 +292,17 @@ class Link:
     def ready_calls(self) -> list[int]: ...
     def wait_for_probe(self) -> None: ...
     def answer_probe(self, ready: bool) -> None: ...
+
+@final
+class IncomingRequest:
+    responder: Final[Responder]
+    inputs: Final[list[Any]]
+    outputs: Final[list[str]]
+    id: Final[str]
+    parameters: Final[str | None]
+    correlation_id: Final[int | str | None]
+    flags: Final[int]
+    timeout_microseconds: Final[int]
 
 @final
 class Responder:

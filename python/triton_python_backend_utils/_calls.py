@@ -9,14 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import tensorferry as ferry
 from tensorferry._aio.futures import Notifier, loop_waker
 
 from . import _host
 from ._errors import TritonError, TritonModelException
-from ._response import InferenceResponse
+from ._response import InferenceResponse, Parameter
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
@@ -38,7 +38,19 @@ _MAIN = threading.main_thread().ident
 MoveOutput = Callable[[Tensor], None] | None
 
 
-def start(target: tuple[str, str], request: object, stream: bool) -> BlsCall:
+class OutgoingRequest(NamedTuple):
+    """A request as the native module takes it, from a model or from `ferry.Server`."""
+
+    id: str
+    inputs: list[Any]
+    outputs: list[str]
+    parameters: dict[str, Parameter] | None
+    correlation_id: int | str | None = None
+    flags: int = 0
+    timeout_microseconds: int = 0
+
+
+def start(target: tuple[str, str], request: OutgoingRequest, stream: bool) -> BlsCall:
     link = _host.server("a call to another model")
     if not allowed:
         raise TritonModelException(

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import tensorferry as ferry
-from tensorferry._native import BlsCall, Responder
+from tensorferry._native import BlsCall, IncomingRequest, Responder
 
 from . import _calls, _host
 from ._calls import ResponseIterator
@@ -142,21 +142,13 @@ class InferenceRequest:
         self._sender = InferenceResponseSender()
 
     @classmethod
-    def _received(cls, context: RequestContext, described: Any) -> Self:
-        """From what `Link.receive` gives for it."""
+    def _received(cls, context: RequestContext, request: IncomingRequest) -> Self:
         self = cls.__new__(cls)
-        (
-            self._responder,
-            inputs,
-            outputs,
-            self._id,
-            parameters,
-            correlation_id,
-            self._flags,
-            self._timeout,
-        ) = described
-        self._inputs = [Tensor._received(*it) for it in inputs]
-        self._outputs, self._parameters = outputs or context.outputs, parameters or "{}"
+        self._responder, self._id, self._flags = request.responder, request.id, request.flags
+        self._inputs = [Tensor._received(*it) for it in request.inputs]
+        self._outputs = request.outputs or context.outputs
+        self._parameters, self._timeout = request.parameters or "{}", request.timeout_microseconds
+        correlation_id = request.correlation_id
         self._correlation_id = 0 if correlation_id is None else correlation_id
         self._context, self._sender, self._target, self._move_output = (
             context,
@@ -236,9 +228,16 @@ class InferenceRequest:
             raise TypeError("decoupled must be a bool, not None")
         parameters = None if self._parameters == "{}" else json.loads(self._parameters)
         inputs = [tensor._parts() for tensor in self._inputs]
-        sequence = self._correlation_id or None, self._flags
-        parts = self._id, inputs, list(self._outputs), parameters, *sequence, self._timeout
-        return _calls.start(self._target, parts, bool(stream))
+        request = _calls.OutgoingRequest(
+            self._id,
+            inputs,
+            list(self._outputs),
+            parameters,
+            self._correlation_id or None,
+            self._flags,
+            self._timeout,
+        )
+        return _calls.start(self._target, request, bool(stream))
 
     @overload
     def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...

@@ -59,7 +59,9 @@ mod _native {
             PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory,
             upgrade,
         },
-        serving::{Engine, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema},
+        serving::{
+            Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema,
+        },
     };
 
     #[pymodule_export]

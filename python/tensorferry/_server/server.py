@@ -17,6 +17,7 @@ from tensorferry._errors import Error, InvalidError
 from tensorferry._native import Arena, Engine, Future, Inference, default_arena
 from tensorferry._server.options import options_from_keywords
 from triton_python_backend_utils import Tensor, TritonModelException
+from triton_python_backend_utils._calls import OutgoingRequest
 from triton_python_backend_utils._datatypes import BF16
 from triton_python_backend_utils._errors import ErrorCode
 from triton_python_backend_utils._response import Parameter, checked_parameters
@@ -321,8 +322,8 @@ class Server:
         except TritonModelException as error:
             raise InvalidError(str(error)) from None
         outputs = [outputs] if isinstance(outputs, str) else list(outputs)
-        parts = request_id, tensors, outputs, parameters, None, 0, 0
-        return self._state.engine.start(target, parts, stream, copy, token)
+        outgoing = OutgoingRequest(request_id, tensors, outputs, parameters)
+        return self._state.engine.start(target, outgoing, stream, copy, token)
 
     def _check_process(self) -> None:
         if self._state.pid != os.getpid():

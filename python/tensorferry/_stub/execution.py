@@ -9,7 +9,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorferry._errors import ArenaFullError
-from tensorferry._native import Device, Link, Responder
+from tensorferry._native import Device, IncomingRequest, Link, Responder
 from triton_python_backend_utils import (
     InferenceRequest,
     InferenceResponse,
@@ -121,18 +121,18 @@ class Execution:
         forced = config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {}).get("string_value")
         self._inputs_device = _host.device if forced == "no" else None
 
-    def run(self, batch: int, described: list[Any]) -> None:
-        """Empties `described`, so that nothing of ours keeps an input or a sender."""
+    def run(self, batch: int, incoming: list[IncomingRequest]) -> None:
+        """Empties `incoming`, so that nothing of ours keeps an input or a sender."""
         _calls.serving.set(batch)
-        if self._call(batch, described):
+        if self._call(batch, incoming):
             self._link.returned()
 
-    def _call(self, batch: int, described: list[Any]) -> bool:
+    def _call(self, batch: int, incoming: list[IncomingRequest]) -> bool:
         """False if the call goes on in the background."""
-        responders = [it[0] for it in described]
+        responders = [it.responder for it in incoming]
         try:
-            requests = [InferenceRequest._received(self._context, it) for it in described]
-            described.clear()
+            requests = [InferenceRequest._received(self._context, it) for it in incoming]
+            incoming.clear()
             if self._inputs_device is not None:
                 _upload(requests, self._inputs_device)
             returned = self._model.execute(requests)

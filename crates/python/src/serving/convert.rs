@@ -124,18 +124,29 @@ pub fn outcome(parts: &Bound<PyAny>, wanted: &[String]) -> PyResult<Outcome> {
     Ok(Ok(Response { parameters: named_values(parameters)?, outputs: sent(&tensors, wanted)? }))
 }
 
-/// From its id, inputs, outputs asked for, parameters, correlation id, flags and timeout.
-pub fn request(parts: &Bound<PyAny>) -> PyResult<Request<Payload>> {
-    let (id, inputs, outputs, parameters, correlation_id, flags, timeout_microseconds) =
-        parts.extract::<(_, Bound<PyList>, _, _, Option<Bound<PyAny>>, _, _)>()?;
+/// The `OutgoingRequest` of `_calls.py`.
+#[derive(FromPyObject)]
+struct OutgoingRequest<'py> {
+    id: String,
+    inputs: Bound<'py, PyList>,
+    outputs: Vec<String>,
+    parameters: Option<Bound<'py, PyDict>>,
+    correlation_id: Option<Bound<'py, PyAny>>,
+    flags: u32,
+    timeout_microseconds: u64,
+}
+
+/// Converts an `OutgoingRequest`.
+pub fn request(request: &Bound<PyAny>) -> PyResult<Request<Payload>> {
+    let request: OutgoingRequest = request.extract()?;
     Ok(Request {
-        id,
-        parameters: named_values(parameters)?,
-        correlation_id: correlation_id.as_ref().map(value).transpose()?,
-        flags,
-        timeout_microseconds,
-        inputs: sent(&inputs, &[])?,
-        outputs,
+        id: request.id,
+        parameters: named_values(request.parameters)?,
+        correlation_id: request.correlation_id.as_ref().map(value).transpose()?,
+        flags: request.flags,
+        timeout_microseconds: request.timeout_microseconds,
+        inputs: sent(&request.inputs, &[])?,
+        outputs: request.outputs,
         ..Request::default()
     })
 }

@@ -12,7 +12,7 @@ use tensorferry_server::Options;
 
 pub use self::engine::{Engine, Inference};
 pub use self::stub::bls_call::PyBlsCall;
-pub use self::stub::link::PyLink;
+pub use self::stub::link::{IncomingRequest, PyLink};
 pub use self::stub::responder::Responder;
 use crate::support::errors::{exception, invalid};
 

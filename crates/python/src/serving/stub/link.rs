@@ -35,6 +35,20 @@ pub struct Connection {
     pub aliases: AliasTracker,
 }
 
+/// A request of a batch, from which Python makes an `InferenceRequest`.
+#[pyclass(module = "tensorferry._native", frozen, get_all)]
+pub struct IncomingRequest {
+    responder: Py<Responder>,
+    inputs: Py<PyList>,
+    outputs: Py<PyList>,
+    id: String,
+    /// As JSON, if there are any.
+    parameters: Option<String>,
+    correlation_id: Option<Py<PyAny>>,
+    flags: u32,
+    timeout_microseconds: u64,
+}
+
 impl Connection {
     fn new(link: Arc<Link>, aliases: AliasTracker) -> Arc<Self> {
         let (staged, rescheduled) = <_>::default();
@@ -46,11 +60,11 @@ impl Connection {
         generation() != self.process
     }
 
-    fn describe<'py>(
+    fn incoming(
         self: &Arc<Self>,
-        py: Python<'py>,
+        py: Python,
         (number, mut request): (u64, Request<Payload>),
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<IncomingRequest> {
         let inputs = convert::received(py, &self.aliases, std::mem::take(&mut request.inputs))?;
         let parameters = (!request.parameters.is_empty()).then(|| request.parameters_json());
         let correlation_id = request.correlation_id.map(|it| convert::parameter(py, &it));
@@ -61,18 +75,16 @@ impl Connection {
             Some(responder) => responder,
             None => Py::new(py, Responder::new(self.clone(), number, request.outputs))?,
         };
-        let (flags, timeout) = (request.flags, request.timeout_microseconds);
-        (
+        Ok(IncomingRequest {
             responder,
-            inputs,
-            outputs,
-            request.id,
+            inputs: inputs.unbind(),
+            outputs: outputs.unbind(),
+            id: request.id,
             parameters,
-            correlation_id.transpose()?,
-            flags,
-            timeout,
-        )
-            .into_bound_py_any(py)
+            correlation_id: correlation_id.transpose()?.map(Bound::unbind),
+            flags: request.flags,
+            timeout_microseconds: request.timeout_microseconds,
+        })
     }
 }
 
@@ -113,7 +125,7 @@ impl PyLink {
             None => Ok(py.None().into_bound(py)),
             Some(Order::Hook(name, argument)) => (name, argument).into_bound_py_any(py),
             Some(Order::Execute(batch, requests)) => {
-                let requests = requests.into_iter().map(|request| self.0.describe(py, request));
+                let requests = requests.into_iter().map(|request| self.0.incoming(py, request));
                 (batch, requests.collect::<PyResult<Vec<_>>>()?).into_bound_py_any(py)
             }
         }
