@@ -106,7 +106,7 @@ class WorkerHandle:
         return notice
 
     def abort(self) -> None:
-        """Makes the thread that uses this handle stop waiting for its worker. Any thread may call."""
+        """Makes the thread that uses this handle stop waiting. Any thread may call it."""
         self._aborted_at = time.monotonic()
 
     def _check_not_aborted(self, delay: float = 0) -> None:
