@@ -4,31 +4,45 @@ import queue
 
 
 class Error(Exception):
-    """The base of every error that tensorferry defines."""
+    """The base class of tensorferry's exceptions.
+
+    Most are also the built-in exception that you would expect, such as `ValueError` or
+    `TimeoutError`.
+    """
 
     __module__ = "tensorferry"
 
 
 class ArenaFullError(Error, MemoryError):
-    """An arena has no room for more bytes or more members."""
+    """An arena has no room for more bytes or more members.
+
+    The message says how many bytes were needed, and which processes hold the most. Drop tensors
+    that you no longer need, or use an `Arena` with a higher `limit`.
+    """
 
     __module__ = "tensorferry"
 
 
 class CopyRequiredError(Error):
-    """`copy=False` was given, and a tensor cannot travel without a copy."""
+    """You passed `copy=False`, and a tensor cannot be sent without a copy.
+
+    Create the tensor with `empty` or `share`, or allow the copy.
+    """
 
     __module__ = "tensorferry"
 
 
 class DeviceError(Error):
-    """A device is unknown, or it or its driver failed."""
+    """A device is unknown or unavailable, or it or its driver failed.
+
+    The command `tensorferry devices` lists the devices, and says why a backend has none.
+    """
 
     __module__ = "tensorferry"
 
 
 class PeerDiedError(Error):
-    """Another process died before it finished something that this one needs."""
+    """Another process died before it finished something that this one needs, such as a task."""
 
     __module__ = "tensorferry"
 

@@ -11,7 +11,6 @@ from ._errors import TritonModelException
 BYTES = 13
 BF16 = 14
 
-# In the order of Triton's numbers, from 1.
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     "TYPE_BOOL": bool,
     "TYPE_UINT8": np.uint8,
@@ -27,6 +26,7 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     "TYPE_FP64": np.float64,
     "TYPE_STRING": np.object_,
 }
+"""The NumPy type for each of Triton's type names, in the order of Triton's numbers, from 1."""
 
 DTYPES = {number: np.dtype(it) for number, it in enumerate(TRITON_STRING_TO_NUMPY.values(), 1)}
 NUMBERS = {dtype: number for number, dtype in DTYPES.items()}

@@ -31,7 +31,11 @@ class ErrorCode(IntEnum):
 
 
 class TritonError:
-    """The error of one `InferenceResponse`. Its code decides the client's status."""
+    """The error of one `InferenceResponse`.
+
+    `code` is one of this class's constants, and decides the status that the client gets. For
+    example, `TritonError("no such label", TritonError.INVALID_ARG)` blames the request.
+    """
 
     UNKNOWN = ErrorCode.UNKNOWN
     INTERNAL = ErrorCode.INTERNAL

@@ -55,7 +55,10 @@ def ask(what: str, question: object) -> Any:
 
 
 class Logger:
-    """Writes to the server's log or, with no server, to the `logging` module."""
+    """Writes to the server's log or, with no server, to the `logging` module.
+
+    The levels for `log` are this class's constants: `INFO`, `WARNING`, `ERROR` and `VERBOSE`.
+    """
 
     INFO = LogLevel.INFO
     WARNING = LogLevel.WARNING

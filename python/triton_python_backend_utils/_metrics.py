@@ -53,6 +53,7 @@ def _hold(holder: object, what: str, action: str, *description: object) -> int:
 class MetricFamily:
     """The metrics of one name on the server's `/metrics` page, told apart by their labels.
 
+    `kind` is `COUNTER`, which only rises, `GAUGE`, which you can also set, or `HISTOGRAM`.
     Families of one name must be of one kind, and have the first one's description.
     """
 

@@ -22,9 +22,13 @@ if TYPE_CHECKING:
     import asyncio
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+"""The bit in a request's flags that marks the first request of a sequence."""
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+"""The bit in a request's flags that marks the last request of a sequence."""
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
+"""The release flag for a request that the model has finished with. This is the default."""
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+"""The release flag for a request that a later call of `execute` should get again."""
 
 
 class MemoryType(IntEnum):
@@ -33,7 +37,9 @@ class MemoryType(IntEnum):
 
 
 TRITONSERVER_MEMORY_GPU = MemoryType.TRITONSERVER_MEMORY_GPU
+"""A device's memory, for `PreferredMemory`."""
 TRITONSERVER_MEMORY_CPU = MemoryType.TRITONSERVER_MEMORY_CPU
+"""The host's memory, for `PreferredMemory`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,9 @@ class PreferredMemory:
     """Where a call would like its outputs. Without one, they stay where the model left them."""
 
     preferred_memory_type: MemoryType
+    """`TRITONSERVER_MEMORY_CPU` or `TRITONSERVER_MEMORY_GPU`."""
     preferred_device_id: int = 0
+    """The number of the device, for `TRITONSERVER_MEMORY_GPU`."""
 
     def __post_init__(self) -> None:
         member(self.preferred_memory_type, MemoryType, "preferred_memory_type")

@@ -8,6 +8,7 @@ from ._errors import TritonModelException
 from ._response import InferenceResponse
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+"""The flag for `send` that ends the request."""
 
 CLOSED = "Unable to send response. Response sender has been closed."
 
@@ -21,8 +22,11 @@ class InferenceResponseSender:
 
     def __init__(self) -> None:
         self.responses: list[InferenceResponse] = []
+        """With no server, the responses that were sent."""
         self.closed = False
+        """Whether the FINAL flag was sent."""
         self.cancelled = False
+        """With no server, what `is_cancelled` returns."""
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Sends a response, ends the request with the FINAL flag, or both.

@@ -11,13 +11,26 @@ use tensorferry_ipc::{Arena, Queue};
 
 use crate::support::errors::{OrRaise, exception, invalid};
 
-/// One device, by a name such as `"cpu"` or `"cuda:1"`. Without a number it is the thread's
-/// current device of that type. It is equal to its name, which does wherever a device is asked for.
+/// A device, such as `Device("cpu")` or `Device("cuda:1")`.
+///
+/// A name with no number means this thread's current device of that type. A `Device` equals its
+/// name, and any call that takes a device also takes the name. An unknown device raises
+/// `DeviceError`.
+///
+/// >>> ferry.Device("cpu") == "cpu"
+/// True
 #[pyclass(name = "Device", module = "tensorferry", frozen)]
 pub struct PyDevice(pub Device);
 
-/// A typed, shaped view of memory. It has no arithmetic: hand it to NumPy or torch, with no copy,
-/// by `numpy()` or `torch.from_dlpack`. Make one with `empty`, `from_dlpack` or `from_blob`.
+/// A view of memory with a shape and an element type.
+///
+/// Make one with `empty`, `from_dlpack` or `from_blob`. It has no arithmetic, so pass it to NumPy
+/// with `numpy()` or to torch with `torch.from_dlpack`. Neither copies it.
+///
+/// >>> tensor = ferry.empty((2, 3), "int32")
+/// >>> tensor.numpy()[:] = 7
+/// >>> tensor.shape, int(tensor.numpy().sum())
+/// ((2, 3), 42)
 #[pyclass(name = "Tensor", module = "tensorferry", frozen, weakref)]
 pub struct PyTensor(pub Tensor);
 
@@ -31,11 +44,17 @@ impl PyTensor {
     }
 }
 
-/// Memory that processes share, and that outlives any one of them.
+/// Memory that several processes share, and that outlives any one of them.
 ///
-/// `limit` bounds, in bytes, what it takes from the system for tensors and messages, and from each
-/// device. By default that is half the lesser of the machine's memory and its control group's, and
-/// half of each device's.
+/// Most programs need only `default_arena()`. `limit` is the most bytes that the arena takes for
+/// tensors and messages, on the host and on each device. The default is half of the machine's
+/// memory or of its control group's limit, whichever is less, and half of each device's memory. A
+/// limit below one page or above 8 TiB raises `ValueError`.
+///
+/// >>> arena = ferry.Arena(limit=64 << 20)
+/// >>> queue = ferry.Queue(arena=arena)
+/// >>> queue.arena == arena
+/// True
 #[pyclass(name = "Arena", module = "tensorferry", frozen, weakref, eq)]
 #[derive(PartialEq)]
 pub struct PyArena(pub Arena);
@@ -66,8 +85,17 @@ impl PyArena {
 
 /// A queue between processes, with the methods and exceptions of `multiprocessing.Queue`.
 ///
-/// It takes any picklable object. What was shared travels by reference; other tensors are
-/// copied once, during `put`. A `put` that returned is delivered whether or not the sender lives.
+/// It carries any picklable object. Tensors that you shared travel by reference, and `put` copies
+/// other tensors once. After `put` returns, the message arrives even if the sender dies.
+///
+/// `maxsize` is the most messages that can be unread, and zero means no bound. `arena` is where the
+/// messages are kept, by default `default_arena()`. Pass the queue to a `multiprocessing.Process`
+/// as an argument.
+///
+/// >>> queue = ferry.Queue()
+/// >>> queue.put({"label": 3, "pixels": np.ones((2, 2))})
+/// >>> queue.get(timeout=10)["pixels"].shape
+/// (2, 2)
 #[pyclass(name = "Queue", module = "tensorferry", frozen, weakref, generic)]
 pub struct PyQueue(Mutex<Option<Queue>>);
 

@@ -12,6 +12,9 @@
 //! `_hooks.py`. Importing this module imports neither NumPy nor torch, starts no thread and touches
 //! no driver.
 
+// The doc comments of classes and functions are their Python docstrings, with `>>>` examples.
+#![allow(clippy::doc_lazy_continuation)]
+
 mod classes;
 mod codec;
 mod devices;

@@ -42,7 +42,16 @@ def _checked(futures: Iterable[Future[T]]) -> list[Future[T]]:
 
 
 def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
-    """Waits for every future, and only then returns their values or raises the first exception."""
+    """Waits for every future, and returns their values in order.
+
+    If any failed, it raises the first one's exception, but only after all are done. It raises
+    `TimeoutError` after `timeout` seconds in all.
+
+    >>> future = ferry.Future()
+    >>> future.set_result(1)
+    >>> ferry.wait_all([future])
+    [1]
+    """
     futures = _checked(futures)
     deadline = None if timeout is None else time.monotonic() + timeout
     for future in futures:
@@ -55,7 +64,16 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
 
 
 def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
-    """A future that is done when all of these are, well or not. Its value is a list of them."""
+    """Returns a future that is done when all of `futures` are, even if some of them fail.
+
+    Its value is a list of those futures. Anything but a `ferry.Future` raises `TypeError`.
+
+    >>> future = ferry.Future()
+    >>> collected = ferry.collect_all([future])
+    >>> future.set_result(1)
+    >>> [done.value() for done in collected.wait()]
+    [1]
+    """
     futures = _checked(futures)
     collected: Future[list[Future[T]]] = Future()
     finished = itertools.count()

@@ -31,7 +31,7 @@ def _index(kind: DeviceType, device: object) -> int | None:
 
 
 class Worker:
-    """A backend as a helper process sees it: a snapshot, and no driver.
+    """A snapshot of a backend's devices, which a helper process can read without the driver.
 
     A process takes the snapshot when it first uses the driver, or first asks this view without
     having one. Its `multiprocessing` children get it under every start method; pickle this object
@@ -50,11 +50,11 @@ class Worker:
         self._kind.worker_set_device(self._index(device))
 
     def current_device(self) -> int:
-        """The device that was chosen here, or else the thread's last current one."""
+        """Returns the device that was chosen here, or else the thread's last current one."""
         return self._kind.worker_current_device()
 
     def get_device_properties(self, device: object = None) -> DeviceProperties:
-        """What the snapshot says of a device."""
+        """Returns a device's properties from the snapshot."""
         return self._kind.worker_properties(self._index(device))
 
     def __reduce__(self) -> Any:
@@ -100,13 +100,21 @@ def interface(kind: DeviceType) -> "DeviceInterface":
 
 
 class DeviceInterface:
-    """One type of device. A `device` argument is a number, a name or a `Device`, and by default
-    the thread's current one."""
+    """The devices of one type, as `ferry.backend` returns them.
+
+    A `device` argument is a number, a name or a `Device`. It defaults to this thread's current
+    device, and an unknown one raises `DeviceError`.
+
+    >>> cpu = ferry.backend("cpu")
+    >>> cpu.is_available(), cpu.current_device()
+    (True, 0)
+    """
 
     def __init__(self, kind: DeviceType) -> None:
         self._kind = kind
         self._host = kind.device(0) if kind.name == "cpu" else None
         self.Worker = Worker(kind)
+        """A view of this backend that a helper process can use without starting the driver."""
 
     def _device(self, device: object) -> Device:
         if device is None and self._host:
@@ -124,11 +132,11 @@ class DeviceInterface:
         return frozenset(self._kind.abilities)
 
     def is_available(self) -> bool:
-        """Whether it has a device. Asking creates no context."""
+        """Returns whether the backend has a device. Asking creates no context."""
         return self.unavailable_reason() is None
 
     def unavailable_reason(self) -> str | None:
-        """Why it has no device, or `None` if it has."""
+        """Returns why the backend has no device, or `None` if it has one."""
         try:
             self._kind.devices()
         except DeviceError as error:
@@ -136,11 +144,11 @@ class DeviceInterface:
         return None
 
     def device_count(self) -> int:
-        """The number of devices: zero if the backend is unavailable."""
+        """Returns the number of devices, which is zero if the backend is unavailable."""
         return len(self._kind.devices()) if self.is_available() else 0
 
     def current_device(self) -> int:
-        """The number of this thread's current device."""
+        """Returns the number of this thread's current device."""
         return self._device(None).index
 
     def set_device(self, device: object) -> None:
@@ -171,15 +179,15 @@ class DeviceInterface:
         self._kind.set_stream(self._own(stream))
 
     def current_stream(self, device: object = None) -> Stream:
-        """This thread's current stream on a device."""
+        """Returns this thread's current stream on a device."""
         return self._kind.current_stream(self._device(device))
 
     def default_stream(self, device: object = None) -> Stream:
-        """The stream that is current on a device until another is made so."""
+        """Returns the stream that is current on a device until you choose another."""
         return self._kind.default_stream(self._device(device))
 
     def get_raw_stream(self, device: object = None) -> int:
-        """The handle that the vendor's own runtime has for the current stream."""
+        """Returns the handle that the vendor's own runtime has for the current stream."""
         return self.current_stream(device).handle
 
     def synchronize(self, device: object = None) -> None:
@@ -187,20 +195,20 @@ class DeviceInterface:
         self._kind.synchronize(self._device(device))
 
     def get_device_properties(self, device: object = None) -> DeviceProperties:
-        """A device's name, identity and sizes."""
+        """Returns a device's name, identity and sizes."""
         return self._kind.properties(self._device(device))
 
     def get_compute_capability(self, device: object = None) -> int:
-        """Ten times the major version plus the minor, as in 90; zero if there is no such thing."""
+        """Returns ten times the major version plus the minor, as in 90, or zero if it has none."""
         properties = self.get_device_properties(device)
         return 10 * properties.major + properties.minor
 
     def empty(self, shape: Any, dtype: object = "float32", device: object = None) -> Tensor:
-        """A tensor private to this process, from the caching allocator, for the current stream."""
+        """Allocates a tensor that is private to this process, for use on the current stream."""
         return self._kind.empty(shape, dtype, self._device(device))
 
     def memory_stats(self, device: object = None) -> MemoryStats:
-        """What the caching allocator has done for a device, in this process."""
+        """Returns what the caching allocator has done for a device, in this process."""
         return self._kind.memory_stats(self._device(device))
 
     def empty_cache(self, device: object = None) -> None:

@@ -19,24 +19,43 @@ os.register_at_fork(after_in_child=_discovering._at_fork_reinit)  # type: ignore
 
 
 def backends() -> list[str]:
-    """The name of every backend, available or not, the host first."""
+    """Returns the name of every backend, including those that have no device on this machine.
+
+    >>> ferry.backends()[0]
+    'cpu'
+    """
     discover()
     return _native.registered()
 
 
 def backend(name: str | Device) -> DeviceInterface:
-    """The backend of a device type such as `"cuda"`, or of a device such as `"cuda:1"`."""
+    """Returns the backend of a device type such as `"cuda"`, or of a device such as `"cuda:1"`.
+
+    An unknown name raises `DeviceError`.
+
+    >>> ferry.backend("cpu").device_count()
+    1
+    """
     name = str(name)
     return interface(DeviceType(Device(name).type if ":" in name else name))
 
 
 def load_plugin(path: str | os.PathLike[str]) -> DeviceInterface:
-    """Loads a shared library that was built against `tensorferry.h`, and registers its backend."""
+    """Loads the shared library at `path`, registers its backend and returns that.
+
+    The library must have been built against `tensorferry.h`. The call raises `ferry.Error` if the
+    file cannot be loaded or is not a plug-in.
+    """
     return interface(DeviceType.load(path))
 
 
 def register_backend(name: str, backend: Backend | type[Backend]) -> DeviceInterface:
-    """Registers a backend that is written in Python, for the life of this process."""
+    """Registers a backend that is written in Python, for the life of this process, and returns it.
+
+    `name` becomes the type of its devices, as in `"name:0"`. `backend` is a subclass of `Backend`
+    or an instance of one, and anything else raises `TypeError`. The call raises `ferry.Error` if
+    the name is taken, or if the backend implements only part of a group of methods.
+    """
     if isinstance(backend, type) and issubclass(backend, Backend):
         backend = backend()
     if not isinstance(backend, Backend):

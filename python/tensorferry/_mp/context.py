@@ -50,9 +50,16 @@ class Context(BaseContext):
 
 
 def get_context(method: str | None = None, arena: Arena | None = None) -> Context:
-    """`multiprocessing.get_context(method)`, with queues and pools that use `arena`.
+    """Returns a `multiprocessing` context whose queues and pools send tensors through an arena.
 
-    By default those are `multiprocessing`'s start method and this process's arena.
+    `method` is `"fork"`, `"spawn"` or `"forkserver"`, and defaults to `multiprocessing`'s start
+    method. Any other raises `ValueError`. `arena` defaults to `default_arena()`. The context's
+    `Queue`, `SimpleQueue`, `JoinableQueue` and `Pool` use the arena, and the rest is
+    `multiprocessing`'s own.
+
+    >>> with ferry.get_context("spawn").Pool(1) as pool:
+    ...     pool.map(np.sum, [np.ones(2), np.ones(3)]) == [2, 3]
+    True
     """
     return Context(method, arena)
 

@@ -37,10 +37,14 @@ class InferenceError(Error):
 
 
 class Outputs(dict[str, Any]):
-    """One response's tensors by name, and its `parameters`. Those on the host are NumPy arrays.
-    Those on a device, and bfloat16 ones, are `ferry.Tensor`s."""
+    """The tensors of one response, in a dict by name.
+
+    Those on the host are NumPy arrays. Those on a device, and bfloat16 ones, are `ferry.Tensor`
+    objects.
+    """
 
     parameters: dict[str, Parameter]
+    """The parameters that the model gave the response."""
 
 
 def _outputs(response: Any) -> Outputs:
@@ -149,8 +153,11 @@ def _closed() -> InferenceError:
 
 
 class Responses:
-    """The responses to one request, for `for` or `async for`. One with an error is raised as a
-    `ferry.Error`, and more may follow it. Dropping the iterator cancels the request."""
+    """An iterator of the `Outputs` of one request, for `for` or `async for`.
+
+    A response with an error is raised as a `ferry.Error`, and more responses may follow it.
+    Dropping the iterator, or leaving its `with` block, cancels the request.
+    """
 
     def __init__(self, server: "Server", inference: Inference, token: int) -> None:
         self._server, self._inference, self._token = server, inference, token
@@ -203,11 +210,18 @@ class Responses:
 
 
 class Server:
-    """Serves a Triton repository of Python models to this process, each from a worker of its own.
+    """Serves a Triton repository of Python models to this process. Each model runs in a worker.
 
-    `settings` are the flags of `tensorferry serve`, as in `exit_timeout_secs=5`. No port is opened
-    unless one is named, as in `http_port=0`. It returns once the models are loaded, and raises
-    `ferry.Error` if one is not. Any thread may use it.
+    `model_repository` is a folder of models, or a list of folders. `settings` are the flags of
+    `tensorferry serve`, as in `exit_timeout_secs=5`, and an unknown one raises `ValueError`. No
+    port is opened unless you name one, as in `http_port=0`. The call returns once the models are
+    loaded, and raises `ferry.Error` if one fails to load. Any thread may use the server.
+
+    >>> settings = {"model_control_mode": "explicit", "load_model": "countdown"}
+    >>> with ferry.Server("examples/models", **settings) as server:
+    ...     responses = server.stream("countdown", {"start": np.array([2], "int32")})
+    ...     [outputs["left"].item() for outputs in responses]
+    [2, 1]
     """
 
     __module__ = "tensorferry"
@@ -228,26 +242,26 @@ class Server:
 
     @property
     def arena(self) -> Arena:
-        """The one that the workers share: the default arena, unless `arena_size` was given."""
+        """The arena that the workers share. It is the default one, unless you set `arena_size`."""
         return self._arena
 
     @property
     def http_address(self) -> str | None:
-        """As `host:port`, if the port is open."""
+        """The HTTP address as `host:port`, or `None` if that port is not open."""
         return self._addresses.get("HTTP")
 
     @property
     def grpc_address(self) -> str | None:
-        """As `host:port`, if the port is open."""
+        """The gRPC address as `host:port`, or `None` if that port is not open."""
         return self._addresses.get("gRPC")
 
     @property
     def metrics_address(self) -> str | None:
-        """As `host:port`, if the port is open."""
+        """The address of the metrics as `host:port`, or `None` if that port is not open."""
         return self._addresses.get("metrics")
 
     def is_ready(self, model: str | None = None, version: int | None = None) -> bool:
-        """Whether every model, or one, has a living worker and does not deny being ready."""
+        """Returns whether `model`, or by default every model, has a living worker and is ready."""
         self._check_process()
         target = None if model is None else (model, _text(version))
         return not self._state.closing and self._state.engine.is_ready(target)
@@ -263,16 +277,22 @@ class Server:
         request_id: str = "",
         copy: bool | None = None,
     ) -> Future[Outputs]:
-        """Starts a request. The future has its outputs by name, or a `ferry.Error` with a `code`.
+        """Starts a request to `model`, and returns a future of its outputs.
 
-        Inputs are arrays, strings, or tensors of any library on any device. One in `arena`, as from
-        `ferry.empty`, `ferry.share` or a queue, is handed to the model itself, which may write it.
-        Any other, and an earlier output, is copied before the call returns. `copy=True` copies all.
-        `copy=False` hands over earlier outputs too, and raises rather than copy. Up to 16 KiB on
-        the host is always copied.
+        `inputs` maps names to arrays, strings, or tensors of any library on any device. `outputs`
+        names the outputs that you want, and `version` the model's version. The defaults are all
+        outputs and the highest version. The model can read `parameters` and `request_id`. If the
+        request fails, the future raises a `ferry.Error` whose `code` is Triton's, such as
+        `"INVALID_ARG"`.
 
-        Cancelling the future, or a task that awaits it, cancels the request. Its callbacks run on
-        the thread that delivers every answer, and must not wait.
+        An input that is in `arena`, such as one from `ferry.empty`, `ferry.share` or a queue, is
+        given to the model itself, which may write to it. Any other input, and any earlier output,
+        is copied before the call returns. `copy=True` copies every input. `copy=False` passes
+        earlier outputs without a copy too, and raises `CopyRequiredError` for an input that needs
+        one. A host input of up to 16 KiB is always copied.
+
+        Cancelling the future, or a task that awaits it, cancels the request. The future's callbacks
+        run on the thread that delivers every response, so they must not wait.
         """
         state, token, answer = self._state, next(self._tokens), _Answer()
         request = request_id, inputs, outputs, parameters
@@ -302,8 +322,11 @@ class Server:
         request_id: str = "",
         copy: bool | None = None,
     ) -> Responses:
-        """As `infer`, for a model with any number of responses: an iterator of their outputs, for
-        `for` or `async for`. The model's `send` waits while the reader is far behind."""
+        """Starts a request that may have any number of responses, and iterates over them.
+
+        It takes the same arguments as `infer`. The model's `send` waits while you are far behind in
+        reading.
+        """
         token, request = next(self._tokens), (request_id, inputs, outputs, parameters)
         inference = self._start((model, _text(version)), request, True, copy, token)
         self._state.streams.add(responses := Responses(self, inference, token))
@@ -330,8 +353,10 @@ class Server:
             raise Error("a Server cannot be used in a forked child; give it an HTTP or gRPC port")
 
     def close(self) -> None:
-        """Cancels open streams, waits for the answers to `infer`, and finalizes the models. Each
-        wait is for `exit_timeout_secs` at most, and Ctrl-C ends it by killing the workers."""
+        """Cancels open streams, waits for the answers to `infer`, and finalizes the models.
+
+        Each wait lasts at most `exit_timeout_secs`. Ctrl-C ends the wait and kills the workers.
+        """
         self._state.close()
 
     def __enter__(self) -> Self:

@@ -72,14 +72,14 @@ def deployment(
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """An application for `ray.serve.run` that serves a Triton repository of Python models.
+    """Returns an application for `ray.serve.run` that serves a Triton repository of Python models.
 
     `options` are those of `ray.serve.deployment`, such as `num_replicas` and `ray_actor_options`.
-    `settings` are those of `ferry.Server`. Every node needs the repository at the same path; a
-    relative one may be in the job's `working_dir`.
+    `settings` are those of `ferry.Server`, and an unknown one raises `ValueError`. Every node needs
+    the repository at the same path. A relative path may be in the job's `working_dir`.
 
-    Serve's ingress has the KServe HTTP routes. A handle has `infer` and `stream`, with the
-    arguments of `ferry.Server`'s.
+    Serve's ingress has the KServe HTTP routes. A handle has the methods `infer` and `stream`, which
+    take the same arguments as those of `ferry.Server`.
     """
     is_one = isinstance(model_repository, str | os.PathLike)
     repository: Any = model_repository if is_one else list(model_repository)  # type: ignore[arg-type]

@@ -25,14 +25,17 @@ class _StoredTensors(NamedTuple):
 
 
 class Parcel(Generic[T]):
-    """Any object with tensors in it, wrapped to pass between Ray's actors, tasks and driver.
+    """Wraps any object with tensors in it, to pass it between Ray's actors, tasks and driver.
 
-    On its maker's node it opens with no copy, and elsewhere through Ray's object store. Its memory
-    is freed when the last parcel and the last opened tensor go. Once its maker has let go of it,
-    it outlives that process, but not that node.
+    Pass `Parcel(obj)` as you would any argument or result, and call `open()` to get the object.
+    That copies nothing on the node where the parcel was made. On other nodes, the tensors come
+    through Ray's object store. Their memory is freed when the last parcel and the last opened
+    tensor have gone. Once its maker has passed it on, a parcel outlives that process, but not its
+    node.
 
-    Tensors in the default arena are not copied, and must not be written while the parcel lives. Any
-    other is copied there once, now.
+    Tensors in the default arena are not copied, so do not write to them while the parcel exists.
+    Other tensors are copied there once, by this call. It raises `ferry.Error` if you have not
+    called `ray.init()`.
     """
 
     __module__ = "tensorferry.ray"
@@ -42,11 +45,11 @@ class Parcel(Generic[T]):
         self._stored = _store(tensors, self._packed.flavors()) if tensors else None
 
     def open(self) -> T:
-        """The object, as often as it is asked for, in any process that has the parcel.
+        """Returns the object. Any process that has the parcel may call this any number of times.
 
         As with Ray's own objects, its arrays are read-only. A write to a torch tensor on the host
-        is seen by nobody else. On a device, clone a tensor before writing to it. If the tensors
-        were lost with their node, this raises `PeerDiedError`.
+        changes only this reader's copy. On a device, clone a tensor before you write to it. If the
+        tensors were lost with their node, the call raises `PeerDiedError`.
         """
         stored = self._stored
         if stored is None:

@@ -26,7 +26,15 @@ _LARGE = 1 << 20
 
 
 def collate(batch: Sequence[Any], arena: Arena | None = None) -> Any:
-    """`torch.utils.data.default_collate`, with the batch's tensors born in the arena."""
+    """Works like `torch.utils.data.default_collate`, but stacks the samples into the arena.
+
+    Call it from your own `collate_fn`. `batch` is a list of samples, and `arena` defaults to
+    `default_arena()`. If the arena has no room, the tensors are ordinary ones.
+
+    >>> from tensorferry.torch import collate
+    >>> collate([{"label": 1}, {"label": 2}])
+    {'label': tensor([1, 2])}
+    """
     table = {kind: _ours(fn, arena) for kind, fn in torch_collate.default_collate_fn_map.items()}
     return torch_collate.collate(batch, collate_fn_map=table)
 

@@ -26,10 +26,15 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
-    """`torch.utils.data.DataLoader`, with its batches in reused arena memory.
+    """A `torch.utils.data.DataLoader` that puts its batches in reused arena memory.
 
-    It has torch's arguments and results. A batch is yours for as long as you keep it. For an arena
-    other than the default, pass `multiprocessing_context=tensorferry.get_context(method, arena)`.
+    It takes the same arguments as torch's loader, and gives the same batches. You can keep a batch
+    for as long as you like. For an arena other than the default, pass
+    `multiprocessing_context=ferry.get_context(method, arena)`.
+
+    >>> from tensorferry.torch import DataLoader
+    >>> [batch.tolist() for batch in DataLoader(range(4), batch_size=2, num_workers=1)]
+    [[0, 1], [2, 3]]
     """
 
     __module__ = "tensorferry.torch"

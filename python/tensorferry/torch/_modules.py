@@ -12,8 +12,9 @@ M = TypeVar("M", bound=torch.nn.Module)
 def share_(module: M, arena: Arena | None = None) -> M:
     """Moves a module's parameters, gradients and buffers into the arena, and returns the module.
 
-    This is `module.share_memory()` for our queues. The tensors stay the same objects, so an
-    optimizer goes on working, and what was tied stays tied. If they do not fit, nothing moves.
+    Use it in place of `module.share_memory()`. The tensors stay the same objects, so an optimizer
+    keeps working and tied weights stay tied. If they do not fit, it raises `ArenaFullError` and
+    moves nothing. Anything but a `torch.nn.Module` raises `TypeError`.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(

@@ -22,18 +22,28 @@ fn discover_once() {
     }
 }
 
-/// The device that has the byte at `ptr`: the host, unless a backend claims it.
+/// Returns the device whose memory contains the address `ptr`. That is the host, unless a backend
+/// recognizes the address.
+///
+/// >>> ferry.device_of(ferry.empty(4).data_ptr)
+/// tensorferry.Device('cpu')
 #[pyfunction]
 pub fn device_of(ptr: &Bound<PyAny>) -> PyResult<PyDevice> {
     discover_once();
     tensorferry_core::device_of(arguments::address(ptr)?).map(PyDevice).or_raise(ptr.py())
 }
 
-/// A `Tensor` over foreign memory whose first element is at `ptr`, with no copy.
+/// Returns a `Tensor` over memory that something else allocated, with no copy.
 ///
-/// `strides` count elements. With no `device`, the backends are asked whose pointer it is. After
-/// the last view has gone and every stream recorded on it has passed, `deleter(ptr)` is called,
-/// once and on any thread, and `owner` is let go. If this call raises, the deleter is not called.
+/// `ptr` is the address of the first element, and `strides` count elements. With no `device`, the
+/// backends are asked whose address it is. The memory must stay valid until the last view has gone
+/// and the streams recorded on it have finished their work. Then `deleter(ptr)` is called once, on
+/// any thread, and the reference to `owner` is dropped. An invalid shape or dtype raises
+/// `ValueError`, and the deleter is then not called.
+///
+/// >>> array = np.arange(4, dtype="int32")
+/// >>> ferry.from_blob(array.ctypes.data, (2, 2), "int32", owner=array).numpy().tolist()
+/// [[0, 1], [2, 3]]
 #[pyfunction]
 #[pyo3(signature = (ptr, shape, dtype, strides = None, device = None, deleter = None, owner = None))]
 pub fn from_blob(

@@ -8,7 +8,17 @@ use crate::devices::stream::stream_of;
 use crate::interop::arguments;
 use crate::support::errors::OrRaise;
 
-/// Stands for the work that a stream had when the event was last recorded: at first, none.
+/// Marks a point in a stream's work on `device`, so that the host or another stream can wait for
+/// it.
+///
+/// An event that was never recorded counts as finished. Pass `enable_timing=True` if you will call
+/// `elapsed_time`. An unknown device raises `DeviceError`.
+///
+/// >>> event = ferry.Event("cpu")
+/// >>> event.record()
+/// >>> event.synchronize()
+/// >>> event.query()
+/// True
 #[pyclass(name = "Event", module = "tensorferry", frozen, weakref)]
 pub struct PyEvent(pub Event);
 
@@ -35,30 +45,32 @@ impl PyEvent {
         PyDevice(self.0.device())
     }
 
-    /// Makes it stand for the work that `stream`, or the current one, has now.
+    /// Marks the end of the work that `stream` has now. The default is the current stream.
     #[pyo3(signature = (stream = None))]
     fn record(&self, py: Python, stream: Option<&Bound<PyAny>>) -> PyResult<()> {
         self.0.record(&self.or_current(stream)?).or_raise(py)
     }
 
-    /// Holds the later work of `stream`, or the current one, back until the event's is finished.
+    /// Makes the later work of `stream` wait for this event. The default is the current stream. The
+    /// call itself does not block.
     #[pyo3(signature = (stream = None))]
     fn wait(&self, py: Python, stream: Option<&Bound<PyAny>>) -> PyResult<()> {
         let stream = self.or_current(stream)?;
         py.detach(|| stream.wait_event(&self.0)).or_raise(py)
     }
 
-    /// Whether its work has finished.
+    /// Returns whether the work before the event has finished.
     fn query(&self, py: Python) -> PyResult<bool> {
         self.0.query().or_raise(py)
     }
 
-    /// Blocks until its work has finished.
+    /// Blocks until the work before the event has finished.
     fn synchronize(&self, py: Python) -> PyResult<()> {
         py.detach(|| self.0.synchronize()).or_raise(py)
     }
 
-    /// The milliseconds from this event to `end`. Both have `enable_timing`, and have finished.
+    /// Returns the milliseconds from this event to `end`. Both must have been created with
+    /// `enable_timing` and must have finished, or the call raises `ferry.Error`.
     fn elapsed_time(&self, py: Python, end: &Self) -> PyResult<f64> {
         self.0.elapsed_time(&end.0).or_raise(py)
     }

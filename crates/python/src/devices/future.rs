@@ -18,8 +18,17 @@ use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
 use crate::support::lazy::hook;
 
-/// A value or an exception that comes later, with the place in each stream where its tensors are
-/// ready. `devices`, all of one type, are those that the value may use; by default, any.
+/// A value or an exception that comes later. You can `wait` for it or `await` it.
+///
+/// If the value contains device tensors, the future remembers where in each stream they are ready,
+/// and makes the streams of its readers wait for that. `devices` lists the devices that the value
+/// may use, which must all be of one type. By default it may use any.
+///
+/// >>> future = ferry.Future()
+/// >>> doubled = future.then(lambda done: 2 * done.value())
+/// >>> future.set_result(21)
+/// >>> doubled.wait()
+/// 42
 #[pyclass(name = "Future", module = "tensorferry", frozen, weakref, subclass, generic)]
 pub struct PyFuture {
     devices: Vec<Device>,
@@ -166,13 +175,17 @@ impl PyFuture {
         Ok(Self { devices: check_devices(&devices).or_raise(py)?, completion: <_>::default() })
     }
 
-    /// Completes it, at the place that each device's current stream has reached, and runs its
-    /// callbacks. A tensor on a device that is not allowed completes it with `DeviceError`.
+    /// Completes the future with `result`, and runs its callbacks. It raises `ValueError` if the
+    /// future is already done.
+    ///
+    /// Device tensors in `result` count as ready after the work that the current streams have now.
+    /// If one is not on an allowed device, the future fails with `DeviceError`.
     fn set_result(this: &Bound<Self>, result: Bound<PyAny>) -> PyResult<()> {
         Self::complete(this, Outcome::returned(result, &this.get().devices)).or_raise(this.py())
     }
 
-    /// Completes it with an exception, and runs its callbacks.
+    /// Completes the future with an exception, and runs its callbacks. It raises `ValueError` if
+    /// the future is already done.
     fn set_exception(this: &Bound<Self>, exception: Bound<PyAny>) -> PyResult<()> {
         let is_class = |it: &Bound<PyType>| it.is_subclass_of::<PyBaseException>().unwrap_or(false);
         if !exception.is_instance_of::<PyBaseException>() && !exception.cast().is_ok_and(is_class) {
@@ -182,31 +195,36 @@ impl PyFuture {
         Self::complete(this, outcome).or_raise(this.py())
     }
 
-    /// Completes it with `concurrent.futures.CancelledError`, unless it is done. Returns whether it
-    /// is now cancelled.
+    /// Completes the future with `concurrent.futures.CancelledError`, unless it is done. Returns
+    /// whether it is now cancelled.
     fn cancel(this: &Bound<Self>) -> PyResult<bool> {
         let error = this.py().import("concurrent.futures")?.call_method0("CancelledError")?;
         let _ = Self::complete(this, Outcome::raised(this.py(), PyErr::from_value(error), true));
         Ok(this.get().cancelled())
     }
 
-    /// Whether it was cancelled.
+    /// Returns whether the future was cancelled.
     fn cancelled(&self) -> bool {
         matches!(self.completion.get(), Some(Outcome::Raised { cancelled: true, .. }))
     }
 
-    /// Whether the host has its value or exception. Its tensors may still be being written.
+    /// Returns whether the future has its value or exception. A device may still be writing its
+    /// tensors.
     fn done(&self) -> bool {
         self.completion.get().is_some()
     }
 
-    /// The value of a future that is done. It orders no stream.
+    /// Returns the value of a future that is done, or raises its exception. It raises `ferry.Error`
+    /// if the future is not done. Unlike `wait`, it makes no stream wait for the tensors.
     fn value(&self, py: Python) -> PyResult<Py<PyAny>> {
         self.completion.finished().or_raise(py)?.get(py)
     }
 
-    /// Blocks until it is done, or raises `TimeoutError`. Then makes the caller's current streams
-    /// wait for its tensors, without blocking on the device, and returns its value.
+    /// Blocks until the future is done, and returns its value or raises its exception. It raises
+    /// `TimeoutError` after `timeout` seconds.
+    ///
+    /// It makes the caller's current streams wait for the value's tensors, but does not itself wait
+    /// for a device.
     #[pyo3(signature = (timeout = None))]
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let outcome = blocking(py, arguments::timeout(py, timeout)?, |wait| {
@@ -217,21 +235,23 @@ impl PyFuture {
         outcome.get(py)
     }
 
-    /// `wait`, under the name that `concurrent.futures` has for it.
+    /// Calls `wait`. This is the name that `concurrent.futures` uses.
     #[pyo3(signature = (timeout = None))]
     fn result<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
         this.call_method1(pyo3::intern!(this.py(), "wait"), (timeout,))
     }
 
-    /// Calls `fn(future)` when it is done, after the callbacks added earlier, on the thread that
-    /// completes it; or now, if it is done. Fresh streams that wait for its tensors are current
-    /// meanwhile. An exception is logged.
+    /// Calls `fn(future)` when the future is done, or now if it already is.
+    ///
+    /// Callbacks run in the order in which they were added, on the thread that completes the
+    /// future. While one runs, the current streams are new ones that wait for the value's tensors.
+    /// An exception from `fn` is logged.
     fn add_done_callback(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<()> {
         Self::subscribe(this, r#fn, None, true)
     }
 
-    /// A future, for the same devices, of what `fn(future)` returns or raises. That is called as by
-    /// `add_done_callback`, after an exception too.
+    /// Returns a new future of whatever `fn(future)` returns or raises. `fn` is called as by
+    /// `add_done_callback`, even if this future fails. The new future allows the same devices.
     fn then(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<Py<Self>> {
         let child = Self { devices: this.get().devices.clone(), completion: <_>::default() };
         let child = Py::new(this.py(), child)?;

@@ -14,7 +14,15 @@ use crate::interop::{arguments, dlpack_device};
 use crate::support::errors::{OrRaise, exception, invalid};
 use crate::support::lazy::hook;
 
-/// A line of work on one device. `with stream:` makes it, and its device, current in this thread.
+/// A sequence of work that `device` runs in order, while the host goes on.
+///
+/// Inside `with stream:`, the stream and its device are this thread's current ones. An unknown
+/// device raises `DeviceError`.
+///
+/// >>> stream = ferry.Stream("cpu")
+/// >>> with stream:
+/// ...     tensor = ferry.empty(3, "float64").copy_(np.ones(3))
+/// >>> stream.synchronize()
 #[pyclass(name = "Stream", module = "tensorferry", frozen, weakref, eq, hash)]
 #[derive(PartialEq, Hash)]
 pub struct PyStream(pub Stream);
@@ -54,8 +62,11 @@ impl PyStream {
         py.detach(|| Stream::new(device)).map(Self).or_raise(py)
     }
 
-    /// Wraps another library's stream: an object with `__cuda_stream__`, or a raw handle and its
-    /// device. A raw handle must stay valid while this, or any tensor recorded on it, lives.
+    /// Returns a `Stream` for another library's stream.
+    ///
+    /// `stream` is an object with `__cuda_stream__`, or an integer handle. A handle needs its
+    /// `device`, or the call raises `ValueError`. It must stay valid for as long as the result, or
+    /// any tensor that was recorded on it, exists.
     #[staticmethod]
     #[pyo3(signature = (stream, device = None))]
     fn wrap(stream: &Bound<PyAny>, device: Option<&Bound<PyAny>>) -> PyResult<Self> {
@@ -87,17 +98,18 @@ impl PyStream {
         self.0.raw()
     }
 
-    /// Whether all its work has finished.
+    /// Returns whether all of the stream's work has finished.
     fn query(&self, py: Python) -> PyResult<bool> {
         self.0.query().or_raise(py)
     }
 
-    /// Blocks until the work that it has now is finished.
+    /// Blocks until the work that the stream has now is finished. It raises `DeviceError` if that
+    /// work failed.
     fn synchronize(&self, py: Python) -> PyResult<()> {
         py.detach(|| self.0.synchronize()).or_raise(py)
     }
 
-    /// Makes `event`, or a new one, stand for the work that the stream has now, and returns it.
+    /// Records `event`, or a new event, after the work that the stream has now, and returns it.
     #[pyo3(signature = (event = None))]
     fn record_event(&self, py: Python, event: Option<Py<PyEvent>>) -> PyResult<Py<PyEvent>> {
         match event {
@@ -106,12 +118,13 @@ impl PyStream {
         }
     }
 
-    /// Holds its later work back until the event's is finished.
+    /// Makes the stream's later work wait for `event`. The call itself does not block.
     fn wait_event(&self, py: Python, event: &PyEvent) -> PyResult<()> {
         py.detach(|| self.0.wait_event(&event.0)).or_raise(py)
     }
 
-    /// Holds its later work back until the work that `stream` has now is finished.
+    /// Makes this stream's later work wait for the work that `stream` has now. The call itself does
+    /// not block.
     fn wait_stream(&self, stream: &Bound<PyAny>) -> PyResult<()> {
         let (py, other) = (stream.py(), stream_of(stream, Some(self.0.device()))?);
         py.detach(|| self.0.wait_stream(&other)).or_raise(py)

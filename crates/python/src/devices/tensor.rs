@@ -57,12 +57,15 @@ impl PyTensor {
         self.0.nbytes()
     }
 
-    /// A NumPy array over the same memory. bfloat16 and float8 need the ml_dtypes package.
+    /// Returns a NumPy array over the same memory. It raises `DeviceError` if the tensor is not on
+    /// the host. The bfloat16 and float8 types need the ml_dtypes package.
     fn numpy<'py>(this: Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         NumPy::import(this.py())?.array(this)
     }
 
-    /// This tensor if it is on `device`, and otherwise a private copy there, made as by `copy_`.
+    /// Returns this tensor if it is on `device`, and otherwise a copy there that is private to this
+    /// process. `non_blocking` means the same as in `copy_`. An unknown device raises
+    /// `DeviceError`.
     #[pyo3(signature = (device, non_blocking = false))]
     fn to<'py>(
         this: Bound<'py, Self>,
@@ -79,11 +82,13 @@ impl PyTensor {
         Bound::new(py, Self(py.detach(made).or_raise(py)?))
     }
 
-    /// Overwrites the elements with those of `source`, a tensor of any library on any device with
-    /// the same shape and dtype, and returns this tensor.
+    /// Overwrites the elements with those of `source`, and returns this tensor. `source` is a
+    /// tensor of any library on any device. It must have the same shape and dtype, or the call
+    /// raises `ValueError`.
     ///
-    /// The copy takes its place on the current stream of both devices, and for a source of torch or
-    /// CuPy, on theirs. If either side is the host's, the call waits, unless `non_blocking` is set.
+    /// The copy runs after the earlier work on the current streams of both devices, including
+    /// torch's or CuPy's stream if `source` is theirs. If either tensor is on the host, the call
+    /// waits for the copy, unless `non_blocking` is true.
     #[pyo3(signature = (source, non_blocking = false))]
     fn copy_<'py>(
         this: Bound<'py, Self>,
@@ -103,8 +108,8 @@ impl PyTensor {
         Ok(this)
     }
 
-    /// A host tensor that `device` copies to and from directly: for a tensor in an arena, a view of
-    /// the same memory, and for any other, a copy.
+    /// Returns a host tensor that `device` can copy to and from directly. For a tensor in an arena
+    /// that is a view of the same memory, and for any other tensor it is a copy.
     fn pin_memory(&self, device: &Bound<PyAny>) -> PyResult<Self> {
         let (py, device) = (device.py(), arguments::device(Some(device))?);
         let pinned = py.detach(|| tensorferry_ipc::pin_memory(&self.0, device)).or_raise(py)?;
@@ -113,8 +118,8 @@ impl PyTensor {
         Ok(Self(pinned))
     }
 
-    /// Keeps the memory from being reused or deleted until `stream` has finished the work that it
-    /// has when the last view goes.
+    /// Notes that `stream` uses this tensor. When the last view has gone, the memory is then not
+    /// reused until the stream has finished the work that it has at that moment.
     fn record_stream(&self, stream: &Bound<PyAny>) -> PyResult<()> {
         stream_of(stream, Some(self.0.device())).map(|stream| self.0.record_stream(&stream))
     }

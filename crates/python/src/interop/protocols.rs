@@ -148,8 +148,14 @@ fn consumer_stream(x: &Bound<PyAny>) -> PyResult<Option<Stream>> {
     .filter(|stream| numbers_streams(stream.device())))
 }
 
-/// A `Tensor` over the memory of `x`, which has `__dlpack__` or is a DLPack capsule. It is safe to
-/// use on the current stream; a bare capsule, which has no way to order streams, must be ready.
+/// Returns a `Tensor` over the memory of `x`, with no copy.
+///
+/// `x` is any object with `__dlpack__`, such as a NumPy array or a torch tensor, and the result is
+/// safe to use on the current stream. `x` may also be a DLPack capsule whose memory has already
+/// been written. Anything else raises `TypeError`.
+///
+/// >>> ferry.from_dlpack(np.zeros((2, 3), "float32"))
+/// tensorferry.Tensor(shape=(2, 3), dtype='float32', device='cpu')
 #[pyfunction]
 #[pyo3(signature = (x, /))]
 pub fn from_dlpack(x: &Bound<PyAny>) -> PyResult<PyTensor> {

@@ -48,15 +48,20 @@ impl PyArena {
         limit.map_or_else(Arena::new, Arena::with_limit).map(Self).or_raise(py)
     }
 
-    /// Joins the arena that has this name. If there is none, creates it with `limit`, or with
-    /// `create=False` raises `FileNotFoundError`.
+    /// Joins the arena that has this name, so that separate programs can share it.
     ///
-    /// Any process of the same user and network namespace can join. A path, or a name with a slash,
-    /// is a socket file instead, for containers that share a volume.
+    /// If there is no such arena, the call creates one with `limit`, or with `create=False` raises
+    /// `FileNotFoundError`. Any process with the same user and network namespace can join, and
+    /// another user's arena raises `PermissionError`. A `Path`, or a name with a slash, is a socket
+    /// file, which lets containers meet through a shared volume.
     ///
-    /// The arena ends with its last member, or `linger` seconds later if any member gave that. By
-    /// default, what was queued or stored before a second program came and read waits ten minutes
-    /// for one.
+    /// The arena ends with its last member, or `linger` seconds later if any member passed that. By
+    /// default, queued and stored data waits ten minutes for a reader, unless a second program has
+    /// already read something.
+    ///
+    /// >>> arena = ferry.Arena.open("docstring example", linger=0)
+    /// >>> ferry.Arena.open("docstring example", create=False) == arena
+    /// True
     #[staticmethod]
     #[pyo3(signature = (name, limit = None, create = true, *, linger = None))]
     fn open<'py>(
@@ -87,17 +92,23 @@ impl PyArena {
         self.0.listen(&fresh).or_raise(py)
     }
 
-    /// The queue that has this key, made if there is none. It lasts as long as the arena.
+    /// Returns the queue that has this key, and creates it if necessary. It lasts as long as the
+    /// arena.
     ///
-    /// Any one caller may give it a `maxsize`; zero takes the queue as it is. Two that give
-    /// different bounds cannot both be right, so the second gets `ValueError`.
+    /// Any caller may set the queue's bound with `maxsize`, and zero accepts the bound that it has.
+    /// A `maxsize` that differs from an earlier caller's raises `ValueError`.
+    ///
+    /// >>> arena = ferry.Arena()
+    /// >>> arena.queue("frames").put(1)
+    /// >>> arena.queue("frames").get(timeout=10)
+    /// 1
     #[pyo3(signature = (key, maxsize = 0))]
     fn queue(&self, py: Python, key: &str, maxsize: isize) -> PyResult<PyQueue> {
         blocking(py, None, |wait| self.0.keyed_queue(key, maxsize.max(0) as usize, wait))
             .map(PyQueue::from)
     }
 
-    /// Versioned objects under keys, for all members.
+    /// The arena's `Store`, which keeps versioned objects under keys for all of its members.
     #[getter]
     fn store(&self) -> PyStore {
         PyStore(self.0.store())
@@ -118,26 +129,33 @@ impl PyArena {
         (usage.members, usage.queues, usage.store).into_bound_py_any(py)
     }
 
-    /// The limit in bytes.
+    /// The most bytes that the arena takes on the host.
     #[getter]
     fn limit(&self) -> u64 {
         self.0.limit()
     }
 
-    /// The limit on one device, in bytes.
+    /// Returns the most bytes that the arena takes on `device`. An unknown device raises
+    /// `DeviceError`.
     fn device_limit(&self, device: &Bound<PyAny>) -> PyResult<u64> {
         let (py, device) = (device.py(), arguments::device(Some(device))?);
         py.detach(|| self.0.device_limit(device)).or_raise(py)
     }
 
-    /// Changes that limit for all members. What the arena has already taken, it keeps while in use.
+    /// Sets the most bytes that the arena takes on `device`, for all members. Memory that the arena
+    /// already has is kept while it is in use.
     fn set_device_limit(&self, device: &Bound<PyAny>, limit: &Bound<PyAny>) -> PyResult<()> {
         let (py, device, limit) = (device.py(), arguments::device(Some(device))?, bytes(limit)?);
         py.detach(|| self.0.set_device_limit(device, limit)).or_raise(py)
     }
 
-    /// Reaps dead members, then counts `live_bytes`, `reserved_bytes`, `copied_bytes` and `members`:
-    /// over the host and all devices, or on one.
+    /// Frees the memory of dead members, and returns the arena's `Stats`. They are for `device`, or
+    /// by default for the host and all devices together.
+    ///
+    /// >>> arena = ferry.Arena()
+    /// >>> tensor = ferry.empty(1000, "uint8", arena=arena)
+    /// >>> arena.stats().live_bytes
+    /// 1000
     #[pyo3(signature = (device = None))]
     fn stats<'py>(
         &self,
@@ -162,13 +180,25 @@ impl PyArena {
     }
 }
 
-/// This process's default arena, made on first use. A child shares its parent's.
+/// Returns the arena that calls use when you give them none. It is created on first use.
+///
+/// >>> ferry.Queue().arena is ferry.default_arena()
+/// True
 #[pyfunction]
 pub fn default_arena(py: Python<'_>) -> PyResult<Bound<'_, PyArena>> {
     PyArena::object(py, PyArena::or_default(py, None)?)
 }
 
-/// A tensor born in the arena, with unspecified contents. Sending it copies nothing.
+/// Allocates a tensor in the arena, without initializing its elements. Sending it copies nothing,
+/// and every process that has it sees the others' writes.
+///
+/// `shape` is an integer or a sequence of integers. `dtype` is a name, or a NumPy or torch dtype.
+/// An invalid shape or dtype raises `ValueError`, an unknown device raises `DeviceError`, and a
+/// tensor that does not fit raises `ArenaFullError`.
+///
+/// >>> frame = ferry.empty((1080, 1920, 3), "uint8").numpy()
+/// >>> frame[:] = 255
+/// >>> ferry.Queue().put(frame, copy=False)
 #[pyfunction]
 #[pyo3(
     signature = (shape, dtype = None, device = None, arena = None),
@@ -217,8 +247,18 @@ pub fn run_keeper() {
     tensorferry_ipc::run_keeper()
 }
 
-/// An object of the same structure and types as `obj`, with its tensors in the arena. Those that
-/// are there already are not copied. `obj` is left as it was.
+/// Returns an object with the structure and types of `obj`, whose tensors are in the arena.
+///
+/// Sending the result copies no tensor, and every process that has it sees the others' writes.
+/// Tensors that are already in the arena are not copied, and `obj` does not change. It raises
+/// `ArenaFullError` if the tensors do not fit.
+///
+/// >>> batch = ferry.share({"pixels": np.zeros(3)})
+/// >>> queue = ferry.Queue()
+/// >>> queue.put(batch)
+/// >>> queue.get()["pixels"][0] = 5
+/// >>> batch["pixels"].tolist()
+/// [5.0, 0.0, 0.0]
 #[pyfunction]
 #[pyo3(signature = (obj, arena = None))]
 pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<Bound<'py, PyAny>> {
@@ -230,12 +270,12 @@ pub fn share<'py>(obj: &Bound<'py, PyAny>, arena: Option<&PyArena>) -> PyResult<
     blocking(py, None, |wait| arena.share_message(&builder, wait, |it| decode(py, it)))?
 }
 
-/// A `Tensor` over a device tensor's own memory, which a queue sends with no copy although it is
-/// not in the arena. It arrives as what `tensor` is, and can be sent on.
+/// Returns a `Tensor` over a device tensor's own memory, which a queue sends with no copy although
+/// it is not in the arena. It arrives as the same type as `tensor`, and can be sent on.
 ///
 /// This process keeps the memory until every receiver has dropped it or died, and a normal exit
-/// waits for that. Memory that cannot be lent raises `DeviceError`. A tensor that is in an arena needs no
-/// loan, and is returned as it is.
+/// waits for that. A tensor that is already in an arena is returned as it is. Memory that cannot be
+/// lent raises `DeviceError`, and anything but one plain tensor raises `TypeError`.
 #[pyfunction]
 pub fn lend(tensor: Bound<PyAny>) -> PyResult<Bound<PyAny>> {
     let py = tensor.py();

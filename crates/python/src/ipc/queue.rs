@@ -83,17 +83,22 @@ impl PyQueue {
             .map(Self::from)
     }
 
-    /// The queue that a Rust parent started this program with, by `Queue::spawn`.
+    /// Returns the queue that a Rust parent passed to this program with `Queue::spawn`. It raises
+    /// `ferry.Error` if the program was not started that way.
     #[staticmethod]
     fn inherited(py: Python) -> PyResult<Self> {
         Queue::inherited().map(Self::from).or_raise(py)
     }
 
-    /// Sends `obj`, or raises and sends nothing: `queue.Full` if there is no place in time.
+    /// Sends `obj`. If it raises an error, it has sent nothing.
     ///
-    /// With `copy=False` a tensor that would be copied raises `CopyRequiredError`. With
-    /// `copy=True` even tensors in the arena are copied, so the receiver gets a snapshot. Device
-    /// tensors are sent as the current streams will leave them; the call does not wait for that.
+    /// It waits while the queue is full, for at most `timeout` seconds, or not at all if `block` is
+    /// false. Then it raises `queue.Full`. It raises `ArenaFullError` if the arena has no room.
+    ///
+    /// By default it copies only the tensors that are not shared. With `copy=False` it raises
+    /// `CopyRequiredError` instead. With `copy=True` it copies every tensor, so the receiver gets a
+    /// snapshot. A device tensor arrives as the work on the current streams will leave it, and the
+    /// call does not wait for that work.
     #[pyo3(signature = (obj, block = true, timeout = None, copy = None))]
     fn put(
         &self,
@@ -116,7 +121,11 @@ impl PyQueue {
         self.send(obj, (true, None), Copying::IfNeeded, RESULT_ROOM_TIMEOUT)
     }
 
-    /// Takes the oldest message, or raises `queue.Empty` if none comes in time.
+    /// Removes the oldest message and returns it.
+    ///
+    /// It waits for a message for at most `timeout` seconds, or not at all if `block` is false.
+    /// Then it raises `queue.Empty`. If the message cannot be unpickled, it raises pickle's
+    /// exception.
     #[pyo3(signature = (block = true, timeout = None))]
     fn get<'py>(
         &self,
@@ -137,8 +146,16 @@ impl PyQueue {
         self.receive(py, (true, timeout), Spill::Implicit)
     }
 
-    /// A `Future` of the next message. It takes that from the queue only when it is waited for,
-    /// awaited, asked whether it is done or given a callback, so cancelling it loses nothing.
+    /// Returns a `Future` of the next message, which you can also `await`.
+    ///
+    /// The message leaves the queue only when you wait for the future, await it, ask whether it is
+    /// done or give it a callback. Cancelling the future therefore loses no message.
+    ///
+    /// >>> queue = ferry.Queue()
+    /// >>> future = queue.get_async()
+    /// >>> queue.put("hello")
+    /// >>> future.wait(timeout=10)
+    /// 'hello'
     fn get_async<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         this.get().open(this.py())?;
         hook(this.py(), "GetFuture")?.call1((this,))
@@ -162,41 +179,41 @@ impl PyQueue {
         blocking(py, None, |wait| queue.unread_host_bytes(wait))
     }
 
-    /// `put(obj, block=False)`.
+    /// Sends `obj` without waiting, or raises `queue.Full`.
     fn put_nowait(&self, obj: &Bound<PyAny>) -> PyResult<()> {
         self.put(obj, false, None, None)
     }
 
-    /// `get(block=False)`.
+    /// Returns the oldest message without waiting, or raises `queue.Empty`.
     fn get_nowait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         self.get(py, false, None)
     }
 
-    /// The number of unread messages.
+    /// Returns the number of unread messages.
     fn qsize(&self, py: Python) -> PyResult<usize> {
         Ok(self.open(py)?.len())
     }
 
-    /// Whether there is no unread message.
+    /// Returns whether the queue has no unread message.
     fn empty(&self, py: Python) -> PyResult<bool> {
         Ok(self.open(py)?.is_empty())
     }
 
-    /// Whether the queue is at its bound.
+    /// Returns whether the queue has `maxsize` unread messages.
     fn full(&self, py: Python) -> PyResult<bool> {
         Ok(self.open(py)?.is_full())
     }
 
-    /// Gives up this handle. Its calls, blocked ones too, then raise `ValueError`. Other processes
-    /// go on, and get what was put.
+    /// Closes this handle. Later calls on it, and calls that are waiting, raise `ValueError`. Other
+    /// processes can still use the queue, and still get the messages that were sent.
     fn close(&self) {
         self.handle().take();
     }
 
-    /// Does nothing: there is no feeder thread.
+    /// Does nothing. It exists for code that was written for `multiprocessing.Queue`.
     fn join_thread(&self) {}
 
-    /// Does nothing: there is no feeder thread.
+    /// Does nothing. It exists for code that was written for `multiprocessing.Queue`.
     fn cancel_join_thread(&self) {}
 
     /// The arena that the queue is in.

@@ -13,10 +13,17 @@ use crate::interop::arguments;
 use crate::support::blocking::{Blocking, blocking};
 use crate::support::errors::{exception, invalid};
 
-/// Objects under keys, for any number of readers in any number of processes.
+/// Keeps versioned objects under keys, for any number of readers in any number of processes. Get it
+/// from `Arena.store`.
 ///
-/// A reader gets one whole version with no copy, and keeps it for as long as it likes. No writer
-/// waits for it. A version is freed once it is neither its key's newest nor held.
+/// A reader gets one whole version with no copy, and can keep it without blocking any writer. A
+/// version is freed once a newer one exists and nobody holds it.
+///
+/// >>> store = ferry.Arena().store
+/// >>> store.put("weights", {"bias": np.ones(2)})
+/// 1
+/// >>> store.get("weights")["bias"].tolist()
+/// [1.0, 1.0]
 #[pyclass(name = "Store", module = "tensorferry._native", frozen, eq)]
 #[derive(PartialEq)]
 pub struct PyStore(pub Store);
@@ -49,12 +56,14 @@ fn read(py: Python<'_>, version: VersionRef) -> PyResult<Bound<'_, PyAny>> {
 
 #[pymethods]
 impl PyStore {
-    /// Stores a snapshot of `obj` as the key's next version, and returns its number. The numbers of
-    /// a key only ever rise, even if it is deleted in between.
+    /// Stores a snapshot of `obj` as the key's next version, and returns that version's number. A
+    /// key's numbers only rise, even if you delete the key in between.
     ///
-    /// With `copy=None` tensors in the arena are stored as they are, and nobody must write them
-    /// again. With `copy=False` any other tensor also raises `CopyRequiredError`. Device tensors are
-    /// stored as the current streams will leave them, and the call waits for that.
+    /// With `copy=None`, tensors that are in the arena are stored without a copy, and nobody may
+    /// write to them afterwards. `copy=False` does that too, and raises `CopyRequiredError` for any
+    /// other tensor. The call waits until the current streams have written any device tensors. It
+    /// raises `ArenaFullError` if the version does not fit, and `ValueError` if the key is empty or
+    /// over 1,024 bytes.
     #[pyo3(
         signature = (key, obj, *, copy = Some(true)),
         text_signature = "($self, key, obj, *, copy=True)"
@@ -64,16 +73,17 @@ impl PyStore {
         blocking(obj.py(), None, |wait| self.0.publish(key, &builder, copying, wait))
     }
 
-    /// The key's newest version, or `KeyError`.
+    /// Returns the key's newest version, or raises `KeyError`.
     ///
-    /// Its arrays are read-only. torch ignores that, so on the host a write through torch is seen by
-    /// nobody else; on a device, clone a tensor before writing to it.
+    /// Its arrays are read-only. torch has no read-only tensors, so on the host a write through
+    /// torch changes only this reader's copy. On a device, clone a tensor before you write to it.
     fn get<'py>(&self, py: Python<'py>, key: &str) -> PyResult<Bound<'py, PyAny>> {
         read(py, keyed(py, |wait| self.0.newest(key, wait))?)
     }
 
-    /// `(version, obj)` for the key's newest version, once that is above `newer_than`; or
-    /// `TimeoutError`. Every version is newer than zero, and than `None`.
+    /// Waits until the key has a version above `newer_than`, and returns the newest as `(version,
+    /// obj)`. With `newer_than` zero or `None`, any version will do. It raises `TimeoutError` after
+    /// `timeout` seconds.
     #[pyo3(signature = (key, newer_than = Some(0), timeout = None))]
     #[pyo3(text_signature = "($self, key, newer_than=0, timeout=None)")]
     fn wait<'py>(
@@ -90,10 +100,12 @@ impl PyStore {
         Ok((version.number(), read(py, version)?))
     }
 
-    /// The key's newest version. If it has none, one caller of all threads and processes runs `fn()`
-    /// and stores the result, as `put` would. If that raises or dies, the next runs its own `fn`.
+    /// Returns the key's newest version. If there is none, it first stores the result of `fn()`, as
+    /// `put` would with `copy`.
     ///
-    /// The others wait, for at most `timeout` seconds. All get the stored object, as `get` gives it.
+    /// Only one caller across all threads and processes runs its function. The others wait for at
+    /// most `timeout` seconds, and then raise `TimeoutError`. If the function raises an error or
+    /// its process dies, the next caller runs its own.
     #[pyo3(
         signature = (key, r#fn, timeout = None, *, copy = Some(true)),
         text_signature = "($self, key, fn, timeout=None, *, copy=True)"
@@ -121,12 +133,12 @@ impl PyStore {
         read(py, version)
     }
 
-    /// Removes the key, or raises `KeyError`. Readers keep what they have.
+    /// Removes the key, or raises `KeyError`. Readers keep the versions that they have.
     fn delete(&self, py: Python, key: &str) -> PyResult<()> {
         keyed(py, |wait| self.0.remove(key, wait))
     }
 
-    /// The keys, sorted.
+    /// Returns the keys in sorted order.
     fn keys(&self, py: Python) -> PyResult<Vec<String>> {
         blocking(py, None, |wait| self.0.list_keys(wait))
     }

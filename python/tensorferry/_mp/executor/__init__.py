@@ -46,10 +46,15 @@ def _flatten(chunks: Any) -> Generator[Any, None, None]:
 
 
 class Executor(concurrent.futures.Executor):
-    """`ProcessPoolExecutor`, with arguments and results that travel by an arena.
+    """A `ProcessPoolExecutor` whose arguments and results travel through an arena.
 
-    A worker's death fails its own task with `PeerDiedError`, and the worker is replaced. For an
-    arena other than the default, pass `mp_context=tensorferry.get_context(method, arena)`.
+    It takes the same arguments. `max_workers` defaults to the number of CPUs that this process may
+    use. If a worker dies, only its task fails, with `PeerDiedError`, and the worker is replaced.
+    For an arena other than the default, pass `mp_context=ferry.get_context(method, arena)`.
+
+    >>> with ferry.Executor(1, ferry.get_context("spawn")) as executor:
+    ...     executor.submit(np.ones, 3).result().tolist()
+    [1.0, 1.0, 1.0]
     """
 
     __module__ = "tensorferry"
@@ -78,10 +83,12 @@ class Executor(concurrent.futures.Executor):
         Finalize(self, self._dispatcher.shutdown)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]:
-        """Has a worker call `fn`. The future is a `concurrent.futures.Future` and one of ours.
+        """Has a worker call `fn(*args, **kwargs)`, and returns a future of the result.
 
-        The arguments are sent when a worker is free, so leave them unchanged until it is done.
-        Device tensors are sent no earlier than the current streams have written them.
+        The future is both a `concurrent.futures.Future` and a `ferry.Future`. The arguments are
+        sent when a worker is free, so do not change them until the future is done. Device tensors
+        are sent after the current streams have written them. After `shutdown`, the call raises
+        `RuntimeError`.
         """
         return self._dispatcher.submit(as_call(fn, args, kwargs))
 
@@ -93,7 +100,11 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         **options: Any,
     ) -> Iterator[T]:
-        """The results of `fn` over the iterables, in order. A task makes `chunksize` calls."""
+        """Returns an iterator of the results of `fn` over the iterables, in order.
+
+        Each task makes `chunksize` calls. The iterator raises `TimeoutError` if a result is not
+        ready `timeout` seconds after this call.
+        """
         if _positive("chunksize", chunksize) == 1:
             return super().map(fn, *iterables, timeout=timeout, **options)
         calls = zip(*iterables, strict=False)
@@ -102,7 +113,11 @@ class Executor(concurrent.futures.Executor):
         return _flatten(results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks, and ends the workers once they have done those that they have."""
+        """Refuses new tasks, and ends the workers once the submitted tasks are done.
+
+        With `wait`, it returns only then. With `cancel_futures`, it first cancels the tasks that
+        have not started.
+        """
         self._dispatcher.shutdown(cancel=cancel_futures)
         if wait:
             self._dispatcher.join()
