@@ -435,6 +435,15 @@ def test_forked_workers_keep_all_that_they_can_reach(arena):
         assert (call(pool, sums), len(overwriters)) == ([10, 1000, 1000], 8)
 
 
+def test_an_abandoned_tensor_stays_readable_and_a_block_with_another_view_is_kept(arena):
+    alone, viewed = (ferry.empty(MIB, "uint8", arena=arena) for _ in range(2))
+    view = ferry.from_dlpack(viewed)
+    for _ in range(2):
+        ferry._native.abandon_blocks([alone, viewed])
+        assert arena.stats().live_bytes == view.nbytes
+    assert len(bytes(alone)) == MIB
+
+
 def test_a_death_is_also_what_the_standard_executor_raises():
     with executor() as pool, pytest.raises(BrokenProcessPool):
         call(pool, die)

@@ -157,6 +157,14 @@ impl Clone for Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        self.uncount();
+    }
+}
+
+impl Hold {
+    /// Does what dropping does. It is called once, by `drop` or for a hold that is then leaked.
+    #[inline]
+    pub fn uncount(&self) {
         if self.only_in.is_some_and(|process| process != generation()) {
             return;
         }

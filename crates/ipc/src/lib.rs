@@ -98,7 +98,7 @@ pub use message::{Flavor, MessageBuilder, Reader, Token};
 pub use pinning::pin_memory;
 pub use placement::Copying;
 pub use queue::Queue;
-pub use sharing::{Sharing, Spill};
+pub use sharing::{Sharing, Spill, abandon};
 pub use store::{Lookup, Store};
 pub use survey::Usage;
 pub use ticket::{RedeemedTicket, Ticket};

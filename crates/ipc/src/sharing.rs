@@ -69,6 +69,18 @@ impl Drop for Windowed {
     }
 }
 
+/// Gives up the block behind a host storage that can be neither used again nor dropped.
+///
+/// The storage is leaked, so its addresses stay mapped. They show whatever the block holds next.
+#[doc(hidden)]
+pub fn abandon(storage: Arc<Storage>) {
+    let hold = storage.owner::<Hold>().or_else(|| storage.owner::<Windowed>().map(|it| &it.hold));
+    if let Some(hold) = hold.filter(|hold| !hold.is_of_a_device()) {
+        hold.uncount();
+        std::mem::forget(storage);
+    }
+}
+
 impl Hold {
     /// A host block's bytes as its receiver is to see them. `spill` is for a crowded arena. A block
     /// that is copied out goes to `copies`, which keeps it held and its views tied.

@@ -55,13 +55,11 @@ mod _native {
         interop::ndarray::{array_bytes, array_over},
         interop::protocols::from_dlpack,
         ipc::arena::{default_arena, empty, empty_implicit, lend, run_keeper, share},
-        ipc::atomics::{atomic_add, atomic_replace, forsake, mark_background_thread},
+        ipc::atomics::{atomic_add, atomic_replace},
         ipc::queue::{drain_fences, end_loans},
         ipc::store::PyStore,
-        ipc::ticket::{
-            PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, keeps_arena_memory,
-            upgrade,
-        },
+        ipc::ticket::{PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, upgrade},
+        ipc::workers::{abandon_blocks, keeps_arena_memory, mark_background_thread},
         serving::{
             Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema,
         },

@@ -4,7 +4,8 @@ A forked child holds all that its parent held. Much of that belongs to the local
 calls that led to the fork, and the child never returns to those. Simply clearing them would run the
 parent's destructors in the child, which delete its temporary files and the like. So this reasons as
 the cycle collector does: an object is out of reach if objects that are out of reach account for its
-whole reference count. Whatever that cannot prove is kept.
+whole reference count. Whatever that cannot prove is kept. No destructor runs, and nothing that an
+array points to is unmapped.
 """
 
 import collections
@@ -19,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
-from tensorferry._native import Queue, Tensor, forsake, keeps_arena_memory
+from tensorferry._native import Queue, Tensor, abandon_blocks, keeps_arena_memory
 
 # Following a reference writes to its object, and so copies a page that was shared with the parent.
 _MAX_REFERENCES = 100_000
@@ -35,7 +36,7 @@ _WITH_LOCALS = (AsyncGeneratorType, CoroutineType, FrameType, GeneratorType)
 
 _parent_only: weakref.WeakSet[object] = weakref.WeakSet()
 
-# A destructor would find their tensors emptied.
+# A destructor would read blocks that were given up.
 _kept_from_the_collector: list[object] = []
 
 
@@ -53,6 +54,8 @@ def release_unreachable() -> None:
     _kept_from_the_collector.extend(counts.unreachable(list(_parent_only)))
     for obj in _kept_from_the_collector:
         _release(obj)
+    # Last, since a torch tensor may have shared a block with these.
+    abandon_blocks([obj for obj in _kept_from_the_collector if type(obj) is Tensor])
 
 
 def _abandoned_frames() -> Iterator[FrameType]:
@@ -144,9 +147,6 @@ class _ReferenceCounts:
 def _release(obj: Any) -> None:
     if type(obj) is Queue:
         obj.close()
-    elif type(obj) is Tensor:
-        if obj.device.type == "cpu" and keeps_arena_memory(obj):
-            forsake(obj)
     elif _is_instance(obj, "torch", "Tensor"):
         torch = sys.modules["torch"]
         # A tensor that torch will not rebind keeps its memory.

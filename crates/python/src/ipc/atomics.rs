@@ -1,14 +1,13 @@
-//! What the context, the executor and the loader cannot do in Python.
+//! Counters that processes share, for the queues and the loader that are written in Python.
 
-use std::ptr;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use pyo3::prelude::*;
-use tensorferry_core::{DType, Device, Tensor};
+use tensorferry_core::DType;
 
 use crate::classes::PyTensor;
-use crate::support::errors::{OrRaise, invalid};
+use crate::support::errors::invalid;
 
 /// Adds to one of some counters that processes share, and returns the sum. It takes no lock that a
 /// kill could leave taken.
@@ -38,23 +37,4 @@ fn word<'a>(py: Python, counters: &'a PyTensor, index: usize) -> PyResult<&'a At
     }
     // SAFETY: the word is aligned and writable, and the tensor keeps it alive.
     Ok(unsafe { AtomicI64::from_ptr(word) })
-}
-
-/// Notes that the calling thread is ours, so that it never waits for a whole device.
-#[pyfunction]
-pub fn mark_background_thread() {
-    tensorferry_core::process::mark_background_thread();
-}
-
-/// Makes a tensor let go of its memory, for `_inheritance.py`. No running code may be able to reach
-/// the tensor, or an array over it.
-#[pyfunction]
-pub fn forsake(tensor: &Bound<PyTensor>) -> PyResult<()> {
-    let nothing = Tensor::empty(&[0], DType::UInt8, Device::cpu()).or_raise(tensor.py())?;
-    // Derived from the object's own pointer, since one from a shared reference may not be written to.
-    let contents = tensor.as_ptr().with_addr(ptr::from_ref(tensor.get()).addr()).cast::<PyTensor>();
-    // SAFETY: the contents lie within the object, and the caller has shown that nothing which will
-    // run again borrows them.
-    drop(unsafe { contents.replace(PyTensor(nothing)) });
-    Ok(())
 }

@@ -6,3 +6,4 @@ pub mod file;
 pub mod queue;
 pub mod store;
 pub mod ticket;
+pub mod workers;

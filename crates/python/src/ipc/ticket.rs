@@ -27,12 +27,6 @@ pub fn is_in_arena(address: usize, len: usize) -> bool {
     Layout::contiguous(&[len], DType::UInt8).is_ok_and(|it| Arena::containing(&bytes(it)).is_some())
 }
 
-/// Whether a plain tensor of any library keeps some of an arena's memory, shared or not.
-#[pyfunction]
-pub fn keeps_arena_memory(object: &Bound<PyAny>) -> bool {
-    as_tensor(object).ok().flatten().is_some_and(|(tensor, _)| Arena::is_kept_by(&tensor))
-}
-
 /// A reference to a shared host tensor that keeps nothing alive.
 #[pyfunction]
 pub fn downgrade(py: Python, tensor: &PyTensor, arena: &PyArena) -> PyResult<Vec<u8>> {
