@@ -120,7 +120,7 @@ fn a_dead_members_device_block_is_not_reused_at_once() {
     assert_eq!(arena.stats().unwrap().live_bytes, 0);
     assert!(Child::fork(|| board.set(0, whole().nbytes() as u64)).finished());
     assert_eq!(board.get(0), 1 << 20);
-    assert!(died.elapsed() > crate::block::QUARANTINE - Duration::from_millis(5));
+    assert!(died.elapsed() > crate::layout::block::QUARANTINE - Duration::from_millis(5));
 }
 
 #[test]

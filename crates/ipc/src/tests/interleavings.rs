@@ -11,9 +11,9 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread;
 use tensorferry_core::Wait;
 
-use crate::futex::Futex;
-use crate::lock::{Attempt, Lock};
-use crate::signal::Signal;
+use crate::sys::futex::Futex;
+use crate::sys::lock::{Attempt, Lock};
+use crate::sys::signal::Signal;
 
 /// A futex as the kernel keeps it.
 #[derive(Default)]

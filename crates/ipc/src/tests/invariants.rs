@@ -6,13 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustix::net::RecvFlags;
 use tensorferry_core::Wait;
 
-use crate::block::{Block, Kind};
-use crate::directory::Label;
-use crate::region::{ALIGNMENT, Region, page_size};
-use crate::roster::Role;
-use crate::schema::{BUCKETS, SEGMENT_SHIFT};
-use crate::word::Word32;
-use crate::{Arena, courier};
+use crate::Arena;
+use crate::heap::directory::Label;
+use crate::layout::block::{Block, Kind};
+use crate::layout::member_table::Role;
+use crate::layout::region::{ALIGNMENT, Region, page_size};
+use crate::layout::schema::{BUCKETS, SEGMENT_SHIFT};
+use crate::sys::fd_passing;
+use crate::sys::word::Word32;
 
 /// Reaps, then checks. No other member may be running.
 pub fn check(arena: &Arena) {
@@ -75,7 +76,7 @@ fn extents_tile_the_heap(region: &Region) {
 }
 
 fn the_shelf_has_just_the_segments(region: &Region) {
-    let shelf = courier::receive(region.shelf.reader.get().unwrap(), RecvFlags::PEEK).unwrap();
+    let shelf = fd_passing::receive(region.shelf.reader.get().unwrap(), RecvFlags::PEEK).unwrap();
     let serials: BTreeSet<_> = region.segments().map(|(_, it)| it.serial.get()).collect();
     assert_eq!(shelf.descriptors.len(), serials.len());
     assert_eq!(shelf.numbers.iter().skip(1).copied().collect::<BTreeSet<_>>(), serials);

@@ -5,8 +5,8 @@ use std::thread;
 use tensorferry_core::{DType, Device, Error};
 
 use super::{Board, Child, invariants, seed_of, shared_pattern};
-use crate::liveness::Description;
-use crate::roster::{Role, Roster};
+use crate::layout::member_table::{Role, Roster};
+use crate::sys::file_lock::Description;
 use crate::{Arena, Ticket};
 
 /// Takes `count` slots, or all that are left, until the description is dropped.

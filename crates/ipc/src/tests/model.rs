@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 use tensorferry_core::{Error, Tensor, Wait};
 
 use super::{invariants, pattern, poll, seed_of};
-use crate::heap::Heap;
+use crate::heap::extents::Heap;
 use crate::{Arena, Copying, Queue, Value};
 
 const LIMIT: u64 = 1 << 20;

@@ -15,7 +15,7 @@ use tensorferry_core::Wait;
 use tensorferry_core::process::locked;
 
 use super::{Child, die_after_store, invariants, pattern, poll, seed_of};
-use crate::receipt::WATCHES;
+use crate::channel::get_future::WATCHES;
 use crate::{Arena, Copying, Queue, Token};
 
 #[test]

@@ -3,7 +3,7 @@
 use tensorferry_core::Error;
 
 use super::{pattern, poll};
-use crate::block::{Block, Kind};
+use crate::layout::block::{Block, Kind};
 use crate::{Arena, Queue, RedeemedTicket, Ticket};
 
 #[test]

@@ -10,8 +10,8 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use tensorferry_core::{Error, Tensor};
 
 use super::{Board, Child, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
-use crate::directory::{Key, Space};
-use crate::schema::BUCKETS;
+use crate::heap::directory::{Key, Space};
+use crate::layout::schema::BUCKETS;
 use crate::{Arena, Copying, Store, Value};
 
 /// Two tensors with one seed, so that a mix of versions shows.

@@ -1,0 +1,252 @@
+//! What an arena keeps under keys: versioned objects, and queues.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tensorferry_core::{Error, Result, Wait};
+
+use crate::heap::directory::{Key, Label, Space};
+use crate::store::init_guard::InitGuard;
+use crate::{Arena, Copying, MessageBuilder, Queue, Value, VersionRef};
+
+/// Objects under keys, for any number of readers in any number of processes.
+///
+/// A reader gets one whole version, with no copy and read-only, and keeps it for as long as it
+/// likes. No writer waits for it. A version is freed once it is neither its key's newest nor held.
+///
+/// ```
+/// # use tensorferry_core::Tensor;
+/// # use tensorferry_ipc::Arena;
+/// let store = Arena::new()?.store();
+/// let first = store.put("weights", Tensor::from_vec(vec![1.0f32, 2.0], &[2])?)?;
+/// let held = Tensor::try_from(store.get("weights")?)?;
+///
+/// store.put("weights", Tensor::from_vec(vec![3.0f32, 4.0], &[2])?)?;
+/// let (version, newer) = store.wait("weights", first, None)?;
+/// assert_eq!((version, Tensor::try_from(newer)?.to_vec::<f32>()?), (2, vec![3.0, 4.0]));
+/// assert_eq!(held.to_vec::<f32>()?, [1.0, 2.0]);
+/// # Ok::<(), tensorferry_core::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Store {
+    arena: Arena,
+}
+
+/// What comes of asking for a key that may have to be made.
+pub enum Lookup<'a> {
+    /// It has a version.
+    Found(VersionRef),
+    /// It has none, and the caller is to make it.
+    Missing(InitGuard<'a>),
+}
+
+impl Arena {
+    /// The arena's store.
+    pub fn store(&self) -> Store {
+        Store { arena: self.clone() }
+    }
+
+    /// The queue that has this key, made if there is none. It lasts as long as the arena.
+    ///
+    /// Any one caller may give it a bound; zero takes the queue as it is. Two that give different
+    /// bounds cannot both be right, so the second fails.
+    pub fn queue(&self, key: &str, maxsize: usize) -> Result<Queue> {
+        self.keyed_queue(key, maxsize, Wait::FOREVER)
+    }
+
+    #[doc(hidden)]
+    pub fn keyed_queue(&self, text: &str, maxsize: usize, wait: Wait) -> Result<Queue> {
+        let key = Key::new(Space::Queues, text)?;
+        let version = match self.find(key, 0, wait)? {
+            Some(version) => version,
+            None => {
+                let mut builder = MessageBuilder::new(self);
+                builder.push_queue(Queue::create(self, maxsize, wait)?)?;
+                builder.publish_first(key, Copying::Never, wait)?
+            }
+        };
+        let queue = version.read(wait, |reader| reader.queue())??;
+        let (bound, wanted) = (&queue.state().maxsize, maxsize as u64);
+        match bound.atomically(|bound| bound.compare_exchange(0, wanted, SeqCst, SeqCst)) {
+            Err(bound) if ![0, bound].contains(&wanted) => Err(Error::Invalid(format!(
+                "the queue {text:?} has a maxsize of {bound}, not {wanted}; give the same or none"
+            ))),
+            _ => Ok(queue),
+        }
+    }
+
+    fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<VersionRef>> {
+        let ledger = self.member.ledger(wait)?;
+        let listed = ledger.look_up(key)?.filter(|&(_, version)| version > newer_than);
+        if listed.is_some() && key.space == Space::Store {
+            self.member.note_read();
+        }
+        listed.map(|listed| VersionRef::hold(&self.member, &ledger, key, listed)).transpose()
+    }
+}
+
+impl Store {
+    /// Stores a snapshot of `value` as the key's next version, and returns its number. The numbers
+    /// of a key only ever rise, even if it is deleted in between.
+    ///
+    /// Device tensors are stored as the current streams will leave them, and the call waits for that.
+    pub fn put(&self, key: &str, value: impl Into<Value>) -> Result<u64> {
+        self.put_with(key, value, Copying::Always)
+    }
+
+    /// The same, but tensors in the arena may be stored as they are. Nobody must write them again.
+    pub fn put_with(&self, key: &str, value: impl Into<Value>, copying: Copying) -> Result<u64> {
+        self.publish(key, &self.builder_of(value.into())?, copying, Wait::FOREVER)
+    }
+
+    /// The key's newest version, or [`Error::NotFound`].
+    pub fn get(&self, key: &str) -> Result<Value> {
+        self.newest(key, Wait::FOREVER)?.read(Wait::FOREVER, Value::read)?
+    }
+
+    /// The key's newest version and its number, once that is above `newer_than`. Every version is
+    /// newer than zero.
+    pub fn wait(
+        &self,
+        key: &str,
+        newer_than: u64,
+        timeout: Option<Duration>,
+    ) -> Result<(u64, Value)> {
+        let version = self.await_newer(key, newer_than, Wait::FOREVER.with_timeout(timeout))?;
+        Ok((version.number(), version.read(Wait::FOREVER, Value::read)??))
+    }
+
+    /// The key's newest version. If it has none, one caller in all runs `make` and stores the
+    /// result while the others wait. If `make` fails or its process dies, the next runs its own.
+    pub fn get_or_create<V: Into<Value>>(
+        &self,
+        key: &str,
+        make: impl FnOnce() -> Result<V>,
+    ) -> Result<Value> {
+        let version = match self.get_or_lock(key, Wait::FOREVER)? {
+            Lookup::Found(version) => version,
+            Lookup::Missing(guard) => {
+                guard.publish(&self.builder_of(make()?.into())?, Copying::Always, Wait::FOREVER)?
+            }
+        };
+        version.read(Wait::FOREVER, Value::read)?
+    }
+
+    /// Removes the key, or fails with [`Error::NotFound`]. Readers keep what they have.
+    pub fn delete(&self, key: &str) -> Result<()> {
+        self.remove(key, Wait::FOREVER)
+    }
+
+    /// Whether the key has a version.
+    pub fn contains(&self, key: &str) -> Result<bool> {
+        self.has(key, Wait::FOREVER)
+    }
+
+    /// The keys, sorted.
+    pub fn keys(&self) -> Result<Vec<String>> {
+        self.list_keys(Wait::FOREVER)
+    }
+
+    /// The arena that the store is in.
+    #[doc(hidden)]
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    fn builder_of(&self, value: Value) -> Result<MessageBuilder<'_>> {
+        let mut builder = MessageBuilder::new(&self.arena);
+        value.write(&mut builder).map(|()| builder)
+    }
+
+    #[doc(hidden)]
+    pub fn publish(
+        &self,
+        key: &str,
+        builder: &MessageBuilder,
+        copying: Copying,
+        wait: Wait,
+    ) -> Result<u64> {
+        self.arena.check_owns(builder.arena)?;
+        builder.publish(Key::new(Space::Store, key)?, copying, wait)
+    }
+
+    #[doc(hidden)]
+    pub fn newest(&self, key: &str, wait: Wait) -> Result<VersionRef> {
+        self.arena.find(Key::new(Space::Store, key)?, 0, wait)?.ok_or_else(|| missing(key))
+    }
+
+    #[doc(hidden)]
+    pub fn await_newer(&self, text: &str, newer_than: u64, wait: Wait) -> Result<VersionRef> {
+        let key = Key::new(Space::Store, text)?;
+        let version = self.poll(wait, || self.arena.find(key, newer_than, wait))?;
+        version.ok_or_else(|| match newer_than {
+            0 => timed_out(format!("nothing was stored under {text:?}")),
+            _ => timed_out(format!("{text:?} has no version newer than {newer_than}")),
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn get_or_lock<'a>(&'a self, text: &'a str, wait: Wait) -> Result<Lookup<'a>> {
+        let key = Key::new(Space::Store, text)?;
+        let find = || Ok::<_, Error>(self.arena.find(key, 0, wait)?.map(Lookup::Found));
+        let turn = self.poll(wait, || {
+            if let Some(found) = find()? {
+                return Ok(Some(found));
+            }
+            // Look again: the last claim may have been fulfilled in between.
+            let claim = InitGuard::try_new(&self.arena, key)?;
+            claim.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
+        })?;
+        turn.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
+    }
+
+    /// Tries after each change to the store, until time runs out.
+    fn poll<T>(&self, wait: Wait, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
+        let member = &self.arena.member;
+        let changed = &member.region.header().directory.changed;
+        loop {
+            let seen = changed.epoch();
+            if let Some(outcome) = attempt()? {
+                return Ok(Some(outcome));
+            }
+            member.keep_tidy();
+            let Some(timeout) = wait.next_sleep() else { return Ok(None) };
+            wait.sleep(|| changed.sleep(seen, timeout))?;
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn remove(&self, text: &str, wait: Wait) -> Result<()> {
+        let key = Key::new(Space::Store, text)?;
+        let was_there = self.arena.member.ledger(wait)?.unlist(key)?;
+        self.arena.member.keep_tidy();
+        if was_there { Ok(()) } else { Err(missing(text)) }
+    }
+
+    #[doc(hidden)]
+    pub fn has(&self, key: &str, wait: Wait) -> Result<bool> {
+        let key = Key::new(Space::Store, key)?;
+        Ok(self.arena.member.ledger(wait)?.look_up(key)?.is_some())
+    }
+
+    #[doc(hidden)]
+    pub fn list_keys(&self, wait: Wait) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        let ledger = self.arena.member.ledger(wait)?;
+        for entry in ledger.region.listed() {
+            let Label { key, .. } = Label::of(entry?)?;
+            keys.extend((key.space == Space::Store).then(|| key.text.to_owned()));
+        }
+        drop(ledger);
+        keys.sort_unstable();
+        Ok(keys)
+    }
+}
+
+fn missing(key: &str) -> Error {
+    Error::NotFound(format!("nothing is stored under {key:?}"))
+}
+
+fn timed_out(reason: String) -> Error {
+    Error::Timeout(format!("timed out: {reason}").into())
+}

@@ -1,0 +1,49 @@
+//! References to a shared host tensor that keep nothing alive, and that any member can follow.
+//!
+//! A ticket must be fetched from its sender. Such a reference works after the sender has gone.
+
+use std::hash::{BuildHasher, RandomState};
+
+use tensorferry_core::{Error, Result, Tensor, Wait};
+
+use crate::Arena;
+use crate::layout::block::Kind;
+use crate::member::hold::Hold;
+use crate::member::state::Members;
+use crate::message::builder::{Bytes, View, decode, encode};
+use crate::sys::futex::Futex;
+
+impl Arena {
+    /// The bytes for [`upgrade`].
+    #[doc(hidden)]
+    pub fn downgrade(&self, tensor: &Tensor) -> Result<Vec<u8>> {
+        let found = Hold::of(&self.member, tensor).filter(|_| tensor.device().is_host());
+        let (hold, offset) =
+            found.ok_or_else(|| Error::Invalid(format!("{tensor:?} is not in the arena")))?;
+        let block = self.member.region.block(hold.block)?;
+        // The mark tells this block from a later one in its record, which starts with none.
+        block.guard.replace(0, RandomState::new().hash_one(hold.block) as u32 | 1);
+        let mut bytes = Bytes::new();
+        encode(&mut bytes, &(hold.start, block.guard.get()));
+        View::within(hold.block, offset, tensor).write(&mut bytes);
+        Ok(bytes.into_vec())
+    }
+}
+
+/// The tensor, if it still lives in an arena that this process is a member of.
+pub fn upgrade(mut bytes: &[u8], wait: Wait) -> Result<Option<Tensor>> {
+    let (start, mark): (u64, u32) = decode(&mut bytes)?;
+    let view = View::read(&mut bytes)?;
+    let members = Members::lock().living();
+    for member in members.iter().filter(|member| member.slot().is_some()) {
+        let ledger = member.ledger(wait)?;
+        if let Ok(block) = member.region.block(view.block.unwrap_or(0))
+            && (block.kind(), block.start.get(), block.guard.get()) == (Kind::Data, start, mark)
+        {
+            let hold = Hold::new(member, block, || block.hold(ledger.slot));
+            drop(ledger);
+            return view.over(hold.into_storage()?).map(Some);
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,69 @@
+//! Noticing that a sender waits for room which nobody will make.
+//!
+//! A program may put all its tasks before it gets any result, as `multiprocessing` allows. Once
+//! those fill the arena, it waits for its workers and they wait for it.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::process::getpid;
+use rustix::thread::gettid;
+use tensorferry_core::Result;
+
+use crate::Queue;
+use crate::heap::guard::now;
+
+/// A sender counts as stalled once its queue has not been read for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A stalled sender says so after each sleep. An older note is of a wait that has ended.
+const NOTE_LIFETIME: Duration = Duration::from_millis(500);
+
+/// The threads of this process that have ever received a message.
+static READERS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static IS_READER: Cell<bool> = const { Cell::new(false) };
+}
+
+#[inline]
+pub fn note_reader() {
+    if !IS_READER.replace(true) {
+        READERS.fetch_add(1, Relaxed);
+    }
+}
+
+/// Whether no other thread is likely to read a queue while this one waits.
+fn speaks_for_the_process() -> bool {
+    gettid() == getpid() && READERS.load(Relaxed) == usize::from(IS_READER.get())
+}
+
+/// One sender's wait for room: the queue's oldest entry, and since when it has been that.
+#[derive(Default)]
+pub struct Stall(Option<(u32, Instant)>);
+
+impl Stall {
+    /// Whether every process that has the queue is itself stalled. Anybody may yet join an arena
+    /// that has a name, so that is never so.
+    #[cold]
+    pub fn is_deadlock(&mut self, queue: &Queue) -> Result<bool> {
+        let (member, head) = (queue.member(), queue.state().head.get());
+        let (_, since) =
+            *self.0.insert(self.0.filter(|it| it.0 == head).unwrap_or((head, Instant::now())));
+        let (Some(ours), None) = (member.slot(), member.region.door.get()) else {
+            return Ok(false);
+        };
+        if since.elapsed() < STALL_TIMEOUT || !speaks_for_the_process() {
+            return Ok(false);
+        }
+        let (slots, now) = (&member.region.header().slots, now());
+        slots[ours].stalled_at.set(now.as_millis() as u64);
+        let is_stalled = |slot: usize| {
+            now.abs_diff(Duration::from_millis(slots[slot].stalled_at.get())) < NOTE_LIFETIME
+        };
+        let block = member.region.block(queue.hold().block)?;
+        Ok(block.queued.get() == 0 && block.holders().all(is_stalled))
+    }
+}

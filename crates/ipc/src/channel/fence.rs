@@ -1,0 +1,128 @@
+//! Holding a message back until its sender's streams have written it.
+//!
+//! The fence is one word of the entry's record: the sender's name, until a callback on each busy
+//! stream has run. No reader takes the entry before then unless the sender is dead, so the sender
+//! may write that word without holding the entry. It needs nothing of a backend but callbacks, and
+//! nothing on the receiver's device ever waits for a process that may die.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::AcqRel;
+use std::sync::{Arc, Condvar, Mutex, Once};
+
+use tensorferry_core::process::{PerProcess, locked};
+use tensorferry_core::{Error, Result, Stream, Wait};
+
+use crate::Queue;
+use crate::layout::block::Block;
+use crate::layout::member_table::{Name, Roster};
+use crate::layout::region::Region;
+
+// A name has 31 bits, and is never zero.
+const PASSED: u32 = 0;
+const FAILED: u32 = u32::MAX;
+const WITHDRAWN: u32 = u32::MAX - 1;
+
+/// What a reader finds of an entry's fence.
+pub enum Verdict {
+    Ready,
+    Unfinished,
+    /// The message is to be dropped, with this error for the reader, or with none if its sender
+    /// was told.
+    Spoilt(Option<Error>),
+}
+
+#[inline]
+pub fn verdict(region: &Region, entry: Block) -> Verdict {
+    if entry.guard.get() == PASSED { Verdict::Ready } else { examine(region, entry) }
+}
+
+#[cold]
+fn examine(region: &Region, entry: Block) -> Verdict {
+    let (roster, sender) = (Roster(region), Name(entry.guard.get()));
+    let lives = roster.lives(sender);
+    // Read again: the sender may have signalled, and then died.
+    match entry.guard.get() {
+        PASSED => Verdict::Ready,
+        WITHDRAWN => Verdict::Spoilt(None),
+        FAILED => Verdict::Spoilt(Some(Error::Device(
+            "a message is lost: its sender's device failed before it had written it".into(),
+        ))),
+        _ if lives => Verdict::Unfinished,
+        _ => Verdict::Spoilt(Some(Error::PeerDied(
+            "a message is lost: its sender died before its device had written it".into(),
+        ))),
+    }
+}
+
+#[derive(Default)]
+struct Outstanding {
+    count: Mutex<usize>,
+    fell: Condvar,
+}
+
+static OUTSTANDING: PerProcess<Outstanding> = PerProcess::new();
+
+/// Signals when the last callback has let go of it.
+struct Fence {
+    queue: Queue,
+    entry: u32,
+    /// Streams that have not reported success.
+    doubtful: AtomicUsize,
+    is_withdrawn: Mutex<bool>,
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        let outcome = match (*self.doubtful.get_mut(), *locked(&self.is_withdrawn)) {
+            (0, _) => PASSED,
+            (_, false) => FAILED,
+            (_, true) => WITHDRAWN,
+        };
+        if let Ok(entry) = self.queue.member().region.block(self.entry) {
+            entry.guard.set(outcome);
+        }
+        // Messages behind this one may each have had a reader woken in vain.
+        self.queue.state().readable.notify_all();
+        let outstanding = OUTSTANDING.get();
+        *locked(&outstanding.count) -= 1;
+        outstanding.fell.notify_all();
+    }
+}
+
+/// Lets an entry that was linked with our name for its fence pass once `streams` have. If this
+/// fails, no reader gets the message.
+pub fn signal_after(streams: &[Stream], queue: &Queue, entry: u32) -> Result<()> {
+    *locked(&OUTSTANDING.get().count) += 1;
+    let (queue, doubtful) = (queue.clone(), streams.len().into());
+    let fence = Arc::new(Fence { queue, entry, doubtful, is_withdrawn: false.into() });
+    let launched = streams.iter().try_for_each(|stream| {
+        let fence = fence.clone();
+        stream.launch_callback(move |outcome| {
+            fence.doubtful.fetch_sub(outcome.is_ok().into(), AcqRel);
+        })
+    });
+    launched.inspect_err(|_| *locked(&fence.is_withdrawn) = true)
+}
+
+/// Waits until every message that this process has sent is written.
+pub fn drain_fences(wait: Wait) -> Result<()> {
+    let Outstanding { count, fell } = OUTSTANDING.get();
+    while *locked(count) > 0 {
+        let timeout =
+            wait.next_sleep().ok_or(Error::Timeout("a device is still writing".into()))?;
+        wait.sleep(|| drop(fell.wait_timeout_while(locked(count), timeout, |count| *count > 0)))?;
+    }
+    Ok(())
+}
+
+/// Has `exit` drain the fences. Handlers run last first, so a driver's own comes after this one.
+pub fn drain_fences_at_exit() {
+    static REGISTERED: Once = Once::new();
+    extern "C" fn drain() {
+        let _ = drain_fences(Wait::FOREVER);
+    }
+    // SAFETY: the handler is a plain function that stays loaded.
+    REGISTERED.call_once(|| unsafe {
+        libc::atexit(drain);
+    });
+}

@@ -1,0 +1,5 @@
+pub mod deadlock;
+pub mod fence;
+pub mod get_future;
+pub mod pressure;
+pub mod queue;

@@ -1,0 +1,402 @@
+//! A queue of messages in an arena. The queue is a block, and so is each entry.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use std::{fmt, ptr};
+
+use smallvec::SmallVec;
+use tensorferry_core::{Address, Error, Result, Wait, release_parked};
+
+use crate::channel::deadlock::{Stall, note_reader};
+use crate::channel::fence::{self, Verdict, drain_fences_at_exit};
+use crate::heap::guard::Ledger;
+use crate::layout::block::Kind;
+use crate::layout::schema::QueueState;
+use crate::member::hold::Hold;
+use crate::member::reserve::{Pending, Request};
+use crate::member::state::Member;
+use crate::message::entry::{self, Manifest};
+use crate::message::placement::{Placement, Purpose};
+use crate::storage::sharing::Spill;
+use crate::sys::signal::{Signal, Spinner};
+use crate::sys::word::Word32;
+use crate::{Arena, Copying, MessageBuilder, Reader, Value};
+
+/// After its queue has emptied, a sender waits this much longer for room: the receiver is
+/// probably about to drop what it took last.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// First in, first out, for any number of writers and readers in any number of processes.
+///
+/// A `put` that returned is delivered once, whether or not its sender lives. A clone is another
+/// handle to the same queue; unread messages are freed with the last handle of all processes.
+#[derive(Clone)]
+pub struct Queue(Arc<Handle>);
+
+struct Handle {
+    arena: Arena,
+    hold: Hold,
+    state: Address,
+    reading: Spinner,
+    writing: Spinner,
+    /// Bytes that may be sent before the queue's backlog is measured again.
+    allowance: AtomicU64,
+}
+
+impl Queue {
+    /// A queue for at most `maxsize` messages, or for any number if that is zero.
+    pub fn new(arena: &Arena, maxsize: usize) -> Result<Self> {
+        Self::create(arena, maxsize, Wait::FOREVER)
+    }
+
+    /// Sends a message, waiting while the queue is full.
+    ///
+    /// Device tensors are sent as the current streams will leave them; the call does not wait for
+    /// that. Until then, readers find the queue empty. A normal exit waits for it.
+    pub fn put(&self, message: impl Into<Value>) -> Result<()> {
+        self.put_with(message, Copying::IfNeeded, None)
+    }
+
+    /// Sends a message. If `timeout` passes first, nothing is sent.
+    pub fn put_with(
+        &self,
+        message: impl Into<Value>,
+        copying: Copying,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let mut builder = self.builder();
+        message.into().write(&mut builder)?;
+        if self.send(&builder, copying, Wait::FOREVER.with_timeout(timeout))? {
+            drain_fences_at_exit();
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest message, waiting for one.
+    pub fn get(&self) -> Result<Value> {
+        self.receive(Wait::FOREVER, Value::read)?
+    }
+
+    /// Takes the oldest message, or fails with [`Error::Timeout`].
+    pub fn get_timeout(&self, timeout: Duration) -> Result<Value> {
+        self.receive(Wait::at_most(timeout), Value::read)?
+    }
+
+    /// The number of unread messages, at some moment during the call.
+    pub fn len(&self) -> usize {
+        // The count lags the entries if a member was killed between the two stores.
+        let state = self.state();
+        if state.head.get() == 0 { 0 } else { (state.len.get() as usize).max(1) }
+    }
+
+    /// Whether there is no unread message.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bound, or zero for none.
+    pub fn maxsize(&self) -> usize {
+        self.state().maxsize.get() as usize
+    }
+
+    /// Whether the queue is at its bound.
+    pub fn is_full(&self) -> bool {
+        (1..=self.len()).contains(&self.maxsize())
+    }
+
+    /// The arena that the queue is in.
+    pub fn arena(&self) -> Arena {
+        self.0.arena.clone()
+    }
+
+    #[doc(hidden)]
+    pub fn create(arena: &Arena, maxsize: usize, wait: Wait) -> Result<Self> {
+        let pending =
+            arena.member.reserve(&[Request::host(Kind::Queue, size_of::<QueueState>())], wait)?;
+        let queue = Self::from_hold(pending.into_hold())?;
+        queue.state().maxsize.set(maxsize as u64);
+        Ok(queue)
+    }
+
+    pub(crate) fn from_hold(hold: Hold) -> Result<Self> {
+        let state = ptr::from_ref(hold.member.region.block(hold.block)?.queue_state()?) as Address;
+        let arena = Arena { member: hold.member.clone() };
+        let (reading, writing, allowance) = Default::default();
+        Ok(Self(Arc::new(Handle { arena, hold, state, reading, writing, allowance })))
+    }
+
+    pub(crate) fn hold(&self) -> &Hold {
+        &self.0.hold
+    }
+
+    pub(crate) fn allowance(&self) -> &AtomicU64 {
+        &self.0.allowance
+    }
+
+    pub(crate) fn member(&self) -> &Arc<Member> {
+        &self.0.hold.member
+    }
+
+    pub(crate) fn state(&self) -> &QueueState {
+        // SAFETY: `from_hold` checked that the block is a queue within the mapping, and we hold it.
+        unsafe { &*(self.0.state as *const QueueState) }
+    }
+
+    /// An empty message for this queue.
+    #[doc(hidden)]
+    pub fn builder(&self) -> MessageBuilder<'_> {
+        MessageBuilder::new(&self.0.arena)
+    }
+
+    /// Returns whether a device has yet to write the message.
+    #[doc(hidden)]
+    pub fn send(&self, builder: &MessageBuilder, copying: Copying, wait: Wait) -> Result<bool> {
+        self.0.arena.check_owns(builder.arena)?;
+        let (member, state) = (self.member(), self.state());
+        member.ensure_keeper(wait)?;
+        let placement = Placement::plan(builder, Purpose::Send, copying, wait)?;
+        release_parked(false, wait);
+        let manifest = Manifest::new(builder, &placement);
+        let mut requests = SmallVec::<[Request; 2]>::new();
+        placement.requests().for_each(|request| requests.push(request));
+        requests.push(Request::host(Kind::Entry, manifest.len()));
+
+        // Writers that wait for a place must not fill the arena with their copies meanwhile.
+        if self.maxsize() != 0 && self.is_full() {
+            self.lock_when_not_full(wait)?;
+        }
+        let mut pending = self.reserve(&requests, &placement.shared, builder.room_timeout, wait)?;
+        let (copies, entry) = pending.blocks.split_at(requests.len() - 1);
+        let entry = entry[0];
+        manifest.write(entry, copies.iter().map(|block| block.id))?;
+        let (mut holds, mut busy) = (Vec::new(), Vec::new());
+        if placement.devices.is_empty() {
+            placement.fill(member, copies, wait)?;
+        } else {
+            holds.extend(pending.take_holds(requests.len() - 1));
+            busy = wait.run(|| placement.fill_from_devices(member, &holds, &builder.streams))?;
+        }
+        if !busy.is_empty() {
+            entry.guard.set(member.name()?.0);
+        }
+
+        let ledger = self.lock_when_not_full(wait)?;
+        ledger.link(state, entry)?;
+        pending.hand_over(&ledger);
+        drop(ledger);
+        if busy.is_empty() {
+            state.readable.notify_one();
+            return Ok(false);
+        }
+        // Only now: a callback may write the entry only while it is queued.
+        wait.run(|| fence::signal_after(&busy, self, entry.id)).map(|()| true)
+    }
+
+    fn lock_when_not_full(&self, wait: Wait) -> Result<Ledger<'_>> {
+        let writable = &self.state().writable;
+        loop {
+            let seen = writable.epoch();
+            let ledger = self.member().ledger(wait)?;
+            if !self.is_full() {
+                return Ok(ledger);
+            }
+            drop(ledger);
+            self.pause(&self.0.writing, writable, seen, wait, "the queue is full")?;
+        }
+    }
+
+    /// Waits for room as long as reading this queue could make some.
+    fn reserve(
+        &self,
+        requests: &[Request],
+        shared: &[Hold],
+        grace: Duration,
+        wait: Wait,
+    ) -> Result<Pending<'_>> {
+        let member = self.member();
+        let (region, header) = (&member.region, member.region.header());
+        let (mut hope, mut had_backlog, mut stall) = (None, false, Stall::default());
+        // Once the room signal is armed, the epoch from before the last attempt.
+        let mut armed = None;
+        loop {
+            // Look first, or a receiver could empty the queue between the failure and the look.
+            let backlog = !self.is_empty();
+            let mut excess =
+                if backlog { self.check_backlog(requests, shared, wait)? } else { None };
+            let is_deadlock =
+                backlog && armed.is_some() && wait.is_endless() && stall.is_deadlock(self)?;
+            if is_deadlock {
+                // Nobody else could use the room that was kept for them.
+                self.allowance().store(region.limit(), SeqCst);
+                excess = None;
+            }
+            let shortage = match excess {
+                Some(shortage) => shortage,
+                None => match member.try_reserve(requests, wait)? {
+                    Ok(pending) => return Ok(pending),
+                    Err(shortage) => shortage,
+                },
+            };
+            if shortage.is_hopeless(region) || is_deadlock {
+                return Err(shortage.into_error(region, false));
+            }
+            if backlog {
+                hope = Some(Wait::at_most(LINGER));
+            } else if hope.is_none() {
+                // What a receiver has dropped on a device comes back a little later.
+                hope =
+                    Some(Wait::at_most(shortage.place.device.map_or(grace, |_| grace.max(LINGER))));
+            }
+            had_backlog |= backlog;
+            if let Some(seen) = armed {
+                let Some(timeout) = hope.and_then(|hope| hope.next_sleep()) else {
+                    return Err(shortage.into_error(region, false));
+                };
+                let left =
+                    wait.next_sleep().ok_or_else(|| shortage.into_error(region, had_backlog))?;
+                wait.sleep(|| header.room.sleep(seen, timeout.min(left)))?;
+            }
+            armed = Some(header.room.epoch());
+            header.seldom.room_wanted.atomically(|it| it.store(1, SeqCst));
+        }
+    }
+
+    /// Takes the oldest message and lets `read` rebuild it. If that fails, the message is gone.
+    #[doc(hidden)]
+    pub fn receive<T>(&self, wait: Wait, read: impl FnOnce(&mut Reader) -> T) -> Result<T> {
+        self.receive_or_return(Spill::Private, wait, read, |_| false)
+    }
+
+    /// The same, but the message is the oldest again if `was_interrupted` holds for the outcome.
+    #[doc(hidden)]
+    pub fn receive_or_return<T>(
+        &self,
+        spill: Spill,
+        wait: Wait,
+        read: impl FnOnce(&mut Reader) -> T,
+        was_interrupted: impl FnOnce(&T) -> bool,
+    ) -> Result<T> {
+        let readable = &self.state().readable;
+        self.member().name()?;
+        note_reader();
+        release_parked(self.state().head.get() == 0, wait);
+        let (taken, holds) = loop {
+            let seen = readable.epoch();
+            match self.take(wait)? {
+                Some(taken) => break taken,
+                None => self.pause(&self.0.reading, readable, seen, wait, self.complaint())?,
+            }
+            // Another thread may have begun a capture by now, so this takes a sender in need.
+            if self.member().region.header().seldom.room_wanted.get() != 0 {
+                release_parked(true, wait);
+            }
+        };
+        self.member().keep_tidy();
+        self.member().note_read();
+        let entry = taken.blocks[0];
+        let spill = self.member().should_spill(&holds, wait).then_some(spill);
+        // The reader holds every block for as long as it lives, but for those that are copied out.
+        let mut copied_out = Vec::new();
+        let storage = |hold: Hold| hold.into_received(spill, &mut copied_out, wait);
+        let mut reader = entry::open(&self.0.arena, &entry, holds, storage, wait)?;
+        let had_files = !reader.files.is_empty();
+        let outcome = read(&mut reader);
+        if was_interrupted(&outcome) {
+            let ledger = self.member().ledger(wait.with_timeout(None))?;
+            ledger.link_first(self.state(), entry)?;
+            taken.hand_over(&ledger);
+            drop(ledger);
+            readable.notify_one();
+        } else if had_files {
+            // The other end of a connection is not to stay open behind its receiver's back.
+            drop(reader);
+            let _ = self.member().ledger(wait).and_then(|ledger| ledger.reap());
+        }
+        Ok(outcome)
+    }
+
+    /// Waits until `get` would not, and leaves the message there.
+    #[doc(hidden)]
+    pub fn await_message(&self, wait: Wait) -> Result<()> {
+        let (region, state) = (&self.member().region, self.state());
+        loop {
+            let seen = state.readable.epoch();
+            // Without the lock this may be another entry by now, which only costs a second look.
+            let oldest = region.follow(&state.head)?.map(|entry| fence::verdict(region, entry));
+            if !matches!(oldest, None | Some(Verdict::Unfinished)) {
+                return Ok(());
+            }
+            self.pause(&self.0.reading, &state.readable, seen, wait, self.complaint())?;
+        }
+    }
+
+    fn complaint(&self) -> &'static str {
+        if self.is_empty() {
+            "the queue is empty"
+        } else {
+            "a device is still writing the oldest message"
+        }
+    }
+
+    fn take(&self, wait: Wait) -> Result<Option<(Pending<'_>, SmallVec<[Hold; 1]>)>> {
+        let (member, state) = (self.member(), self.state());
+        while state.head.get() != 0 {
+            let ledger = member.ledger(wait)?;
+            let Some(entry) = member.region.follow(&state.head)? else { break };
+            let verdict = fence::verdict(&member.region, entry);
+            if let Verdict::Unfinished = verdict {
+                break;
+            }
+            // Hold first: once unlinked, the blocks are nobody else's.
+            let mut holds = SmallVec::new();
+            for block in entry.references()? {
+                let block = block?;
+                holds.push(Hold::new(member, block, || block.hold(ledger.slot)));
+            }
+            entry.hold(ledger.slot);
+            let mut pending = Pending::new(member);
+            pending.blocks.push(entry);
+            ledger.unlink(state, entry)?;
+            drop(ledger);
+            if self.maxsize() != 0 {
+                state.writable.notify_one();
+            }
+            match verdict {
+                Verdict::Spoilt(Some(error)) => return Err(error),
+                Verdict::Spoilt(None) => {}
+                _ => return Ok(Some((pending, holds))),
+            }
+        }
+        Ok(None)
+    }
+
+    fn pause(
+        &self,
+        spinner: &Spinner,
+        signal: &Signal<Word32>,
+        seen: u32,
+        wait: Wait,
+        complaint: &'static str,
+    ) -> Result<()> {
+        // Whoever made the arena large may be killed, and leave nobody else to notice.
+        self.member().keep_tidy();
+        let timeout = wait.next_sleep().ok_or(Error::Timeout(complaint.into()))?;
+        wait.sleep(|| spinner.wait(signal, seen, timeout))
+    }
+}
+
+impl PartialEq for Queue {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.state(), other.state())
+    }
+}
+
+impl Eq for Queue {}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Queue(maxsize={}, len={})", self.maxsize(), self.len())
+    }
+}

@@ -1,0 +1,172 @@
+//! The entries that an arena keeps under keys, whether or not any member holds them.
+//!
+//! The directory is a hash table whose buckets chain entries as a queue does, so they name their
+//! blocks and are recovered in the same way. Such an entry ends in a label: the key, its length,
+//! and a version. Once listed it never changes; one store puts another in its place.
+
+use std::slice;
+
+use tensorferry_core::{Error, Result};
+
+use crate::heap::guard::Ledger;
+use crate::layout::block::{Block, Kind};
+use crate::layout::region::{Region, corrupt};
+use crate::layout::schema::BUCKETS;
+use crate::sys::word::Word32;
+
+const LONGEST_KEY: usize = 1024;
+
+/// What follows the key in a label: its length, its space, and the version.
+const TAIL: usize = 2 + 1 + 8;
+
+/// A queue and a stored object may have the same key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Space {
+    Store,
+    Queues,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Key<'a> {
+    pub space: Space,
+    pub text: &'a str,
+}
+
+impl<'a> Key<'a> {
+    pub fn new(space: Space, text: &'a str) -> Result<Self> {
+        if !(1..=LONGEST_KEY).contains(&text.len()) {
+            let len = text.len();
+            return Err(Error::Invalid(format!("a key has 1 to {LONGEST_KEY} bytes, not {len}")));
+        }
+        Ok(Self { space, text })
+    }
+
+    /// FNV-1a: members must agree on it, whichever compiler built them.
+    pub fn hash(&self) -> u64 {
+        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        self.text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
+    }
+
+    pub fn label_len(&self) -> usize {
+        self.text.len() + TAIL
+    }
+}
+
+pub struct Label<'a> {
+    pub key: Key<'a>,
+    pub version: u64,
+}
+
+impl<'a> Label<'a> {
+    /// The caller has the arena's lock.
+    pub fn of(entry: Block<'a>) -> Result<Self> {
+        let (address, len) = entry.expect(Kind::Entry)?.bytes()?;
+        // SAFETY: a listed entry is not written, and is not freed while we have the lock.
+        let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
+        let read = || {
+            let (rest, &[low, high, space, version @ ..]) = bytes.split_last_chunk::<TAIL>()?;
+            let text = &rest[rest.len().checked_sub(u16::from_le_bytes([low, high]).into())?..];
+            let space = *[Space::Store, Space::Queues].get(usize::from(space))?;
+            let key = Key { space, text: str::from_utf8(text).ok()? };
+            Some(Self { key, version: u64::from_le_bytes(version) })
+        };
+        read().ok_or_else(|| corrupt("the label of a stored entry"))
+    }
+
+    fn write(&self, entry: Block) -> Result<()> {
+        let Key { space, text } = self.key;
+        let (text_len, version) = ((text.len() as u16).to_le_bytes(), self.version.to_le_bytes());
+        let label = [text.as_bytes(), &text_len, &[space as u8], &version].concat();
+        let (address, len) = entry.bytes()?;
+        // SAFETY: the block is ours alone until it is listed.
+        let bytes = unsafe { slice::from_raw_parts_mut(address as *mut u8, len) };
+        let start = len.checked_sub(label.len()).ok_or_else(|| corrupt("an entry that shrank"))?;
+        bytes[start..].copy_from_slice(&label);
+        Ok(())
+    }
+}
+
+/// A listed entry and its version.
+pub type Listed<'a> = (Block<'a>, u64);
+
+impl Region {
+    /// The entries of one chain, each with the word that names it.
+    pub fn chain<'a>(
+        &'a self,
+        head: &'a Word32,
+    ) -> impl Iterator<Item = Result<(&'a Word32, Block<'a>)>> {
+        let (mut link, mut steps_left) = (Some(head), self.header().seldom.blocks.get());
+        std::iter::from_fn(move || {
+            let from = link.take()?;
+            Some(self.follow(from).transpose()?.and_then(|entry| {
+                let left = steps_left.checked_sub(1);
+                steps_left = left.ok_or_else(|| corrupt("entries that run in a circle"))?;
+                link = Some(&self.records()[entry.id as usize].next_entry);
+                Ok((from, entry))
+            }))
+        })
+    }
+
+    /// Every listed entry.
+    pub fn listed(&self) -> impl Iterator<Item = Result<Block<'_>>> {
+        let buckets = self.header().directory.buckets.iter();
+        buckets.flat_map(|bucket| self.chain(bucket)).map(|step| Ok(step?.1))
+    }
+}
+
+impl<'a> Ledger<'a> {
+    /// The key's entry and the word that names it; or else the key's bucket.
+    fn locate(&self, key: Key) -> Result<(&'a Word32, Option<Listed<'a>>)> {
+        let bucket = &self.region.header().directory.buckets[key.hash() as usize % BUCKETS];
+        for step in self.region.chain(bucket) {
+            let (link, entry) = step?;
+            let label = Label::of(entry)?;
+            if label.key == key {
+                return Ok((link, Some((entry, label.version))));
+            }
+        }
+        Ok((bucket, None))
+    }
+
+    pub fn look_up(&self, key: Key) -> Result<Option<Listed<'a>>> {
+        Ok(self.locate(key)?.1)
+    }
+
+    /// Makes a written entry, with room for its label, the key's next version.
+    pub fn list(&self, key: Key, entry: Block<'a>) -> Result<u64> {
+        let (link, old) = self.locate(key)?;
+        let last_deleted = &self.region.header().directory.last_deleted;
+        let version = old.map_or(last_deleted.get(), |(_, version)| version).wrapping_add(1);
+        Label { key, version }.write(entry)?;
+        for block in entry.references()?.chain([Ok(entry)]) {
+            block?.queued.add(1);
+        }
+        entry.next_entry.set(old.map_or(link.get(), |(old, _)| old.next_entry.get()));
+        // This one store publishes the version.
+        link.set(entry.id);
+        old.map_or(Ok(()), |(old, _)| self.discard(old)).map(|()| version)
+    }
+
+    /// Whether there was such a key.
+    pub fn unlist(&self, key: Key) -> Result<bool> {
+        let (link, Some((entry, version))) = self.locate(key)? else { return Ok(false) };
+        // First, so that the key can never come back with a version that a reader has seen.
+        let last_deleted = &self.region.header().directory.last_deleted;
+        last_deleted.set(last_deleted.get().max(version));
+        link.set(entry.next_entry.get());
+        self.discard(entry).map(|()| true)
+    }
+
+    /// Frees what only an entry that is no longer listed kept.
+    fn discard(&self, entry: Block<'a>) -> Result<()> {
+        let mut unnamed = Vec::new();
+        for block in entry.references()?.chain([Ok(entry)]) {
+            let block = block?;
+            block.queued.sub(1);
+            unnamed.push(block.id);
+        }
+        self.free_unused(unnamed)?;
+        self.region.announce_room();
+        Ok(())
+    }
+}

@@ -1,0 +1,113 @@
+//! The table of device segments. Everything here runs under the arena's lock.
+//!
+//! A device's heap is cut into the same extents as the host's. An extent's `start` has the number
+//! of its segment in the high bits, so extents of two segments are never neighbours. A segment is
+//! all warm; it goes back to the driver whole, or not at all.
+
+use std::os::fd::BorrowedFd;
+
+use tensorferry_core::{Error, Result};
+
+use crate::heap::extents::Heap;
+use crate::heap::guard::Ledger;
+use crate::layout::block::{Block, Kind};
+use crate::layout::identity::Identity;
+use crate::layout::region::Region;
+use crate::layout::schema::{POOLS, SEGMENT_SHIFT, SEGMENTS, Segment};
+
+impl Region {
+    /// The device segments that exist, with their numbers.
+    pub fn segments(&self) -> impl Iterator<Item = (usize, &Segment)> {
+        let all = self.header().segments.iter().enumerate();
+        all.skip(1).filter(|(_, segment)| segment.len.get() != 0)
+    }
+
+    /// The number of a device's pool, if it has one. It needs no lock.
+    pub fn pool_of(&self, identity: &Identity) -> Option<usize> {
+        let mut pools = self.header().pools.iter().skip(1).take_while(|pool| pool.limit.get() != 0);
+        pools.position(|pool| Identity::load(&pool.identity) == *identity).map(|at| at + 1)
+    }
+}
+
+impl<'a> Ledger<'a> {
+    /// The number of a device's pool, made with this limit if there is none.
+    pub fn open_pool(&self, identity: &Identity, limit: u64) -> Result<usize> {
+        if let Some(known) = self.region.pool_of(identity) {
+            return Ok(known);
+        }
+        let mut pools = self.region.header().pools.iter().enumerate();
+        let (number, pool) = pools.find(|(_, pool)| pool.limit.get() == 0).ok_or_else(|| {
+            Error::Device(format!("an arena has room for {} devices; use a second one", POOLS - 1))
+        })?;
+        identity.store(&pool.identity);
+        pool.limit.set(limit.max(1));
+        Ok(number)
+    }
+
+    /// Adds a segment to a pool. False if the limit no longer allows it, or no record is left.
+    pub fn add_segment(&self, pool: usize, descriptor: BorrowedFd<'_>, len: u64) -> Result<bool> {
+        let (header, heap) = (self.region.header(), Heap::new(self.region, pool)?);
+        if len > heap.allowance() {
+            return Ok(false);
+        }
+        let Some(number) = (1..SEGMENTS).find(|&it| header.segments[it].len.get() == 0) else {
+            let most = SEGMENTS - 1;
+            return Err(Error::Device(format!("an arena has room for {most} device segments")));
+        };
+        let serial = self.restock(Some(descriptor))?;
+        let start = (number as u64) << SEGMENT_SHIFT;
+        let Some(extent) = heap.new_extent(start, start + len)? else { return Ok(false) };
+        let segment = &header.segments[number];
+        segment.serial.set(serial);
+        segment.pool.set(pool as u32);
+        segment.used_lately.set(1);
+        // This one store adds the segment.
+        segment.len.set(len);
+        header.seldom.shelf_is_stale.set(0);
+        extent.before.set(0);
+        extent.after.set(0);
+        heap.pool.reserved.add(len);
+        heap.list(extent).map(|()| true)
+    }
+
+    /// Gives back the segments that have no block, for which `is_unwanted` holds. Returns whether
+    /// there was one. Their memory is free once each member has unmapped them.
+    pub fn remove_segments(&self, is_unwanted: impl Fn(&Segment) -> bool) -> Result<bool> {
+        let header = self.region.header();
+        if self.region.segments().next().is_none() {
+            return Ok(false);
+        }
+        let is_whole =
+            |it: &Block| it.kind() == Kind::Warm && it.before.get() | it.after.get() == 0;
+        let mut found = false;
+        for extent in self.region.blocks().filter(|it| it.segment() != 0).filter(is_whole) {
+            let (segment, heap) = (extent.device_segment()?, Heap::owning(self.region, extent)?);
+            if is_unwanted(segment) {
+                header.seldom.shelf_is_stale.set(1);
+                segment.len.set(0);
+                heap.pool.reserved.sub(extent.len());
+                heap.unlist(extent)?;
+                heap.retire(extent);
+                found = true;
+            }
+        }
+        self.clear_shelf();
+        Ok(found)
+    }
+
+    /// Lets go of descriptors that the table does not name. After a failure, the next call tries.
+    pub fn clear_shelf(&self) {
+        let is_stale = &self.region.header().seldom.shelf_is_stale;
+        if is_stale.get() != 0 && self.restock(None).is_ok() {
+            is_stale.set(0);
+        }
+    }
+
+    /// Returns the edition, which is also the serial number of the new segment.
+    fn restock(&self, new: Option<BorrowedFd<'_>>) -> Result<u64> {
+        self.region.header().seldom.shelf_is_stale.set(1);
+        let edition = self.next_serial();
+        let kept: Vec<_> = self.region.segments().map(|(_, it)| it.serial.get()).collect();
+        self.region.shelf.restock(edition, &kept, new.map(|it| (edition, it))).map(|()| edition)
+    }
+}

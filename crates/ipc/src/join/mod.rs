@@ -1,0 +1,3 @@
+pub mod keeper;
+pub mod rendezvous;
+pub mod ticket;

@@ -1,0 +1,130 @@
+//! The member table: leasing slots, and finding those whose owner is gone.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::layout::region::Region;
+use crate::layout::schema::{SLOTS, Slot};
+use crate::sys::file_lock::{Description, is_locked};
+use crate::sys::futex::Futex;
+
+/// Shared by all children that were forked while the table was full. It holds what they inherited.
+pub const STRAY_SLOT: usize = SLOTS - 1;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Vacant,
+    Member,
+    /// Holds blocks for a process that is no member, or not yet.
+    Proxy,
+    /// A proxy whose end cannot be seen. It is never reaped.
+    Immortal,
+    /// A member that only keeps the arena for others.
+    Keeper,
+}
+
+const MORTAL: [Role; 3] = [Role::Member, Role::Proxy, Role::Keeper];
+
+/// A slot and its generation, in the 31 bits that the lock has for its owner. Never zero.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Name(pub u32);
+
+impl Name {
+    const SLOT_BITS: u32 = 11;
+
+    /// The name of no slot, which is therefore always dead.
+    pub const NOBODY: Self = Self(1 << Self::SLOT_BITS);
+
+    fn new(slot: usize, generation: u32) -> Self {
+        Self((generation << Self::SLOT_BITS | (slot as u32 + 1)) & u32::MAX >> 1)
+    }
+
+    /// `None` for a number that is no name.
+    pub fn slot(self) -> Option<usize> {
+        (self.0 as usize % (1 << Self::SLOT_BITS)).checked_sub(1).filter(|&slot| slot < SLOTS)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Roster<'a>(pub &'a Region);
+
+impl<'a> Roster<'a> {
+    /// The slots that may be in use.
+    pub fn slots(&self) -> &'a [Slot] {
+        &self.0.header().slots[..self.0.holder_words() * 64]
+    }
+
+    pub fn count(&self, role: Role) -> usize {
+        self.slots().iter().filter(|slot| slot.role.get() == role as u32).count()
+    }
+
+    /// Leases a slot for as long as `description` stays open. It needs no arena lock, so a stopped
+    /// member cannot hold up a `fork`.
+    pub fn lease(&self, description: &Description, role: Role) -> Option<Name> {
+        let slots = self.0.header().slots[..STRAY_SLOT].iter().enumerate();
+        for (index, slot) in slots.filter(|(_, slot)| slot.role.get() == Role::Vacant as u32) {
+            // The byte first: a slot that has a role and no lock is dead.
+            if !description.try_lock(index) {
+                continue;
+            }
+            self.widen(index);
+            if slot.role.replace(Role::Vacant as u32, role as u32) {
+                slot.generation.increment();
+                slot.pid.set(std::process::id());
+                return Some(Name::new(index, slot.generation.get()));
+            }
+            description.unlock(index);
+        }
+        None
+    }
+
+    /// Gives the stray slot a role, unless it has a stronger one.
+    pub fn admit_strays(&self, role: Role) {
+        self.widen(STRAY_SLOT);
+        let slot = &self.0.header().slots[STRAY_SLOT];
+        slot.role.atomically(|current| current.fetch_max(role as u32, SeqCst));
+    }
+
+    fn widen(&self, slot: usize) {
+        let words = &self.0.header().seldom.holder_words;
+        words.atomically(|words| words.fetch_max(slot as u32 / 64 + 1, SeqCst));
+    }
+
+    /// Whether the next lease would make every block's holder set longer, or fail.
+    pub fn is_crowded(&self) -> bool {
+        self.slots().iter().take(STRAY_SLOT).all(|slot| slot.role.get() != Role::Vacant as u32)
+    }
+
+    pub fn lives(&self, name: Name) -> bool {
+        name.slot().is_some_and(|index| {
+            let generation = self.0.header().slots[index].generation.get();
+            Name::new(index, generation) == name && is_locked(&self.0.file, index)
+        })
+    }
+
+    pub fn has_living_besides(&self, slot: usize) -> bool {
+        let slots = self.slots().iter().enumerate();
+        let mut taken = slots.filter(|(_, slot)| slot.role.get() != Role::Vacant as u32);
+        taken.any(|(index, _)| index != slot && is_locked(&self.0.file, index))
+    }
+
+    pub fn pid(&self, slot: usize) -> u32 {
+        self.0.header().slots[slot].pid.get()
+    }
+
+    /// The slots whose owner is gone.
+    pub fn dead(&self) -> Vec<usize> {
+        let mortal = MORTAL.map(|role| role as u32);
+        (self.slots().iter().enumerate())
+            .filter(|(index, slot)| {
+                mortal.contains(&slot.role.get()) && !is_locked(&self.0.file, *index)
+            })
+            .map(|(index, _)| index)
+            .collect()
+    }
+
+    /// Frees a dead slot that holds nothing any more. The caller has the arena's lock.
+    pub fn vacate(&self, slot: usize) {
+        let role = &self.0.header().slots[slot].role;
+        MORTAL.into_iter().any(|mortal| role.replace(mortal as u32, Role::Vacant as u32));
+    }
+}

@@ -1,0 +1,198 @@
+//! The structures in an arena's shared memory. Any change here needs a new [`LAYOUT_VERSION`].
+//!
+//! Fields marked *truth* are what recovery starts from; each changes by a single store. The other
+//! fields are caches, which recovery rebuilds.
+
+use crate::sys::fd_passing::MOST_DESCRIPTORS;
+use crate::sys::lock::Lock;
+use crate::sys::signal::Signal;
+use crate::sys::word::{Line, Shared, Word32, Word64};
+
+pub const LAYOUT_VERSION: u64 = 3;
+
+/// A block has one holder bit for each member slot, in this many words.
+pub const HOLDER_WORDS: usize = 17;
+pub const SLOTS: usize = HOLDER_WORDS * 64;
+
+/// Size classes of free extents.
+pub const CLASSES: usize = 640;
+
+/// The host's pool, and one for each device.
+pub const POOLS: usize = 33;
+
+/// The host's heap is segment zero.
+pub const SEGMENTS: usize = MOST_DESCRIPTORS + 1;
+
+/// Chains of keys.
+pub const BUCKETS: usize = 4096;
+
+/// A place in the heap is a segment's number, shifted by this, plus an offset in the segment.
+pub const SEGMENT_SHIFT: u32 = 46;
+
+#[repr(C)]
+pub struct Header {
+    /// The magic, the layout version and the limit. They keep their place in every version.
+    pub preamble: Line<[Word64; 3]>,
+    pub lock: Line<Lock<Word32>>,
+    pub seldom: Line<Seldom>,
+    pub table: Line<Table>,
+    /// Notified on a release, if `room_wanted` is set.
+    pub room: Line<Signal<Word32>>,
+    pub pools: [Pool; POOLS],
+    pub segments: [Segment; SEGMENTS],
+    pub slots: [Slot; SLOTS],
+    pub directory: Directory,
+}
+
+/// Words that every call reads and few write.
+#[repr(C)]
+pub struct Seldom {
+    /// *Truth.* How many holder words any member has ever used.
+    pub holder_words: Word32,
+    /// Moves whenever a holder bit is set without the lock.
+    pub grants: Word32,
+    pub room_wanted: Word32,
+    /// *Truth.* The highest block number ever used.
+    pub blocks: Word32,
+    /// Some queue has no holder but is named by a message, which may be in that very queue.
+    pub cycles_suspected: Word32,
+    /// Milliseconds of the monotonic clock.
+    pub reaped_at: Word64,
+    pub trimmed_at: Word64,
+    /// Moves before any page is given back.
+    pub trims: Word64,
+    /// *Truth.* The limit that the arena was given, which holds for each device too. Zero for none.
+    pub stated_limit: Word64,
+    /// *Truth.* Numbers the segments, the editions of the shelf, and files.
+    pub last_serial: Word64,
+    /// *Truth.* The shelf may have a descriptor that the segment table does not name.
+    pub shelf_is_stale: Word32,
+    /// *Truth.* The descriptor of a `File` block may be waiting in the arena's socket.
+    pub has_files: Word32,
+    /// *Truth.* A [`Linger`](crate::join::keeper::Linger), and the time that the arena was given.
+    pub linger: Word32,
+    pub linger_ms: Word64,
+    /// *Truth.* The name of the process that keeps the arena, or zero.
+    pub keeper: Word32,
+}
+
+#[repr(C)]
+pub struct Table {
+    /// The first unused record, chained by `next_free`.
+    pub spare: Word32,
+}
+
+/// The entries that are kept under keys.
+#[repr(C, align(64))]
+pub struct Directory {
+    /// Notified when a version is published, or a claim ends.
+    pub changed: Signal<Word32>,
+    /// *Truth.* The highest version that was ever deleted. A new key starts above it.
+    pub last_deleted: Word64,
+    /// *Truth.* The first entry of each chain.
+    pub buckets: [Word32; BUCKETS],
+}
+
+/// One device's heap.
+#[repr(C, align(64))]
+pub struct Pool {
+    /// *Truth.* Zero until the pool is in use.
+    pub limit: Word64,
+    /// *Truth.* An [`Identity`](crate::layout::identity::Identity).
+    pub identity: [Word64; 6],
+    /// Bytes that are not cold. The limit bounds this.
+    pub reserved: Line<Word64>,
+    /// Bytes in blocks.
+    pub used: Word64,
+    /// The payload of all `Data` blocks.
+    pub live_bytes: Word64,
+    /// For the host, each slot has this count instead.
+    pub copied_bytes: Word64,
+    pub quarantined: Word64,
+    /// Bytes in warm extents that are worth giving back, and their minimum since the last trim.
+    pub trimmable: Word64,
+    pub idle: Word64,
+    /// Bytes on their way from warm to cold.
+    pub trimming: Word64,
+    pub warm: FreeLists,
+    pub cold: FreeLists,
+}
+
+/// A piece of a device's memory that the driver has exported.
+#[repr(C)]
+pub struct Segment {
+    /// *Truth*, as are the next two. Zero if there is no such segment.
+    pub len: Word64,
+    pub serial: Word64,
+    pub pool: Word32,
+    /// A block was made in it since the last trim.
+    pub used_lately: Word32,
+}
+
+#[repr(C)]
+pub struct FreeLists {
+    pub occupied: [Word64; CLASSES / 64],
+    pub heads: [Word32; CLASSES],
+}
+
+#[repr(C, align(64))]
+pub struct Slot {
+    /// *Truth.* A [`Role`](crate::layout::member_table::Role).
+    pub role: Word32,
+    pub generation: Word32,
+    /// For messages only: it means nothing in another PID namespace.
+    pub pid: Word32,
+    /// Summed over everyone who ever had the slot.
+    pub copied_bytes: Word64,
+    /// When it last found itself waiting in vain for room, in milliseconds.
+    pub stalled_at: Word64,
+}
+
+/// One extent of the heap. Records refer to each other by number; zero is none.
+#[repr(C, align(64))]
+pub struct Record {
+    /// *Truth.* A [`Kind`](crate::layout::block::Kind).
+    pub kind: Word32,
+    /// How often queued messages and stored versions name this block.
+    pub queued: Word32,
+    /// *Truth*, unless the extent is warm: what lies between the other extents is warm.
+    pub start: Word64,
+    pub end: Word64,
+    /// *Truth.* The bytes that were asked for.
+    pub payload: Word64,
+    /// *Truth.* The first holder word. The others are in a table of their own.
+    pub holders: Word64,
+    /// Neighbours by address.
+    pub before: Word32,
+    pub after: Word32,
+    pub previous_free: Word32,
+    pub next_free: Word32,
+    /// *Truth.* For an entry, the next one in its queue or its chain of keys. For data, its
+    /// [`Sharing`](crate::Sharing). For a file, its serial number. For a loan, whether its
+    /// lender has closed it.
+    pub next_entry: Word32,
+    /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in
+    /// milliseconds. For the host's, the mark of its weak references. Zero for none.
+    pub guard: Word32,
+}
+
+/// The contents of a `Queue` block. All that changes is in one cache line, so a waiting reader
+/// gets the news of a message and its number in one transfer.
+#[repr(C, align(64))]
+pub struct QueueState {
+    /// *Truth.* The oldest entry.
+    pub head: Word32,
+    pub tail: Word32,
+    pub len: Word64,
+    pub readable: Signal<Word32>,
+    pub writable: Signal<Word32>,
+    /// *Truth.* Zero for no bound.
+    pub maxsize: Line<Word64>,
+}
+
+// SAFETY: made of words and padding, and aligned to 64.
+unsafe impl Shared for Header {}
+// SAFETY: as above.
+unsafe impl Shared for Record {}
+// SAFETY: as above.
+unsafe impl Shared for QueueState {}

@@ -1,0 +1,198 @@
+//! The blocks that this process holds. Views are counted here, and only the first and the last
+//! touch the holder bit.
+//!
+//! The table is ordered by place, because a tensor that went through NumPy or torch comes back as a
+//! bare pointer.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tensorferry_core::process::{generation, locked};
+use tensorferry_core::{Address, Device, Result, Storage, Tensor};
+
+use crate::layout::block::{Block, Kind};
+use crate::member::state::Member;
+
+#[derive(Clone, Copy)]
+struct Held {
+    block: u32,
+    len: usize,
+    count: usize,
+    /// For a block that stands for device memory, the process that holds it. A forked child could
+    /// not use that memory, so it is not made to pin it.
+    only_in: Option<u32>,
+}
+
+/// By member and start. A member lives as long as a [`Hold`] of its does.
+pub struct Holds(BTreeMap<(usize, u64), Held>);
+
+static HOLDS: Mutex<Holds> = Mutex::new(Holds(BTreeMap::new()));
+
+/// Keeps one block alive. It must not be dropped while [`Holds`] is locked.
+pub struct Hold {
+    pub member: Arc<Member>,
+    pub block: u32,
+    pub start: u64,
+    len: usize,
+    only_in: Option<u32>,
+}
+
+impl Holds {
+    pub fn lock() -> MutexGuard<'static, Self> {
+        locked(&HOLDS)
+    }
+
+    /// The blocks that a forked child inherits.
+    pub fn heritable(&self, member: &Member) -> impl Iterator<Item = u32> {
+        let ours = self.0.range((member.key(), 0)..=(member.key(), u64::MAX));
+        ours.filter(|(_, held)| held.only_in.is_none()).map(|(_, held)| held.block)
+    }
+
+    /// For a forked child.
+    pub fn keep_heritable(&mut self) {
+        self.0.retain(|_, held| held.only_in.is_none());
+    }
+}
+
+impl Held {
+    fn add(&mut self, member: &Arc<Member>, start: u64) -> Hold {
+        self.count += 1;
+        let Self { block, len, only_in, .. } = *self;
+        Hold { member: member.clone(), block, start, len, only_in }
+    }
+}
+
+impl Hold {
+    /// Holds a block. For the first hold in this process, `set_bit` makes the member a holder.
+    /// That happens with the table locked, or it could cross with the last hold's release.
+    pub fn new(member: &Arc<Member>, block: Block, set_bit: impl FnOnce()) -> Self {
+        let (start, len) = (block.start.get(), block.payload.get() as usize);
+        let only_in = block.is_of_a_device().then(generation);
+        let mut holds = Holds::lock();
+        let held = holds.0.entry((member.key(), start)).or_insert_with(|| {
+            set_bit();
+            member.count_held(only_in, len as i64);
+            Held { block: block.id, len, count: 0, only_in }
+        });
+        held.add(member, start)
+    }
+
+    /// Holds once more the block that has `len` bytes from this place in the heap, if we hold it.
+    pub fn covering(member: &Arc<Member>, place: u64, len: usize) -> Option<Self> {
+        let mut holds = Holds::lock();
+        let (&(key, start), held) = holds.0.range_mut(..=(member.key(), place)).next_back()?;
+        let covers = key == member.key() && (place - start) as usize + len <= held.len;
+        covers.then(|| held.add(member, start))
+    }
+
+    /// Holds the block of `member`'s arena that has all of `tensor`, if there is one, and gives the
+    /// offset of the tensor's first element in it.
+    pub fn of(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
+        let span = Some(tensor.span()).filter(|span| !span.is_empty())?;
+        let place = match tensor.device().is_host() {
+            true => member.region.place_in_heap(span.start)?,
+            false => match member.place_in_segment(tensor) {
+                Some(place) => place,
+                None => return member.loan_of(tensor),
+            },
+        };
+        let hold = Self::covering(member, place, span.len())?;
+        let offset = (place - hold.start) as usize + (tensor.data_ptr() as Address - span.start);
+        Some((hold, offset))
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn places(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.len as u64)
+    }
+
+    /// Whether this process has no other hold on the block.
+    pub fn is_only(&self) -> bool {
+        Holds::lock().0.get(&(self.member.key(), self.start)).is_some_and(|held| held.count == 1)
+    }
+
+    /// Whether [`Self::into_storage`] may call a driver.
+    pub fn is_of_a_device(&self) -> bool {
+        self.only_in.is_some()
+    }
+
+    /// The block's bytes, or those that it is a loan of, for use on the current stream.
+    pub fn into_storage(self) -> Result<Arc<Storage>> {
+        if self.is_of_a_device() {
+            return self.into_device_storage();
+        }
+        let address = self.member.region.heap_address(self.start, self.len as u64)?;
+        // SAFETY: a held block is not reused, and the member keeps it mapped.
+        Ok(unsafe { Storage::wrap(Device::cpu(), address, self.len, self) })
+    }
+
+    fn into_device_storage(self) -> Result<Arc<Storage>> {
+        let member = self.member.clone();
+        let block = member.region.block(self.block)?;
+        if block.kind() == Kind::Loan {
+            return member.borrow(self);
+        }
+        let (device, address) = member.map(block)?;
+        // SAFETY: a held block is not reused, and its segment stays mapped.
+        let storage = unsafe { Storage::wrap(device, address, self.len, self) };
+        storage.record_stream(&device.current_stream());
+        Ok(storage)
+    }
+}
+
+impl Clone for Hold {
+    fn clone(&self) -> Self {
+        if let Some(held) = Holds::lock().0.get_mut(&(self.member.key(), self.start)) {
+            held.count += 1;
+        }
+        Self { member: self.member.clone(), ..*self }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.uncount();
+    }
+}
+
+impl Hold {
+    /// Does what dropping does. It is called once, by `drop` or for a hold that is then leaked.
+    #[inline]
+    pub fn uncount(&self) {
+        if self.only_in.is_some_and(|process| process != generation()) {
+            return;
+        }
+        let mut holds = Holds::lock();
+        let Entry::Occupied(mut held) = holds.0.entry((self.member.key(), self.start)) else {
+            return;
+        };
+        held.get_mut().count -= 1;
+        if held.get().count == 0 {
+            held.remove();
+            self.member.count_held(self.only_in, -(self.len as i64));
+            self.member.release(self.block);
+        }
+    }
+}
+
+impl Member {
+    fn count_held(&self, only_in: Option<u32>, change: i64) {
+        if only_in.is_none() {
+            self.held_bytes
+                .store(self.held_bytes.load(Relaxed).wrapping_add_signed(change), Relaxed);
+        }
+    }
+
+    /// Clears this member's holder bit. It never blocks.
+    pub fn release(&self, block: u32) {
+        if let (Some(slot), Ok(block)) = (self.slot(), self.region.block(block)) {
+            block.release(slot);
+        }
+    }
+}

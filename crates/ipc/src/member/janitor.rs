@@ -1,0 +1,105 @@
+//! Giving idle memory back to the system.
+//!
+//! Dropping a tensor takes no lock and a killed member says nothing, so an arena that nobody calls
+//! would keep its memory. Once there is enough to matter, a thread looks after it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
+
+use tensorferry_core::process::spawn_quiet;
+use tensorferry_core::{Result, Wait, host, registered};
+
+use crate::heap::extents::Heap;
+use crate::heap::guard::{Ledger, is_due};
+use crate::layout::block::Block;
+use crate::member::reserve::Pending;
+use crate::member::state::Member;
+
+const WORTH_A_THREAD: u64 = 8 << 20;
+const JANITOR_PERIOD: Duration = Duration::from_millis(500);
+
+/// Warm memory that was not needed for this long is idle.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+
+impl Member {
+    /// Reaps the dead, frees what was released, and gives back what has been idle.
+    pub fn tidy(self: &Arc<Self>, wait: Wait) -> Result<()> {
+        self.ledger(wait)?.reap()?;
+        self.forget_dead_keeper();
+        self.recall_loans(wait)?;
+        let ledger = self.ledger(wait)?;
+        let mut idle = Vec::new();
+        if is_due(&self.region.header().seldom.trimmed_at, IDLE_AFTER) {
+            ledger.remove_segments(|segment| segment.used_lately.get() == 0)?;
+            self.region.segments().for_each(|(_, segment)| segment.used_lately.set(0));
+            idle = Heap::host(&self.region).claim_idle()?;
+        }
+        self.trim(ledger, idle, wait)?;
+        self.unmap(false);
+        self.unpin(false);
+        Ok(())
+    }
+
+    /// Turns `Trimming` blocks cold. Freeing pages is slow, so it happens without the lock. A
+    /// member that gives up or dies midway leaves ordinary garbage, which becomes warm again.
+    pub fn trim<'a>(
+        self: &'a Arc<Self>,
+        ledger: Ledger<'a>,
+        claimed: Vec<Block<'a>>,
+        wait: Wait,
+    ) -> Result<()> {
+        if claimed.is_empty() {
+            return Ok(());
+        }
+        claimed.iter().for_each(|block| block.hold(ledger.slot));
+        let mut pending = Pending::new(self);
+        pending.blocks.extend_from_slice(&claimed);
+        drop(ledger);
+        wait.run(|| {
+            claimed.iter().try_for_each(|block| {
+                let (address, len) = block.bytes()?;
+                // SAFETY: the block is ours, and was free.
+                unsafe { host::decommit(address, len) }
+            })
+        })?;
+        let ledger = self.ledger(wait)?;
+        pending.hand_over(&ledger);
+        claimed.into_iter().try_for_each(|block| Heap::host(&self.region).finish_trim(block))
+    }
+
+    /// Starts the janitor thread if the arena has grown large and this process has none.
+    #[inline]
+    pub fn keep_tidy(self: &Arc<Self>) {
+        if self.region.header().pools[0].reserved.get() >= WORTH_A_THREAD {
+            self.start_janitor();
+        }
+    }
+
+    /// Starts it, however small the arena is.
+    pub fn start_janitor(self: &Arc<Self>) {
+        if !self.has_janitor.load(Relaxed) && !self.has_janitor.swap(true, Relaxed) {
+            let member = Arc::downgrade(self);
+            if spawn_quiet(|| janitor(member)).is_err() {
+                self.has_janitor.store(false, Relaxed);
+            }
+        }
+    }
+}
+
+/// Waits for the devices to finish with what this process has dropped, or until time runs out.
+pub fn settle_devices(wait: Wait) -> Result<()> {
+    let kinds = registered().filter(|kind| !kind.is_host() && kind.is_in_use());
+    let mut devices = kinds.flat_map(|kind| kind.devices().unwrap_or_default());
+    devices.try_for_each(|device| device.settle(wait).map(drop))
+}
+
+fn janitor(member: Weak<Member>) {
+    loop {
+        thread::sleep(JANITOR_PERIOD);
+        let Some(member) = member.upgrade() else { return };
+        // A stalled lock is tried again next time; anything worse, callers will hear of.
+        let _ = member.tidy(Wait::at_most(Duration::ZERO));
+    }
+}

@@ -1,0 +1,11 @@
+pub mod files;
+pub mod fork;
+pub mod growth;
+pub mod heap_mapping;
+pub mod hold;
+pub mod janitor;
+pub mod listener;
+pub mod reserve;
+pub mod segment_mapping;
+pub mod shortage;
+pub mod state;

@@ -1,0 +1,91 @@
+//! Saying why an arena has no room.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+
+use tensorferry_core::{Error, size};
+
+use crate::layout::member_table::Roster;
+use crate::layout::region::Region;
+use crate::member::reserve::Place;
+
+/// The pool that could not serve a message, and the bytes that the message needs of it.
+pub struct Shortage {
+    pub place: Place,
+    pub asked: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Holder {
+    Queues,
+    Store,
+    Pid(u32),
+}
+
+/// The blocks that keys name. Without the lock, a chain may break off.
+fn stored_blocks(region: &Region) -> BTreeSet<u32> {
+    let entries = region.listed().map_while(Result::ok);
+    let named = entries.flat_map(|it| it.references().into_iter().flatten().flatten().chain([it]));
+    named.map(|block| block.id).collect()
+}
+
+impl Shortage {
+    /// Whether even an empty pool would be too small.
+    pub fn is_hopeless(&self, region: &Region) -> bool {
+        self.asked > region.header().pools[self.place.pool].limit.get()
+    }
+
+    /// It reads without the lock: the figures are for people.
+    pub fn into_error(self, region: &Region, backlog: bool) -> Error {
+        let (header, asked) = (region.header(), self.asked);
+        let pool = &header.pools[self.place.pool];
+        let (limit, used) = (pool.limit.get(), pool.used.get());
+        let free = limit.saturating_sub(used);
+        let (mut by_holder, stored) = (BTreeMap::<Holder, u64>::new(), stored_blocks(region));
+        let live = region.blocks().filter(|block| block.kind().is_live());
+        for block in live.filter(|block| block.pool().is_ok_and(|it| it == self.place.pool)) {
+            let pids = block.holders().map(|slot| Holder::Pid(Roster(region).pid(slot)));
+            let keeper = if stored.contains(&block.id) { Holder::Store } else { Holder::Queues };
+            for holder in pids.chain((block.queued.get() > 0).then_some(keeper)) {
+                *by_holder.entry(holder).or_default() += block.len();
+            }
+        }
+        let [is_backed_up, is_stocked] = [Holder::Queues, Holder::Store]
+            .map(|holder| by_holder.get(&holder).is_some_and(|&bytes| bytes > used / 2));
+        let mut largest: Vec<_> = by_holder.into_iter().collect();
+        largest.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+        let holders: Vec<_> = (largest.iter().take(3))
+            .map(|&(holder, bytes)| match holder {
+                Holder::Pid(pid) => format!("pid {pid} holds {}", size(bytes)),
+                Holder::Queues => format!("unread messages hold {}", size(bytes)),
+                Holder::Store => format!("the store holds {}", size(bytes)),
+            })
+            .collect();
+        let on = self.place.device.map(|device| format!(" on {device}")).unwrap_or_default();
+        let mut message = format!(
+            "arena is full{on}: {} asked, {} free of {}",
+            size(asked),
+            size(free),
+            size(limit)
+        );
+        if header.seldom.blocks.get() as usize + 1 >= region.records().len() {
+            let _ = write!(message, ", with up to {} blocks", header.seldom.blocks.get());
+        } else if asked <= free && self.place.device.is_some() {
+            message += ", but not in one piece that the arena has or the device can give";
+        } else if asked <= free {
+            message += ", but scattered between blocks in use";
+        }
+        if !holders.is_empty() {
+            let _ = write!(message, " ({})", holders.join(", "));
+        }
+        message += match (is_backed_up, self.place.device) {
+            (true, _) => "; give the queues a maxsize=, or raise the limit",
+            _ if is_stocked => {
+                "; delete keys, or raise the limit: a new version needs room beside the old"
+            }
+            (false, Some(_)) => "; raise it with set_device_limit() or drop tensors",
+            (false, None) => "; raise limit= or drop tensors",
+        };
+        Error::ArenaFull { message, backlog }
+    }
+}

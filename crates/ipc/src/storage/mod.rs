@@ -1,0 +1,3 @@
+pub mod loan;
+pub mod pinning;
+pub mod sharing;

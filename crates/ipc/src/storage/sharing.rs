@@ -1,0 +1,201 @@
+//! Who sees a write to a block, and so where its holder gets to see the block.
+//!
+//! What a program asked to share is written through. Any other NumPy array, and any stored version,
+//! must behave as the holder's own copy, so it is seen through a [`Window`].
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
+
+use crate::layout::block::{Block, Kind};
+use crate::member::heap_mapping::{Window, Windows};
+use crate::member::hold::Hold;
+use crate::member::reserve::LARGE;
+use crate::member::state::Member;
+
+/// What holding a block of tensor data means.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharing {
+    /// The program asked for it: every holder sees every write.
+    Explicit,
+    /// The same for torch's tensors and ours, as torch has it. A NumPy array over it is copied.
+    Implicit,
+    /// It has one holder, which writes it in place.
+    Owned,
+    /// It never changes. Each holder sees it copy-on-write.
+    Frozen,
+}
+
+impl Block<'_> {
+    pub fn sharing(&self) -> Sharing {
+        use Sharing::*;
+        let all = [Explicit, Implicit, Owned, Frozen];
+        let found = all.get(self.next_entry.get() as usize).filter(|_| self.kind() == Kind::Data);
+        found.copied().unwrap_or(Explicit)
+    }
+
+    pub fn set_sharing(&self, sharing: Sharing) {
+        self.next_entry.set(sharing as u32);
+    }
+}
+
+/// What a receiver moves to its own memory rather than keep in a crowded arena.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Spill {
+    /// Blocks that nobody can tell from a copy.
+    Private,
+    /// Also torch's tensors that nobody asked to share, such as results and batches.
+    Implicit,
+}
+
+/// Blocks that were copied out of the arena, each with its copy.
+pub type Copies = Vec<(Hold, Arc<Storage>)>;
+
+/// The owner of a storage in a window.
+struct Windowed {
+    window: Arc<Window>,
+    hold: Hold,
+}
+
+impl Drop for Windowed {
+    fn drop(&mut self) {
+        // A neighbour may keep the window for long.
+        if self.window.is_frozen() && Arc::strong_count(&self.window) > 1 && self.hold.is_only() {
+            // SAFETY: this was the block's last storage.
+            unsafe { self.window.discard(self.hold.places()) }
+        }
+    }
+}
+
+/// Gives up the block behind a host storage that can be neither used again nor dropped.
+///
+/// The storage is leaked, so its addresses stay mapped. They show whatever the block holds next.
+#[doc(hidden)]
+pub fn abandon(storage: Arc<Storage>) {
+    let hold = storage.owner::<Hold>().or_else(|| storage.owner::<Windowed>().map(|it| &it.hold));
+    if let Some(hold) = hold.filter(|hold| !hold.is_of_a_device()) {
+        hold.uncount();
+        std::mem::forget(storage);
+    }
+}
+
+impl Hold {
+    /// A host block's bytes as its receiver is to see them. `spill` is for a crowded arena. A block
+    /// that is copied out goes to `copies`, which keeps it held and its views tied.
+    #[inline]
+    pub fn into_received(
+        self,
+        spill: Option<Spill>,
+        copies: &mut Copies,
+        wait: Wait,
+    ) -> Result<Arc<Storage>> {
+        let window = match self.member.region.block(self.block)?.sharing() {
+            Sharing::Implicit if spill == Some(Spill::Implicit) => {
+                if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == self.block) {
+                    return Ok(copy.clone());
+                }
+                // A copy would free nothing, and would part it from its other holders.
+                if !self.is_ours_alone() {
+                    return self.into_storage();
+                }
+                None
+            }
+            Sharing::Explicit | Sharing::Implicit => return self.into_storage(),
+            _ if spill.is_some() => None,
+            Sharing::Frozen if !self.is_the_only_one() => {
+                Windows::lock().frozen(&self.member, self.places())
+            }
+            _ => Windows::lock().open(&self.member, self.places()),
+        };
+        if let Some(window) = window {
+            return self.into_window(window);
+        }
+        let copy = self.clone().into_copy(wait)?;
+        copies.push((self, copy.clone()));
+        Ok(copy)
+    }
+
+    fn into_window(self, window: Arc<Window>) -> Result<Arc<Storage>> {
+        let (start, len) = (self.start, self.len());
+        self.member.region.heap_address(start, len as u64)?;
+        let address = window.address_of(start);
+        // SAFETY: the window shows the block, and the owner keeps both.
+        Ok(unsafe { Storage::wrap(Device::cpu(), address, len, Windowed { window, hold: self }) })
+    }
+
+    #[cold]
+    fn into_copy(self, wait: Wait) -> Result<Arc<Storage>> {
+        let (member, len) = (self.member.clone(), self.len());
+        let layout = Layout::contiguous(&[len], DType::UInt8)?;
+        let source = Tensor::new(self.into_storage()?, 0, layout)?;
+        let copy = || {
+            let copy = source.empty_like(Device::cpu())?;
+            copy.copy_from(&source).map(|()| copy.storage().clone())
+        };
+        member.count_copy(0, len);
+        if len < LARGE { copy() } else { wait.run(copy) }
+    }
+
+    /// Holds the block that a window shows at `tensor`, if one does. Gives the window too, and the
+    /// places of the tensor's elements.
+    fn behind(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, Arc<Window>, Range<u64>)> {
+        let span = Some(tensor.span()).filter(|it| tensor.device().is_host() && !it.is_empty())?;
+        let (window, place) = Windows::lock().find(member, span.start)?;
+        Some((Self::covering(member, place, span.len())?, window, place..place + span.len() as u64))
+    }
+
+    pub fn is_behind(member: &Arc<Member>, tensor: &Tensor) -> bool {
+        Self::behind(member, tensor).is_some()
+    }
+
+    /// Freezes the block behind a tensor in a window, so that it can be sent in place of a copy.
+    /// Gives the offset of the tensor's first element too. `None` if the tensor was written since
+    /// an earlier freeze, or would keep a block of more than twice its size.
+    pub fn freeze(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
+        let (hold, window, places) = Self::behind(member, tensor)?;
+        let (region, block) = (&member.region, member.region.block(hold.block).ok()?);
+        let is_private = matches!(block.sharing(), Sharing::Owned | Sharing::Frozen);
+        if !is_private || hold.len() / 2 > tensor.nbytes() {
+            return None;
+        }
+        Windows::lock().freeze(region, &window).ok()?;
+        block.set_sharing(Sharing::Frozen);
+        let offset = tensor.data_ptr() as usize - window.address_of(hold.start);
+        window.is_unchanged(region, places).ok()?.then_some((hold, offset))
+    }
+}
+
+/// One reader's private view of one stored version: a single window on all its host blocks.
+pub struct VersionView {
+    window: Option<Arc<Window>>,
+    /// By their block's start, so that what was tied stays tied.
+    storages: BTreeMap<u64, Arc<Storage>>,
+}
+
+impl VersionView {
+    pub fn new(member: &Member, holds: &[Hold]) -> Self {
+        let is_data = |it: &&Hold| {
+            !it.is_of_a_device()
+                && member.region.block(it.block).is_ok_and(|it| it.kind() == Kind::Data)
+        };
+        let all = holds.iter().filter(is_data).map(Hold::places);
+        let places = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
+        let window = places.and_then(|places| Windows::lock().frozen(member, places));
+        Self { window, storages: BTreeMap::new() }
+    }
+
+    pub fn storage(&mut self, hold: Hold, wait: Wait) -> Result<Arc<Storage>> {
+        let start = hold.start;
+        if let Some(known) = self.storages.get(&start) {
+            return Ok(known.clone());
+        }
+        let storage = match &self.window {
+            Some(window) => hold.into_window(window.clone())?,
+            None => hold.into_copy(wait)?,
+        };
+        self.storages.insert(start, storage.clone());
+        Ok(storage)
+    }
+}

@@ -1,0 +1,2 @@
+pub mod init_guard;
+pub mod version;
