@@ -12,10 +12,10 @@ use std::time::Duration;
 use crate::process::{generation, locked};
 use crate::{Abilities, Address, Device, Error, Result, Storage, Stream, Wait, host, size};
 
-const SMALLEST_BLOCK: usize = 512;
+const MIN_BLOCK_LEN: usize = 512;
 
 /// The host has other uses for its memory, so no cache of it, pinned or not, keeps more than this.
-const MOST_CACHED_ON_HOST: u64 = 256 << 20;
+const MAX_CACHED_ON_HOST: u64 = 256 << 20;
 
 /// What a device's caching allocator has done in this process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +69,7 @@ impl Drop for Allocation {
             let mut cache = locked(self.source.cache());
             cache.stats.allocated_bytes -= self.len as u64;
             let cached = cache.stats.reserved_bytes - cache.stats.allocated_bytes;
-            if !self.source.is_hosts() || cached <= MOST_CACHED_ON_HOST {
+            if !self.source.is_hosts() || cached <= MAX_CACHED_ON_HOST {
                 return cache
                     .blocks
                     .entry(self.len)
@@ -132,7 +132,7 @@ impl Source {
     fn allocate(self, wanted: usize, stream: Option<Stream>) -> Result<Allocation> {
         self.device().driver()?;
         let least = match self {
-            Self::Device(_) => SMALLEST_BLOCK,
+            Self::Device(_) => MIN_BLOCK_LEN,
             Self::Pinned(_) => rustix::param::page_size(),
         };
         let rounded = wanted.next_multiple_of((wanted.next_power_of_two() / 16).max(least));

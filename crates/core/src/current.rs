@@ -46,7 +46,7 @@ impl Device {
     pub fn set_current(self) -> Result<()> {
         self.driver()?.set_device(self.index())?;
         remember(self);
-        self.device_type().0.worker.follow_the_thread();
+        self.device_type().0.worker.sync_with_thread();
         Ok(())
     }
 

@@ -18,14 +18,14 @@ use std::{mem, thread};
 use crate::process::{PerProcess, is_background_thread, locked, spawn_quiet};
 use crate::{Device, Error, Event, Result, Stream, Wait, registered};
 
-const FIRST_PAUSE: Duration = Duration::from_micros(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(20);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Marking each of a library's streams takes long, so a stream of drops shares the marks.
 const MARKING_INTERVAL: Duration = Duration::from_millis(4);
 
 /// From this many on, what is parked is worth waiting for a device that is busy.
-const MOST_PARKED: usize = 16;
+const MAX_PARKED: usize = 16;
 
 static HAS_PARKED: AtomicBool = AtomicBool::new(false);
 
@@ -120,7 +120,7 @@ extern "C" fn stop_threads() {
     let (exit, wait) = (EXIT.get(), Wait::at_most(Duration::from_secs(1)));
     if !exit.has_begun.swap(true, SeqCst) {
         while exit.busy_threads.load(SeqCst) != 0 && wait.next_sleep().is_some() {
-            thread::sleep(FIRST_PAUSE);
+            thread::sleep(MIN_POLL_INTERVAL);
         }
     }
 }
@@ -135,7 +135,7 @@ pub fn release_parked(is_idle: bool, wait: Wait) {
     let kinds = registered().filter(|kind| !kind.is_host() && kind.is_in_use());
     for device in kinds.flat_map(|kind| kind.devices().unwrap_or_default()) {
         let (parked, stream) = (device.count_parked(), device.default_stream());
-        if parked >= MOST_PARKED || parked > 0 && is_idle && stream.is_surely_idle() {
+        if parked >= MAX_PARKED || parked > 0 && is_idle && stream.is_surely_idle() {
             device.release_parked(wait);
         }
     }
@@ -255,11 +255,12 @@ impl Deferred {
     }
 
     fn serve(&self, device: Device) {
-        let (mut jobs, mut pause, mut next_marking) = (Vec::new(), FIRST_PAUSE, Instant::now());
+        let (mut jobs, mut interval, mut next_marking) =
+            (Vec::new(), MIN_POLL_INTERVAL, Instant::now());
         loop {
             let is_quiet = |state: &mut State| state.arrivals.is_empty();
-            let patience = if jobs.is_empty() { Duration::MAX } else { pause };
-            drop(self.arrived.wait_timeout_while(locked(&self.state), patience, is_quiet));
+            let timeout = if jobs.is_empty() { Duration::MAX } else { interval };
+            drop(self.arrived.wait_timeout_while(locked(&self.state), timeout, is_quiet));
             let (arrivals, numbered) = {
                 let state = self.arrived.wait_while(locked(&self.state), |it| it.pauses != 0);
                 let mut state = state.unwrap_or_else(PoisonError::into_inner);
@@ -267,7 +268,8 @@ impl Deferred {
                 (mem::take(&mut state.arrivals), state.numbered)
             };
             let is_urgent = arrivals.iter().any(|job| !matches!(job.after, After::Library));
-            pause = if is_urgent { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+            interval =
+                if is_urgent { MIN_POLL_INTERVAL } else { MAX_POLL_INTERVAL.min(interval * 2) };
             jobs.extend(arrivals);
             let exit = EXIT.get();
             exit.busy_threads.fetch_add(1, SeqCst);
@@ -276,7 +278,7 @@ impl Deferred {
                 return mem::forget(jobs);
             }
             if Instant::now() >= next_marking && self.mark_library_streams(&mut jobs) {
-                (next_marking, pause) = (Instant::now() + MARKING_INTERVAL, FIRST_PAUSE);
+                (next_marking, interval) = (Instant::now() + MARKING_INTERVAL, MIN_POLL_INTERVAL);
             }
             drop_finished(device, &mut jobs);
             exit.busy_threads.fetch_sub(1, SeqCst);

@@ -89,7 +89,7 @@ impl Device {
     }
 
     /// The answer to a query. Work that has ended on a tainted device has not finished.
-    pub(crate) fn vouch_for(self, is_done: bool) -> Result<bool> {
+    pub(crate) fn unless_tainted(self, is_done: bool) -> Result<bool> {
         if is_done { self.check_untainted().map(|()| true) } else { Ok(false) }
     }
 

@@ -69,7 +69,7 @@ impl Event {
         let (driver, index) = (self.device.driver()?, self.device.index());
         // SAFETY: the event lives, and was recorded.
         let query = |raw| unsafe { driver.query_event(index, raw) };
-        self.device.vouch_for(self.recorded().map_or(Ok(true), query)?)
+        self.device.unless_tainted(self.recorded().map_or(Ok(true), query)?)
     }
 
     /// Blocks until its work has finished.

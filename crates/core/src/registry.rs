@@ -11,8 +11,8 @@ use crate::process::generation;
 use crate::worker::WorkerState;
 use crate::{Abilities, Backend, Device, Error, Properties, Result};
 
-const MOST_BACKENDS: usize = 256;
-const MOST_DEVICES: u32 = 1024;
+const MAX_BACKENDS: usize = 256;
+const MAX_DEVICES: u32 = 1024;
 
 /// A backend that is linked into the program. `inventory::submit!` one, and it is registered.
 pub struct BuiltIn(pub fn() -> Box<dyn Backend>);
@@ -36,7 +36,7 @@ pub(crate) struct Entry {
 #[derive(Clone, Copy)]
 pub struct DeviceType(pub(crate) &'static Entry);
 
-static REGISTRY: LazyLock<[OnceLock<DeviceType>; MOST_BACKENDS]> = LazyLock::new(|| {
+static REGISTRY: LazyLock<[OnceLock<DeviceType>; MAX_BACKENDS]> = LazyLock::new(|| {
     let built_in = inventory::iter::<BuiltIn>.into_iter().map(|it| DeviceType::new(it.0(), false));
     let mut first = [DeviceType::host()].into_iter().chain(built_in);
     std::array::from_fn(|_| first.next().map_or_else(OnceLock::new, OnceLock::from))
@@ -102,7 +102,7 @@ pub fn register_backend(backend: impl Backend) -> Result<DeviceType> {
             _ => {}
         }
     }
-    Err(Error::Device(format!("cannot register {new}: there are {MOST_BACKENDS} backends")))
+    Err(Error::Device(format!("cannot register {new}: there are {MAX_BACKENDS} backends")))
 }
 
 impl DeviceType {
@@ -165,7 +165,7 @@ impl DeviceType {
         }
         let unavailable = |reason| Error::Device(format!("{self} is not available: {reason}"));
         match self.0.backend.device_count().map_err(|error| unavailable(error.to_string()))? {
-            count @ 1..=MOST_DEVICES => Ok(self.0.devices.get_or_init(|| {
+            count @ 1..=MAX_DEVICES => Ok(self.0.devices.get_or_init(|| {
                 Vec::from_iter((0..count).map(|index| DeviceState::new(self, index))).leak()
             })),
             count => Err(unavailable(format!("it has {count} devices"))),

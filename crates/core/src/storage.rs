@@ -41,12 +41,12 @@ impl User {
 
 impl Storage {
     /// Where storage of no bytes points: not null, and aligned for every element type.
-    const NOWHERE: Address = 256;
+    const DANGLING: Address = 256;
 
     /// Storage of no bytes.
     pub fn empty(device: Device) -> Arc<Self> {
         // SAFETY: no byte is claimed.
-        unsafe { Self::wrap(device, Self::NOWHERE, 0, ()) }
+        unsafe { Self::wrap(device, Self::DANGLING, 0, ()) }
     }
 
     /// Wraps memory that `owner` keeps alive.
@@ -59,7 +59,7 @@ impl Storage {
         len: usize,
         owner: impl Any + Send + Sync,
     ) -> Arc<Self> {
-        let address = if len == 0 && address == 0 { Self::NOWHERE } else { address };
+        let address = if len == 0 && address == 0 { Self::DANGLING } else { address };
         Arc::new(Self { device, address, len, owner: Box::new(owner), users: Mutex::default() })
     }
 
@@ -122,7 +122,7 @@ impl Storage {
     }
 
     #[cold]
-    fn outlast(&mut self, users: Vec<User>) {
+    fn defer_release(&mut self, users: Vec<User>) {
         let owner: Kept = mem::replace(&mut self.owner, Box::new(())).into();
         let in_library = |stream: &Stream| {
             users.contains(&User::Library(stream.device()))
@@ -155,7 +155,7 @@ impl Drop for Storage {
         let users = self.users.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !users.is_empty() {
             let users = mem::take(users);
-            self.outlast(users);
+            self.defer_release(users);
         }
     }
 }

@@ -114,7 +114,7 @@ impl Stream {
         let Some(driver) = self.driver()? else { return Ok(true) };
         // SAFETY: this handle keeps the stream.
         let is_done = unsafe { driver.query_stream(self.device.index(), self.raw) }?;
-        self.device.vouch_for(is_done)
+        self.device.unless_tainted(is_done)
     }
 
     pub(crate) fn is_capturing(&self) -> bool {

@@ -17,7 +17,7 @@ const FEW_CALLS: usize = 64;
 
 /// Whether a copy with no help from the backend is so many calls that the host should rearrange it.
 pub(crate) fn is_scattered(to: &Tensor, from: &Tensor) -> bool {
-    is_worth_a_detour(to, from, &runs(to, from).1)
+    is_worth_staging(to, from, &runs(to, from).1)
 }
 
 /// The length of the runs that are adjacent in both tensors, and the dimensions that repeat them.
@@ -27,7 +27,7 @@ fn runs(to: &Tensor, from: &Tensor) -> (usize, Dims<Row>) {
     (if is_run { dims.remove(0).len * item } else { item }, dims)
 }
 
-fn is_worth_a_detour(to: &Tensor, from: &Tensor, dims: &[Row]) -> bool {
+fn is_worth_staging(to: &Tensor, from: &Tensor, dims: &[Row]) -> bool {
     let calls: usize = dims.iter().map(|dim| dim.len).product();
     // Writing the whole span of a target with gaps would overwrite what lies in them.
     let may_detour = to.device().is_host() || to.layout().is_dense();
@@ -51,7 +51,7 @@ pub(crate) fn transfer(to: &Tensor, from: &Tensor, stream: &Stream) -> Result<()
         _ => (None, &dims[..]),
     };
     // A stream can read a peer's memory only into its own device's.
-    if peer.is_none() && is_worth_a_detour(to, from, dims) {
+    if peer.is_none() && is_worth_staging(to, from, dims) {
         return rearrange_on_host(to, from, stream);
     }
     let direction = match (to.device().is_host(), from.device().is_host()) {
@@ -80,7 +80,7 @@ pub(crate) fn transfer(to: &Tensor, from: &Tensor, stream: &Stream) -> Result<()
 
 /// Moves whole spans, and lets the host put the elements in order, all in the stream's own time.
 fn rearrange_on_host(to: &Tensor, from: &Tensor, stream: &Stream) -> Result<()> {
-    let (written, read) = (mirror(to, stream.device())?, mirror(from, stream.device())?);
+    let (written, read) = (host_buffer(to, stream.device())?, host_buffer(from, stream.device())?);
     if !from.device().is_host() {
         transfer(&span_of(&read)?, &span_of(from)?, stream)?;
     }
@@ -104,7 +104,7 @@ fn rearrange_on_host(to: &Tensor, from: &Tensor, stream: &Stream) -> Result<()> 
 }
 
 /// The tensor itself if it is the host's, and otherwise room of the same layout on the host.
-fn mirror(tensor: &Tensor, device: Device) -> Result<Tensor> {
+fn host_buffer(tensor: &Tensor, device: Device) -> Result<Tensor> {
     if tensor.device().is_host() {
         return Ok(tensor.clone());
     }

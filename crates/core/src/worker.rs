@@ -16,7 +16,7 @@ pub(crate) struct WorkerState {
 }
 
 impl WorkerState {
-    pub fn follow_the_thread(&self) {
+    pub fn sync_with_thread(&self) {
         self.chosen.store(0, Relaxed);
     }
 }

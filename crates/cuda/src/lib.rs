@@ -15,9 +15,9 @@
 #![allow(unexpected_cfgs, reason = "inventory names systems that the compiler may not know")]
 
 mod api;
-mod census;
 mod context;
 mod copy;
+mod count;
 mod library;
 mod pointer;
 mod segment;
@@ -65,7 +65,7 @@ impl Backend for Cuda {
     }
 
     fn device_count(&self) -> Result<u32> {
-        census::device_count()
+        count::device_count()
     }
 
     fn properties(&self, device: u32) -> Result<Properties> {

@@ -7,17 +7,17 @@
 //! | Modules | Job |
 //! |---|---|
 //! | `word`, `futex`, `lock`, `signal` | Ordered stores, a lock that outlives its owner, wake-ups |
-//! | `descriptor`, `courier`, `shelf` | Descriptors that outlive whoever opened them |
+//! | `descriptor`, `courier`, `descriptor store` | Descriptors that outlive whoever opened them |
 //! | `schema`, `region`, `block` | What is in the shared file, and checked access to it |
-//! | `liveness`, `roster` | Who is a member, and who is dead |
-//! | `free_list`, `heap`, `segments`, `rebuild`, `ledger`, `directory` | All that happens under the lock |
+//! | `liveness`, `table` | Who is a member, and who is dead |
+//! | `free_list`, `heap`, `segments`, `rebuild`, `guard`, `directory` | All that happens under the lock |
 //! | `member`, `hold`, `reserve`, `shortage`, `upkeep` | This process's part in an arena |
 //! | `window`, `sharing`, `pressure` | Whose a write is, and keeping room for everybody |
 //! | `identity`, `growth`, `mapping`, `fence`, `loan`, `pinning` | The same for its devices |
 //! | `fork`, `ticket`, `command` | Bringing children in |
 //! | `address`, `door`, `meeting`, `linger` | Bringing in whoever knows the name |
-//! | `message`, `value`, `placement`, `squeeze`, `cargo`, `files`, `entry` | What travels, and what is copied |
-//! | `edition`, `claim` | Writing and reading what is under a key |
+//! | `message`, `value`, `placement`, `repitch`, `copies`, `files`, `entry` | What travels, and what is copied |
+//! | `revision`, `claim` | Writing and reading what is under a key |
 //! | `arena`, `queue`, `receipt`, `store`, `survey` | The public face |
 //!
 //! Locks are taken in this order: the list of members, an arena's lock, the table of loans,

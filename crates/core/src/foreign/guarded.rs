@@ -54,7 +54,7 @@ impl Guarded {
     /// thread only.
     pub fn access(&self, end: usize, copy: impl FnOnce(Address) -> Result<()>) -> Result<()> {
         check_size(&self.file, self.offset, end)?;
-        let watch = Watch::begin(self);
+        let watch = AccessGuard::begin(self);
         let copied = copy(self.base + self.lead);
         drop(watch);
         // A file that ends within a page raises nothing, and reads as zeroes from there.
@@ -85,9 +85,9 @@ fn check_size(file: &File, offset: u64, len: usize) -> Result<()> {
     }
 }
 
-struct Watch;
+struct AccessGuard;
 
-impl Watch {
+impl AccessGuard {
     fn begin(guarded: &Guarded) -> Self {
         IN_USE.set(guarded);
         compiler_fence(SeqCst);
@@ -95,7 +95,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for AccessGuard {
     fn drop(&mut self) {
         compiler_fence(SeqCst);
         IN_USE.set(ptr::null());

@@ -13,15 +13,15 @@ use self::guarded::Guarded;
 use crate::{Abilities, Address, DType, Device, Error, Layout, LoanHandle, Result, Tensor};
 
 /// One core cannot use all of the memory's bandwidth. From here, starting a second one pays.
-const WORTH_TWO_THREADS: usize = 4 << 20;
+const PARALLEL_COPY_THRESHOLD: usize = 4 << 20;
 
 /// A range of bytes in another program's shared file, or in its allocation on a device.
 pub struct Foreign {
-    place: Place,
+    memory: Memory,
     len: usize,
 }
 
-enum Place {
+enum Memory {
     File(Guarded),
     Borrowed(Device, Address),
 }
@@ -29,7 +29,7 @@ enum Place {
 impl Foreign {
     /// `len` bytes of a file that is open for reading and writing.
     pub fn in_file(file: File, offset: u64, len: usize) -> Result<Self> {
-        Ok(Self { place: Place::File(Guarded::map(file, offset, len)?), len })
+        Ok(Self { memory: Memory::File(Guarded::map(file, offset, len)?), len })
     }
 
     /// The first `len` bytes of an allocation, by the handle that the device's own runtime gave.
@@ -40,7 +40,7 @@ impl Foreign {
         room.ok_or_else(unfit)?.copy_from_slice(handle);
         let (driver, index) = (device.driver()?, device.index());
         let address = driver.borrow(index, &padded)?;
-        let foreign = Self { place: Place::Borrowed(device, address), len };
+        let foreign = Self { memory: Memory::Borrowed(device, address), len };
         match driver.borrowed_len(index, address)? {
             whole if len <= whole => Ok(foreign),
             whole => Err(Error::Invalid(format!(
@@ -51,9 +51,9 @@ impl Foreign {
 
     /// Where the memory is.
     pub fn device(&self) -> Device {
-        match self.place {
-            Place::File(_) => Device::cpu(),
-            Place::Borrowed(device, _) => device,
+        match self.memory {
+            Memory::File(_) => Device::cpu(),
+            Memory::Borrowed(device, _) => device,
         }
     }
 
@@ -88,8 +88,10 @@ impl Foreign {
         let device = self.device();
         // SAFETY: the range was checked. The view is gone, and its copy over, before `self` can be.
         let view = |start: Address| unsafe { Tensor::wrap(device, start + offset, layout, ()) };
-        match &self.place {
-            Place::File(guarded) if len >= WORTH_TWO_THREADS && ours.layout().is_contiguous() => {
+        match &self.memory {
+            Memory::File(guarded)
+                if len >= PARALLEL_COPY_THRESHOLD && ours.layout().is_contiguous() =>
+            {
                 guarded.access(end, |start| {
                     let (theirs, ours) = (halves(&view(start))?, halves(ours)?);
                     let second = || guarded.access(end, |_| copy(&theirs[1], &ours[1]));
@@ -101,8 +103,8 @@ impl Foreign {
                     })
                 })
             }
-            Place::File(guarded) => guarded.access(end, |start| copy(&view(start), ours)),
-            Place::Borrowed(_, start) => {
+            Memory::File(guarded) => guarded.access(end, |start| copy(&view(start), ours)),
+            Memory::Borrowed(_, start) => {
                 // A copy between two devices is on the streams of both, and this one waits for it.
                 copy(&view(*start), ours).and(device.current_stream().synchronize())
             }
@@ -124,7 +126,7 @@ fn halves(whole: &Tensor) -> Result<[Tensor; 2]> {
 
 impl Drop for Foreign {
     fn drop(&mut self) {
-        if let Place::Borrowed(device, address) = self.place
+        if let Memory::Borrowed(device, address) = self.memory
             && let Ok(driver) = device.driver()
         {
             // SAFETY: it was borrowed once, and every copy has been waited for.

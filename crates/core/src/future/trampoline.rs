@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;
 
 type Backlog = VecDeque<Box<dyn FnOnce()>>;
 
@@ -28,12 +28,12 @@ impl Drop for Level {
 #[inline]
 pub fn run_flat(work: impl FnOnce() + 'static) {
     let depth = DEPTH.get();
-    if depth >= DEEPEST {
+    if depth >= MAX_DEPTH {
         return BACKLOG.with(|backlog| backlog.borrow_mut().push_back(Box::new(work)));
     }
     let _level = Level(DEPTH.replace(depth + 1));
     work();
-    if depth + 1 == DEEPEST {
+    if depth + 1 == MAX_DEPTH {
         while catch_up() {}
     }
 }

@@ -11,7 +11,7 @@ use tensorferry_core::{
 use crate::layout::block::Kind;
 use crate::layout::identity::Identity;
 use crate::layout::limit::default_limit;
-use crate::layout::member_table::{Name, Role, Roster};
+use crate::layout::member_table::{MemberId, MemberTable, Role};
 use crate::member::growth::can_share;
 use crate::member::hold::Hold;
 use crate::member::janitor::settle_devices;
@@ -67,7 +67,7 @@ impl Arena {
     /// from each device.
     pub fn with_limit(bytes: u64) -> Result<Self> {
         let member = Members::lock().create(bytes)?;
-        member.region.header().seldom.stated_limit.set(bytes);
+        member.region.header().read_mostly.stated_limit.set(bytes);
         Ok(Self { member })
     }
 
@@ -78,8 +78,8 @@ impl Arena {
 
     /// The limit on one device, in bytes.
     pub fn device_limit(&self, device: Device) -> Result<u64> {
-        let place = self.member.place_of(device, Wait::FOREVER)?;
-        Ok(self.member.region.header().pools[place.pool].limit.get())
+        let pool_id = self.member.pool_for(device, Wait::FOREVER)?;
+        Ok(self.member.region.header().pools[pool_id.index].limit.get())
     }
 
     /// Changes that limit for all members. What the arena has already taken, it keeps while in use.
@@ -87,8 +87,8 @@ impl Arena {
         if device.is_host() {
             return Err(Error::Invalid("the host's limit is set when an arena is made".into()));
         }
-        let place = self.member.place_of(device, Wait::FOREVER)?;
-        self.member.region.header().pools[place.pool].limit.set(bytes.max(1));
+        let pool_id = self.member.pool_for(device, Wait::FOREVER)?;
+        self.member.region.header().pools[pool_id.index].limit.set(bytes.max(1));
         Ok(())
     }
 
@@ -132,12 +132,12 @@ impl Arena {
             }
             len => {
                 release_parked(false, wait);
-                let place = self.member.place_of(device, wait)?;
-                let request = Request { kind: Kind::Data, payload: len as u64, place };
+                let pool_id = self.member.pool_for(device, wait)?;
+                let request = Request { kind: Kind::Data, payload: len as u64, pool_id };
                 let hold = self.member.reserve(&[request], wait)?.into_hold();
                 self.member.region.block(hold.block)?.set_sharing(sharing);
                 let storage = |hold: Hold| hold.into_received(None, &mut Vec::new(), wait);
-                self.member.unload([hold].into(), &[], storage, wait)?.remove(0)
+                self.member.open_blocks([hold].into(), &[], storage, wait)?.remove(0)
             }
         };
         Tensor::new(storage, 0, layout)
@@ -152,7 +152,7 @@ impl Arena {
         if !device.is_host() {
             device.current_stream().synchronize()?;
             if can_share(device) {
-                pool = self.member.place_of(device, Wait::FOREVER)?.pool;
+                pool = self.member.pool_for(device, Wait::FOREVER)?.index;
             }
         }
         self.member.count_copy(pool, source.nbytes());
@@ -169,16 +169,16 @@ impl Arena {
     ) -> Result<T> {
         let member = &self.member;
         let placement = Placement::plan(builder, Purpose::Share, Copying::IfNeeded, wait)?;
-        let mut pending = member.reserve(&placement.requests().collect::<Vec<_>>(), wait)?;
-        let holds = pending.take_holds(placement.cargo.len());
+        let mut reservation = member.reserve(&placement.requests().collect::<Vec<_>>(), wait)?;
+        let holds = reservation.take_holds(placement.copies.len());
         wait.run(|| {
             let busy = placement.fill_from_devices(member, &holds, &builder.streams)?;
-            busy.iter().filter(|_| !placement.detours.is_empty()).try_for_each(Stream::synchronize)
+            busy.iter().filter(|_| !placement.staging.is_empty()).try_for_each(Stream::synchronize)
         })?;
         let mut views = Bytes::new();
         placement.write_views(&mut views);
         let blocks = placement.shared.into_iter().chain(holds).collect();
-        let storages = member.unload(blocks, &placement.detours, Hold::into_storage, wait)?;
+        let storages = member.open_blocks(blocks, &placement.staging, Hold::into_storage, wait)?;
         let queues = builder.queues.clone();
         Ok(read(&mut Reader {
             arena: self,
@@ -196,16 +196,16 @@ impl Arena {
     #[doc(hidden)]
     pub fn count(&self, device: Option<Device>, wait: Wait) -> Result<Stats> {
         let region = &self.member.region;
-        self.member.keep_tidy();
+        self.member.ensure_janitor();
         let settle = || settle_devices(wait.with_timeout(Some(Duration::from_millis(250))));
         match settle()
-            .and_then(|()| self.member.tidy(wait.with_timeout(Some(Duration::from_secs(1)))))
+            .and_then(|()| self.member.clean_up(wait.with_timeout(Some(Duration::from_secs(1)))))
         {
             // A member was stopped with the lock: just when one wants to look.
             Ok(()) | Err(Error::Timeout(_)) => {}
             Err(error) => return Err(error),
         }
-        let (all, roster) = (&region.header().pools, Roster(region));
+        let (all, table) = (&region.header().pools, MemberTable(region));
         let pools = match device {
             None => &all[..],
             Some(device) if device.is_host() => &all[..1],
@@ -214,14 +214,14 @@ impl Arena {
             }
         };
         let pools = || pools.iter().take_while(|pool| pool.limit.get() != 0);
-        let slots = if device.is_none_or(Device::is_host) { roster.slots() } else { &[] };
+        let slots = if device.is_none_or(Device::is_host) { table.slots() } else { &[] };
         let copies =
             pools().map(|it| &it.copied_bytes).chain(slots.iter().map(|it| &it.copied_bytes));
         Ok(Stats {
             live_bytes: pools().map(|pool| pool.live_bytes.get()).sum(),
             reserved_bytes: pools().map(|pool| pool.reserved.get()).sum(),
             copied_bytes: copies.map(|count| count.get()).sum(),
-            members: roster.count(Role::Member),
+            members: table.count(Role::Member),
         })
     }
 
@@ -252,12 +252,12 @@ impl Arena {
     /// This process's slot in the member table, and a number that no other member has had lately.
     #[doc(hidden)]
     pub fn member_id(&self) -> Result<(usize, u32)> {
-        self.member.name().map(|name| (name.slot().unwrap_or(0), name.0))
+        self.member.id().map(|id| (id.slot().unwrap_or(0), id.0))
     }
 
     #[doc(hidden)]
     pub fn member_lives(&self, id: u32) -> bool {
-        Roster(&self.member.region).lives(Name(id))
+        MemberTable(&self.member.region).lives(MemberId(id))
     }
 
     #[doc(hidden)]

@@ -9,7 +9,7 @@ use tensorferry_core::{Device, Tensor, Wait};
 use crate::member::hold::Hold;
 
 /// For the arena's lock, whose owner may be stopped.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A contiguous host tensor in an arena, of which no other view exists in any process. So it can
 /// lend its bytes, to a socket say, with no copy and no `unsafe`.
@@ -40,7 +40,7 @@ impl TryFrom<Tensor> for Exclusive {
             && !tensor.is_read_only()
             && (tensor.nbytes() == 0
                 || (Arc::strong_count(storage), Arc::weak_count(storage)) == (1, 0)
-                    && storage.owner::<Hold>().is_some_and(Hold::is_the_only_one));
+                    && storage.owner::<Hold>().is_some_and(Hold::is_unique));
         if exclusive { Ok(Self(tensor)) } else { Err(tensor) }
     }
 }
@@ -68,20 +68,20 @@ impl AsMut<[u8]> for Exclusive {
 
 impl Hold {
     /// Whether nothing else, in any process, holds or names the block.
-    pub fn is_the_only_one(&self) -> bool {
-        self.is_ours_alone() && self.is_only()
+    pub fn is_unique(&self) -> bool {
+        self.is_held_only_here() && self.is_last_in_process()
     }
 
     /// Whether no other process holds the block, and no message or version names it.
-    pub fn is_ours_alone(&self) -> bool {
+    pub fn is_held_only_here(&self) -> bool {
         let member = &self.member;
         let Ok(block) = member.region.block(self.block) else { return false };
         // Under the lock, the block cannot pass from a queue to a holder between the two looks.
-        let Ok(ledger) = member.ledger(Wait::at_most(PATIENCE)) else {
+        let Ok(guard) = member.lock(Wait::at_most(LOCK_TIMEOUT)) else {
             return false;
         };
-        let grants = &member.region.header().seldom.grants;
+        let grants = &member.region.header().read_mostly.grants;
         let before = grants.observe();
-        block.queued.get() == 0 && block.holders().eq([ledger.slot]) && grants.observe() == before
+        block.queued.get() == 0 && block.holders().eq([guard.slot]) && grants.observe() == before
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tensorferry_core::{Result, Wait};
 
 use crate::Arena;
-use crate::layout::member_table::Roster;
+use crate::layout::member_table::MemberTable;
 
 impl Arena {
     /// The bytes in use. It takes no lock, so blocks that were just released may still count.
@@ -18,11 +18,11 @@ impl Arena {
     #[doc(hidden)]
     pub fn host_bytes_by_pid(&self, wait: Wait) -> Result<HashMap<u32, u64>> {
         let region = &self.member.region;
-        self.member.ledger(wait)?.reap()?;
+        self.member.lock(wait)?.reap()?;
         let mut held = HashMap::new();
-        for block in region.blocks().filter(|it| it.kind().is_live() && !it.is_of_a_device()) {
+        for block in region.blocks().filter(|it| it.kind().is_live() && !it.is_on_device()) {
             for slot in block.holders() {
-                *held.entry(Roster(region).pid(slot)).or_default() += block.len();
+                *held.entry(MemberTable(region).pid(slot)).or_default() += block.len();
             }
         }
         Ok(held)

@@ -76,12 +76,12 @@ impl Arena {
     }
 
     fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<VersionRef>> {
-        let ledger = self.member.ledger(wait)?;
-        let listed = ledger.look_up(key)?.filter(|&(_, version)| version > newer_than);
+        let guard = self.member.lock(wait)?;
+        let listed = guard.look_up(key)?.filter(|&(_, version)| version > newer_than);
         if listed.is_some() && key.space == Space::Store {
             self.member.note_read();
         }
-        listed.map(|listed| VersionRef::hold(&self.member, &ledger, key, listed)).transpose()
+        listed.map(|listed| VersionRef::hold(&self.member, &guard, key, listed)).transpose()
     }
 }
 
@@ -189,15 +189,15 @@ impl Store {
     pub fn get_or_lock<'a>(&'a self, text: &'a str, wait: Wait) -> Result<Lookup<'a>> {
         let key = Key::new(Space::Store, text)?;
         let find = || Ok::<_, Error>(self.arena.find(key, 0, wait)?.map(Lookup::Found));
-        let turn = self.poll(wait, || {
+        let lookup = self.poll(wait, || {
             if let Some(found) = find()? {
                 return Ok(Some(found));
             }
             // Look again: the last claim may have been fulfilled in between.
-            let claim = InitGuard::try_new(&self.arena, key)?;
-            claim.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
+            let guard = InitGuard::try_new(&self.arena, key)?;
+            guard.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
         })?;
-        turn.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
+        lookup.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
     }
 
     /// Tries after each change to the store, until time runs out.
@@ -209,7 +209,7 @@ impl Store {
             if let Some(outcome) = attempt()? {
                 return Ok(Some(outcome));
             }
-            member.keep_tidy();
+            member.ensure_janitor();
             let Some(timeout) = wait.next_sleep() else { return Ok(None) };
             wait.sleep(|| changed.sleep(seen, timeout))?;
         }
@@ -218,26 +218,26 @@ impl Store {
     #[doc(hidden)]
     pub fn remove(&self, text: &str, wait: Wait) -> Result<()> {
         let key = Key::new(Space::Store, text)?;
-        let was_there = self.arena.member.ledger(wait)?.unlist(key)?;
-        self.arena.member.keep_tidy();
+        let was_there = self.arena.member.lock(wait)?.unlist(key)?;
+        self.arena.member.ensure_janitor();
         if was_there { Ok(()) } else { Err(missing(text)) }
     }
 
     #[doc(hidden)]
     pub fn has(&self, key: &str, wait: Wait) -> Result<bool> {
         let key = Key::new(Space::Store, key)?;
-        Ok(self.arena.member.ledger(wait)?.look_up(key)?.is_some())
+        Ok(self.arena.member.lock(wait)?.look_up(key)?.is_some())
     }
 
     #[doc(hidden)]
     pub fn list_keys(&self, wait: Wait) -> Result<Vec<String>> {
         let mut keys = Vec::new();
-        let ledger = self.arena.member.ledger(wait)?;
-        for entry in ledger.region.listed() {
+        let guard = self.arena.member.lock(wait)?;
+        for entry in guard.region.listed() {
             let Label { key, .. } = Label::of(entry?)?;
             keys.extend((key.space == Space::Store).then(|| key.text.to_owned()));
         }
-        drop(ledger);
+        drop(guard);
         keys.sort_unstable();
         Ok(keys)
     }

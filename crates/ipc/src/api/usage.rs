@@ -6,9 +6,9 @@ use tensorferry_core::{Result, Wait};
 
 use crate::Arena;
 use crate::heap::directory::{Label, Space};
-use crate::heap::guard::Ledger;
+use crate::heap::guard::ArenaGuard;
 use crate::layout::block::{Block, Kind};
-use crate::layout::member_table::{Role, Roster};
+use crate::layout::member_table::{MemberTable, Role};
 
 /// One moment of an arena. Bytes are tensor payload, on the host and all devices.
 #[derive(Default)]
@@ -25,9 +25,9 @@ pub struct Usage {
 impl Arena {
     #[doc(hidden)]
     pub fn usage(&self, wait: Wait) -> Result<Usage> {
-        let (ledger, mut survey) = (self.member.ledger(wait)?, Usage::default());
+        let (guard, mut survey) = (self.member.lock(wait)?, Usage::default());
         let mut queue_keys = BTreeMap::new();
-        for entry in ledger.region.listed() {
+        for entry in guard.region.listed() {
             let entry = entry?;
             let Label { key, version } = Label::of(entry)?;
             match key.space {
@@ -39,14 +39,14 @@ impl Arena {
                 }
             }
         }
-        for block in ledger.region.blocks().filter(|block| block.kind() == Kind::Queue) {
+        for block in guard.region.blocks().filter(|block| block.kind() == Kind::Queue) {
             let queue = block.queue_state()?;
-            let entries = ledger.region.chain(&queue.head).map(|step| Ok(step?.1));
+            let entries = guard.region.chain(&queue.head).map(|step| Ok(step?.1));
             let bytes = bytes_of(entries.collect::<Result<Vec<_>>>()?)?;
             let key = queue_keys.remove(&block.id);
             survey.queues.push((key, queue.len.get(), queue.maxsize.get(), bytes));
         }
-        survey.members = members(&ledger);
+        survey.members = members(&guard);
         Ok(survey)
     }
 }
@@ -65,13 +65,13 @@ fn bytes_of<'a>(entries: impl IntoIterator<Item = Block<'a>>) -> Result<u64> {
     Ok(bytes)
 }
 
-fn members(ledger: &Ledger) -> Vec<(u32, u64, u64)> {
-    let slots = Roster(ledger.region).slots().iter().enumerate();
+fn members(guard: &ArenaGuard) -> Vec<(u32, u64, u64)> {
+    let slots = MemberTable(guard.region).slots().iter().enumerate();
     let mut members: BTreeMap<_, _> = slots
-        .filter(|(index, slot)| slot.role.get() == Role::Member as u32 && *index != ledger.slot)
+        .filter(|(index, slot)| slot.role.get() == Role::Member as u32 && *index != guard.slot)
         .map(|(index, slot)| (index, (slot.pid.get(), 0, 0)))
         .collect();
-    for block in ledger.region.blocks().filter(|block| block.kind() == Kind::Data) {
+    for block in guard.region.blocks().filter(|block| block.kind() == Kind::Data) {
         let is_alone = block.queued.get() == 0 && block.holders().count() == 1;
         for slot in block.holders() {
             if let Some((_, held, alone)) = members.get_mut(&slot) {

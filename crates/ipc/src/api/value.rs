@@ -5,7 +5,7 @@ use tensorferry_core::{Error, HasTensors, Result, Tensor};
 use crate::{Arena, Flavor, MessageBuilder, Queue, Reader, Token};
 
 /// Reading and writing recurse, so nesting has a bound.
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 /// A message, or a part of one. Each variant is the Python type of the same name.
 ///
@@ -133,8 +133,8 @@ impl HasTensors for Value {
 }
 
 fn check_depth(depth: usize) -> Result<()> {
-    if depth > DEEPEST {
-        return Err(Error::Invalid(format!("a message is nested more than {DEEPEST} deep")));
+    if depth > MAX_DEPTH {
+        return Err(Error::Invalid(format!("a message is nested more than {MAX_DEPTH} deep")));
     }
     Ok(())
 }

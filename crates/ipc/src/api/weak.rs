@@ -22,9 +22,9 @@ impl Arena {
             found.ok_or_else(|| Error::Invalid(format!("{tensor:?} is not in the arena")))?;
         let block = self.member.region.block(hold.block)?;
         // The mark tells this block from a later one in its record, which starts with none.
-        block.guard.replace(0, RandomState::new().hash_one(hold.block) as u32 | 1);
+        block.stamp.replace(0, RandomState::new().hash_one(hold.block) as u32 | 1);
         let mut bytes = Bytes::new();
-        encode(&mut bytes, &(hold.start, block.guard.get()));
+        encode(&mut bytes, &(hold.start, block.stamp.get()));
         View::within(hold.block, offset, tensor).write(&mut bytes);
         Ok(bytes.into_vec())
     }
@@ -36,12 +36,12 @@ pub fn upgrade(mut bytes: &[u8], wait: Wait) -> Result<Option<Tensor>> {
     let view = View::read(&mut bytes)?;
     let members = Members::lock().living();
     for member in members.iter().filter(|member| member.slot().is_some()) {
-        let ledger = member.ledger(wait)?;
+        let guard = member.lock(wait)?;
         if let Ok(block) = member.region.block(view.block.unwrap_or(0))
-            && (block.kind(), block.start.get(), block.guard.get()) == (Kind::Data, start, mark)
+            && (block.kind(), block.start.get(), block.stamp.get()) == (Kind::Data, start, mark)
         {
-            let hold = Hold::new(member, block, || block.hold(ledger.slot));
-            drop(ledger);
+            let hold = Hold::new(member, block, || block.hold(guard.slot));
+            drop(guard);
             return view.over(hold.into_storage()?).map(Some);
         }
     }

@@ -19,7 +19,7 @@ use crate::heap::guard::now;
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A stalled sender says so after each sleep. An older note is of a wait that has ended.
-const NOTE_LIFETIME: Duration = Duration::from_millis(500);
+const STALL_MARK_LIFETIME: Duration = Duration::from_millis(500);
 
 /// The threads of this process that have ever received a message.
 static READERS: AtomicUsize = AtomicUsize::new(0);
@@ -36,7 +36,7 @@ pub fn note_reader() {
 }
 
 /// Whether no other thread is likely to read a queue while this one waits.
-fn speaks_for_the_process() -> bool {
+fn is_the_only_reader() -> bool {
     gettid() == getpid() && READERS.load(Relaxed) == usize::from(IS_READER.get())
 }
 
@@ -52,16 +52,16 @@ impl Stall {
         let (member, head) = (queue.member(), queue.state().head.get());
         let (_, since) =
             *self.0.insert(self.0.filter(|it| it.0 == head).unwrap_or((head, Instant::now())));
-        let (Some(ours), None) = (member.slot(), member.region.door.get()) else {
+        let (Some(ours), None) = (member.slot(), member.region.listener.get()) else {
             return Ok(false);
         };
-        if since.elapsed() < STALL_TIMEOUT || !speaks_for_the_process() {
+        if since.elapsed() < STALL_TIMEOUT || !is_the_only_reader() {
             return Ok(false);
         }
         let (slots, now) = (&member.region.header().slots, now());
         slots[ours].stalled_at.set(now.as_millis() as u64);
         let is_stalled = |slot: usize| {
-            now.abs_diff(Duration::from_millis(slots[slot].stalled_at.get())) < NOTE_LIFETIME
+            now.abs_diff(Duration::from_millis(slots[slot].stalled_at.get())) < STALL_MARK_LIFETIME
         };
         let block = member.region.block(queue.hold().block)?;
         Ok(block.queued.get() == 0 && block.holders().all(is_stalled))

@@ -14,7 +14,7 @@ use tensorferry_core::{Error, Result, Stream, Wait};
 
 use crate::Queue;
 use crate::layout::block::Block;
-use crate::layout::member_table::{Name, Roster};
+use crate::layout::member_table::{MemberId, MemberTable};
 use crate::layout::region::Region;
 
 // A name has 31 bits, and is never zero.
@@ -23,32 +23,32 @@ const FAILED: u32 = u32::MAX;
 const WITHDRAWN: u32 = u32::MAX - 1;
 
 /// What a reader finds of an entry's fence.
-pub enum Verdict {
+pub enum FenceState {
     Ready,
-    Unfinished,
+    Pending,
     /// The message is to be dropped, with this error for the reader, or with none if its sender
     /// was told.
-    Spoilt(Option<Error>),
+    Failed(Option<Error>),
 }
 
 #[inline]
-pub fn verdict(region: &Region, entry: Block) -> Verdict {
-    if entry.guard.get() == PASSED { Verdict::Ready } else { examine(region, entry) }
+pub fn fence_state(region: &Region, entry: Block) -> FenceState {
+    if entry.stamp.get() == PASSED { FenceState::Ready } else { examine(region, entry) }
 }
 
 #[cold]
-fn examine(region: &Region, entry: Block) -> Verdict {
-    let (roster, sender) = (Roster(region), Name(entry.guard.get()));
-    let lives = roster.lives(sender);
+fn examine(region: &Region, entry: Block) -> FenceState {
+    let (table, sender) = (MemberTable(region), MemberId(entry.stamp.get()));
+    let lives = table.lives(sender);
     // Read again: the sender may have signalled, and then died.
-    match entry.guard.get() {
-        PASSED => Verdict::Ready,
-        WITHDRAWN => Verdict::Spoilt(None),
-        FAILED => Verdict::Spoilt(Some(Error::Device(
+    match entry.stamp.get() {
+        PASSED => FenceState::Ready,
+        WITHDRAWN => FenceState::Failed(None),
+        FAILED => FenceState::Failed(Some(Error::Device(
             "a message is lost: its sender's device failed before it had written it".into(),
         ))),
-        _ if lives => Verdict::Unfinished,
-        _ => Verdict::Spoilt(Some(Error::PeerDied(
+        _ if lives => FenceState::Pending,
+        _ => FenceState::Failed(Some(Error::PeerDied(
             "a message is lost: its sender died before its device had written it".into(),
         ))),
     }
@@ -57,7 +57,7 @@ fn examine(region: &Region, entry: Block) -> Verdict {
 #[derive(Default)]
 struct Outstanding {
     count: Mutex<usize>,
-    fell: Condvar,
+    decreased: Condvar,
 }
 
 static OUTSTANDING: PerProcess<Outstanding> = PerProcess::new();
@@ -67,25 +67,25 @@ struct Fence {
     queue: Queue,
     entry: u32,
     /// Streams that have not reported success.
-    doubtful: AtomicUsize,
+    unconfirmed: AtomicUsize,
     is_withdrawn: Mutex<bool>,
 }
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        let outcome = match (*self.doubtful.get_mut(), *locked(&self.is_withdrawn)) {
+        let outcome = match (*self.unconfirmed.get_mut(), *locked(&self.is_withdrawn)) {
             (0, _) => PASSED,
             (_, false) => FAILED,
             (_, true) => WITHDRAWN,
         };
         if let Ok(entry) = self.queue.member().region.block(self.entry) {
-            entry.guard.set(outcome);
+            entry.stamp.set(outcome);
         }
         // Messages behind this one may each have had a reader woken in vain.
         self.queue.state().readable.notify_all();
         let outstanding = OUTSTANDING.get();
         *locked(&outstanding.count) -= 1;
-        outstanding.fell.notify_all();
+        outstanding.decreased.notify_all();
     }
 }
 
@@ -93,12 +93,12 @@ impl Drop for Fence {
 /// fails, no reader gets the message.
 pub fn signal_after(streams: &[Stream], queue: &Queue, entry: u32) -> Result<()> {
     *locked(&OUTSTANDING.get().count) += 1;
-    let (queue, doubtful) = (queue.clone(), streams.len().into());
-    let fence = Arc::new(Fence { queue, entry, doubtful, is_withdrawn: false.into() });
+    let (queue, unconfirmed) = (queue.clone(), streams.len().into());
+    let fence = Arc::new(Fence { queue, entry, unconfirmed, is_withdrawn: false.into() });
     let launched = streams.iter().try_for_each(|stream| {
         let fence = fence.clone();
         stream.launch_callback(move |outcome| {
-            fence.doubtful.fetch_sub(outcome.is_ok().into(), AcqRel);
+            fence.unconfirmed.fetch_sub(outcome.is_ok().into(), AcqRel);
         })
     });
     launched.inspect_err(|_| *locked(&fence.is_withdrawn) = true)
@@ -106,11 +106,13 @@ pub fn signal_after(streams: &[Stream], queue: &Queue, entry: u32) -> Result<()>
 
 /// Waits until every message that this process has sent is written.
 pub fn drain_fences(wait: Wait) -> Result<()> {
-    let Outstanding { count, fell } = OUTSTANDING.get();
+    let Outstanding { count, decreased } = OUTSTANDING.get();
     while *locked(count) > 0 {
         let timeout =
             wait.next_sleep().ok_or(Error::Timeout("a device is still writing".into()))?;
-        wait.sleep(|| drop(fell.wait_timeout_while(locked(count), timeout, |count| *count > 0)))?;
+        wait.sleep(|| {
+            drop(decreased.wait_timeout_while(locked(count), timeout, |count| *count > 0))
+        })?;
     }
     Ok(())
 }

@@ -18,14 +18,14 @@ use crate::{Queue, Value};
 /// The wakers of each queue that has a thread. A forked child has none of those threads, and one
 /// of them may have had the lock, so it starts afresh.
 #[derive(Default)]
-pub(crate) struct Watches {
+pub(crate) struct Watchers {
     pub wakers: Mutex<Wakers>,
     wanted: Condvar,
 }
 
 type Wakers = BTreeMap<usize, Vec<Weak<Waker>>>;
 
-pub(crate) static WATCHES: PerProcess<Watches> = PerProcess::new();
+pub(crate) static WATCHERS: PerProcess<Watchers> = PerProcess::new();
 
 impl Queue {
     /// Takes the oldest message, once there is one. Dropping the future loses no message.
@@ -45,18 +45,18 @@ impl Queue {
     }
 
     fn wake_on_message(&self, waker: &Arc<Waker>) -> Result<()> {
-        let mut wakers = locked(&WATCHES.get().wakers);
+        let mut wakers = locked(&WATCHERS.get().wakers);
         if !wakers.contains_key(&self.key()) {
             let queue = self.clone();
             spawn_quiet(move || queue.wake_futures()).map_err(Error::os("start a thread"))?;
         }
         wakers.entry(self.key()).or_default().push(Arc::downgrade(waker));
-        WATCHES.get().wanted.notify_all();
+        WATCHERS.get().wanted.notify_all();
         Ok(())
     }
 
     fn wake_futures(&self) {
-        let Watches { wakers, wanted } = WATCHES.get();
+        let Watchers { wakers, wanted } = WATCHERS.get();
         let is_idle = |wakers: &mut Wakers| {
             let ours = wakers.entry(self.key()).or_default();
             ours.retain(|waker| waker.strong_count() > 0);

@@ -8,9 +8,9 @@ use std::time::Instant;
 use tensorferry_core::{Result, Wait};
 
 use crate::Queue;
-use crate::heap::guard::Ledger;
+use crate::heap::guard::ArenaGuard;
 use crate::member::hold::Hold;
-use crate::member::reserve::{Place, Request};
+use crate::member::reserve::{PoolId, Request};
 use crate::member::shortage::Shortage;
 use crate::member::state::Member;
 
@@ -30,19 +30,19 @@ impl Queue {
         let region = &self.member().region;
         let named = shared.iter().filter_map(|hold| {
             let block = region.block(hold.block).ok().filter(|it| it.queued.get() == 0)?;
-            Some((Place { pool: block.pool().ok()?, device: None }, block.len()))
+            Some((PoolId { index: block.pool().ok()?, device: None }, block.len()))
         });
-        for (place, added) in requests.iter().map(|it| (it.place, it.payload)).chain(named) {
-            let Some(pool) = region.header().pools.get(place.pool) else { continue };
-            let here = requests.iter().filter(|it| it.place.pool == place.pool);
+        for (pool_id, added) in requests.iter().map(|it| (it.pool_id, it.payload)).chain(named) {
+            let Some(pool) = region.header().pools.get(pool_id.index) else { continue };
+            let here = requests.iter().filter(|it| it.pool_id.index == pool_id.index);
             let room = pool.limit.get().saturating_sub(pool.used.get());
             // Only a pool that is half full is worth adding up the message for.
             if room.saturating_sub(added) > pool.limit.get() / 2 || self.take_allowance(added) {
                 continue;
             }
             let asked = here.fold(0, |sum: u64, it| sum.saturating_add(it.payload));
-            if self.is_over_its_share(place.pool, asked, wait)? {
-                return Ok(Some(Shortage { place, asked }));
+            if self.is_over_its_share(pool_id.index, asked, wait)? {
+                return Ok(Some(Shortage { pool_id, asked }));
             }
         }
         Ok(None)
@@ -55,13 +55,13 @@ impl Queue {
     /// This walks the queue, so it also notes how much may be sent before the next walk.
     #[cold]
     fn is_over_its_share(&self, pool: usize, asked: u64, wait: Wait) -> Result<bool> {
-        let ledger = self.member().ledger(wait)?;
-        ledger.collect()?;
+        let guard = self.member().lock(wait)?;
+        guard.collect()?;
         let started = Instant::now();
-        let unread = self.unread_bytes(&ledger, pool)?;
-        let (walk, pool) = (started.elapsed(), &ledger.region.header().pools[pool]);
+        let unread = self.unread_bytes(&guard, pool)?;
+        let (walk, pool) = (started.elapsed(), &guard.region.header().pools[pool]);
         let free = pool.limit.get().saturating_sub(pool.used.get()).saturating_sub(asked);
-        drop(ledger);
+        drop(guard);
         let spare = (BACKLOG_PER_FREE_BYTE * free).checked_sub(unread);
         self.allowance().store(spare.unwrap_or(0) / 16, Relaxed);
         if spare.is_none() && wait.next_sleep().is_some() {
@@ -74,13 +74,13 @@ impl Queue {
     /// The bytes of the host that reading the whole queue would free.
     #[doc(hidden)]
     pub fn unread_host_bytes(&self, wait: Wait) -> Result<u64> {
-        self.unread_bytes(&self.member().ledger(wait)?, 0)
+        self.unread_bytes(&self.member().lock(wait)?, 0)
     }
 
     /// What reading the whole queue would free in a pool.
-    fn unread_bytes(&self, ledger: &Ledger, pool: usize) -> Result<u64> {
+    fn unread_bytes(&self, guard: &ArenaGuard, pool: usize) -> Result<u64> {
         let mut bytes = 0;
-        for step in ledger.region.chain(&self.state().head) {
+        for step in guard.region.chain(&self.state().head) {
             let (_, entry) = step?;
             for block in entry.references()?.chain([Ok(entry)]) {
                 let block = block?;
@@ -100,19 +100,19 @@ impl Member {
     pub fn should_spill(&self, holds: &[Hold], wait: Wait) -> bool {
         let pool = &self.region.header().pools[0];
         let limit = pool.limit.get();
-        // `reserved` is seldom written, so this costs a stream no cache line.
+        // `reserved` is read_mostly written, so this costs a stream no cache line.
         if pool.reserved.get() <= limit / 2 {
             return false;
         }
-        let on_host = holds.iter().filter(|hold| !hold.is_of_a_device());
+        let on_host = holds.iter().filter(|hold| !hold.is_on_device());
         let bytes: u64 = on_host.map(|hold| hold.len() as u64).sum();
         let wanted_free = (3 * bytes).clamp(limit / 4, limit / 2);
         let is_crowded = || limit.saturating_sub(pool.used.get()) < wanted_free;
         // A loop still has the message before this one, and holds its queues.
-        let is_hoarding = self.held_bytes.load(Relaxed) > bytes * 5 / 2 + limit / 1024;
-        (is_hoarding || bytes > limit / 4)
+        let keeps_messages = self.held_bytes.load(Relaxed) > bytes * 5 / 2 + limit / 1024;
+        (keeps_messages || bytes > limit / 4)
             && is_crowded()
-            && self.ledger(wait).and_then(|ledger| ledger.collect()).is_ok()
+            && self.lock(wait).and_then(|guard| guard.collect()).is_ok()
             && is_crowded()
     }
 }

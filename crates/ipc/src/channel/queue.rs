@@ -10,14 +10,14 @@ use smallvec::SmallVec;
 use tensorferry_core::{Address, Error, Result, Wait, release_parked};
 
 use crate::channel::deadlock::{Stall, note_reader};
-use crate::channel::fence::{self, Verdict, drain_fences_at_exit};
-use crate::heap::guard::Ledger;
+use crate::channel::fence::{self, FenceState, drain_fences_at_exit};
+use crate::heap::guard::ArenaGuard;
 use crate::layout::block::Kind;
 use crate::layout::schema::QueueState;
 use crate::member::hold::Hold;
-use crate::member::reserve::{Pending, Request};
+use crate::member::reserve::{Request, Reservation};
 use crate::member::state::Member;
-use crate::message::entry::{self, Manifest};
+use crate::message::entry::{self, EntryWriter};
 use crate::message::placement::{Placement, Purpose};
 use crate::storage::sharing::Spill;
 use crate::sys::signal::{Signal, Spinner};
@@ -26,7 +26,7 @@ use crate::{Arena, Copying, MessageBuilder, Reader, Value};
 
 /// After its queue has emptied, a sender waits this much longer for room: the receiver is
 /// probably about to drop what it took last.
-const LINGER: Duration = Duration::from_millis(500);
+const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// First in, first out, for any number of writers and readers in any number of processes.
 ///
@@ -113,9 +113,9 @@ impl Queue {
 
     #[doc(hidden)]
     pub fn create(arena: &Arena, maxsize: usize, wait: Wait) -> Result<Self> {
-        let pending =
+        let reservation =
             arena.member.reserve(&[Request::host(Kind::Queue, size_of::<QueueState>())], wait)?;
-        let queue = Self::from_hold(pending.into_hold())?;
+        let queue = Self::from_hold(reservation.into_hold())?;
         queue.state().maxsize.set(maxsize as u64);
         Ok(queue)
     }
@@ -158,34 +158,35 @@ impl Queue {
         member.ensure_keeper(wait)?;
         let placement = Placement::plan(builder, Purpose::Send, copying, wait)?;
         release_parked(false, wait);
-        let manifest = Manifest::new(builder, &placement);
+        let writer = EntryWriter::new(builder, &placement);
         let mut requests = SmallVec::<[Request; 2]>::new();
         placement.requests().for_each(|request| requests.push(request));
-        requests.push(Request::host(Kind::Entry, manifest.len()));
+        requests.push(Request::host(Kind::Entry, writer.len()));
 
         // Writers that wait for a place must not fill the arena with their copies meanwhile.
         if self.maxsize() != 0 && self.is_full() {
             self.lock_when_not_full(wait)?;
         }
-        let mut pending = self.reserve(&requests, &placement.shared, builder.room_timeout, wait)?;
-        let (copies, entry) = pending.blocks.split_at(requests.len() - 1);
+        let mut reservation =
+            self.reserve(&requests, &placement.shared, builder.room_timeout, wait)?;
+        let (copies, entry) = reservation.blocks.split_at(requests.len() - 1);
         let entry = entry[0];
-        manifest.write(entry, copies.iter().map(|block| block.id))?;
+        writer.write(entry, copies.iter().map(|block| block.id))?;
         let (mut holds, mut busy) = (Vec::new(), Vec::new());
         if placement.devices.is_empty() {
             placement.fill(member, copies, wait)?;
         } else {
-            holds.extend(pending.take_holds(requests.len() - 1));
+            holds.extend(reservation.take_holds(requests.len() - 1));
             busy = wait.run(|| placement.fill_from_devices(member, &holds, &builder.streams))?;
         }
         if !busy.is_empty() {
-            entry.guard.set(member.name()?.0);
+            entry.stamp.set(member.id()?.0);
         }
 
-        let ledger = self.lock_when_not_full(wait)?;
-        ledger.link(state, entry)?;
-        pending.hand_over(&ledger);
-        drop(ledger);
+        let guard = self.lock_when_not_full(wait)?;
+        guard.link(state, entry)?;
+        reservation.hand_over(&guard);
+        drop(guard);
         if busy.is_empty() {
             state.readable.notify_one();
             return Ok(false);
@@ -194,15 +195,15 @@ impl Queue {
         wait.run(|| fence::signal_after(&busy, self, entry.id)).map(|()| true)
     }
 
-    fn lock_when_not_full(&self, wait: Wait) -> Result<Ledger<'_>> {
+    fn lock_when_not_full(&self, wait: Wait) -> Result<ArenaGuard<'_>> {
         let writable = &self.state().writable;
         loop {
             let seen = writable.epoch();
-            let ledger = self.member().ledger(wait)?;
+            let guard = self.member().lock(wait)?;
             if !self.is_full() {
-                return Ok(ledger);
+                return Ok(guard);
             }
-            drop(ledger);
+            drop(guard);
             self.pause(&self.0.writing, writable, seen, wait, "the queue is full")?;
         }
     }
@@ -212,12 +213,12 @@ impl Queue {
         &self,
         requests: &[Request],
         shared: &[Hold],
-        grace: Duration,
+        room_timeout: Duration,
         wait: Wait,
-    ) -> Result<Pending<'_>> {
+    ) -> Result<Reservation<'_>> {
         let member = self.member();
         let (region, header) = (&member.region, member.region.header());
-        let (mut hope, mut had_backlog, mut stall) = (None, false, Stall::default());
+        let (mut room_wait, mut had_backlog, mut stall) = (None, false, Stall::default());
         // Once the room signal is armed, the epoch from before the last attempt.
         let mut armed = None;
         loop {
@@ -235,23 +236,27 @@ impl Queue {
             let shortage = match excess {
                 Some(shortage) => shortage,
                 None => match member.try_reserve(requests, wait)? {
-                    Ok(pending) => return Ok(pending),
+                    Ok(reservation) => return Ok(reservation),
                     Err(shortage) => shortage,
                 },
             };
-            if shortage.is_hopeless(region) || is_deadlock {
+            if shortage.exceeds_limit(region) || is_deadlock {
                 return Err(shortage.into_error(region, false));
             }
             if backlog {
-                hope = Some(Wait::at_most(LINGER));
-            } else if hope.is_none() {
+                room_wait = Some(Wait::at_most(ROOM_TIMEOUT));
+            } else if room_wait.is_none() {
                 // What a receiver has dropped on a device comes back a little later.
-                hope =
-                    Some(Wait::at_most(shortage.place.device.map_or(grace, |_| grace.max(LINGER))));
+                room_wait = Some(Wait::at_most(
+                    shortage
+                        .pool_id
+                        .device
+                        .map_or(room_timeout, |_| room_timeout.max(ROOM_TIMEOUT)),
+                ));
             }
             had_backlog |= backlog;
             if let Some(seen) = armed {
-                let Some(timeout) = hope.and_then(|hope| hope.next_sleep()) else {
+                let Some(timeout) = room_wait.and_then(|room_wait| room_wait.next_sleep()) else {
                     return Err(shortage.into_error(region, false));
                 };
                 let left =
@@ -259,7 +264,7 @@ impl Queue {
                 wait.sleep(|| header.room.sleep(seen, timeout.min(left)))?;
             }
             armed = Some(header.room.epoch());
-            header.seldom.room_wanted.atomically(|it| it.store(1, SeqCst));
+            header.read_mostly.room_wanted.atomically(|it| it.store(1, SeqCst));
         }
     }
 
@@ -279,21 +284,21 @@ impl Queue {
         was_interrupted: impl FnOnce(&T) -> bool,
     ) -> Result<T> {
         let readable = &self.state().readable;
-        self.member().name()?;
+        self.member().id()?;
         note_reader();
         release_parked(self.state().head.get() == 0, wait);
         let (taken, holds) = loop {
             let seen = readable.epoch();
             match self.take(wait)? {
                 Some(taken) => break taken,
-                None => self.pause(&self.0.reading, readable, seen, wait, self.complaint())?,
+                None => self.pause(&self.0.reading, readable, seen, wait, self.timeout_reason())?,
             }
             // Another thread may have begun a capture by now, so this takes a sender in need.
-            if self.member().region.header().seldom.room_wanted.get() != 0 {
+            if self.member().region.header().read_mostly.room_wanted.get() != 0 {
                 release_parked(true, wait);
             }
         };
-        self.member().keep_tidy();
+        self.member().ensure_janitor();
         self.member().note_read();
         let entry = taken.blocks[0];
         let spill = self.member().should_spill(&holds, wait).then_some(spill);
@@ -304,15 +309,15 @@ impl Queue {
         let had_files = !reader.files.is_empty();
         let outcome = read(&mut reader);
         if was_interrupted(&outcome) {
-            let ledger = self.member().ledger(wait.with_timeout(None))?;
-            ledger.link_first(self.state(), entry)?;
-            taken.hand_over(&ledger);
-            drop(ledger);
+            let guard = self.member().lock(wait.with_timeout(None))?;
+            guard.link_first(self.state(), entry)?;
+            taken.hand_over(&guard);
+            drop(guard);
             readable.notify_one();
         } else if had_files {
             // The other end of a connection is not to stay open behind its receiver's back.
             drop(reader);
-            let _ = self.member().ledger(wait).and_then(|ledger| ledger.reap());
+            let _ = self.member().lock(wait).and_then(|guard| guard.reap());
         }
         Ok(outcome)
     }
@@ -324,15 +329,15 @@ impl Queue {
         loop {
             let seen = state.readable.epoch();
             // Without the lock this may be another entry by now, which only costs a second look.
-            let oldest = region.follow(&state.head)?.map(|entry| fence::verdict(region, entry));
-            if !matches!(oldest, None | Some(Verdict::Unfinished)) {
+            let oldest = region.follow(&state.head)?.map(|entry| fence::fence_state(region, entry));
+            if !matches!(oldest, None | Some(FenceState::Pending)) {
                 return Ok(());
             }
-            self.pause(&self.0.reading, &state.readable, seen, wait, self.complaint())?;
+            self.pause(&self.0.reading, &state.readable, seen, wait, self.timeout_reason())?;
         }
     }
 
-    fn complaint(&self) -> &'static str {
+    fn timeout_reason(&self) -> &'static str {
         if self.is_empty() {
             "the queue is empty"
         } else {
@@ -340,33 +345,33 @@ impl Queue {
         }
     }
 
-    fn take(&self, wait: Wait) -> Result<Option<(Pending<'_>, SmallVec<[Hold; 1]>)>> {
+    fn take(&self, wait: Wait) -> Result<Option<(Reservation<'_>, SmallVec<[Hold; 1]>)>> {
         let (member, state) = (self.member(), self.state());
         while state.head.get() != 0 {
-            let ledger = member.ledger(wait)?;
+            let guard = member.lock(wait)?;
             let Some(entry) = member.region.follow(&state.head)? else { break };
-            let verdict = fence::verdict(&member.region, entry);
-            if let Verdict::Unfinished = verdict {
+            let fence_state = fence::fence_state(&member.region, entry);
+            if let FenceState::Pending = fence_state {
                 break;
             }
             // Hold first: once unlinked, the blocks are nobody else's.
             let mut holds = SmallVec::new();
             for block in entry.references()? {
                 let block = block?;
-                holds.push(Hold::new(member, block, || block.hold(ledger.slot)));
+                holds.push(Hold::new(member, block, || block.hold(guard.slot)));
             }
-            entry.hold(ledger.slot);
-            let mut pending = Pending::new(member);
-            pending.blocks.push(entry);
-            ledger.unlink(state, entry)?;
-            drop(ledger);
+            entry.hold(guard.slot);
+            let mut reservation = Reservation::new(member);
+            reservation.blocks.push(entry);
+            guard.unlink(state, entry)?;
+            drop(guard);
             if self.maxsize() != 0 {
                 state.writable.notify_one();
             }
-            match verdict {
-                Verdict::Spoilt(Some(error)) => return Err(error),
-                Verdict::Spoilt(None) => {}
-                _ => return Ok(Some((pending, holds))),
+            match fence_state {
+                FenceState::Failed(Some(error)) => return Err(error),
+                FenceState::Failed(None) => {}
+                _ => return Ok(Some((reservation, holds))),
             }
         }
         Ok(None)
@@ -378,11 +383,11 @@ impl Queue {
         signal: &Signal<Word32>,
         seen: u32,
         wait: Wait,
-        complaint: &'static str,
+        timeout_reason: &'static str,
     ) -> Result<()> {
         // Whoever made the arena large may be killed, and leave nobody else to notice.
-        self.member().keep_tidy();
-        let timeout = wait.next_sleep().ok_or(Error::Timeout(complaint.into()))?;
+        self.member().ensure_janitor();
+        let timeout = wait.next_sleep().ok_or(Error::Timeout(timeout_reason.into()))?;
         wait.sleep(|| spinner.wait(signal, seen, timeout))
     }
 }

@@ -8,13 +8,13 @@ use std::slice;
 
 use tensorferry_core::{Error, Result};
 
-use crate::heap::guard::Ledger;
+use crate::heap::guard::ArenaGuard;
 use crate::layout::block::{Block, Kind};
 use crate::layout::region::{Region, corrupt};
 use crate::layout::schema::BUCKETS;
 use crate::sys::word::Word32;
 
-const LONGEST_KEY: usize = 1024;
+const MAX_KEY_LEN: usize = 1024;
 
 /// What follows the key in a label: its length, its space, and the version.
 const TAIL: usize = 2 + 1 + 8;
@@ -34,9 +34,9 @@ pub struct Key<'a> {
 
 impl<'a> Key<'a> {
     pub fn new(space: Space, text: &'a str) -> Result<Self> {
-        if !(1..=LONGEST_KEY).contains(&text.len()) {
+        if !(1..=MAX_KEY_LEN).contains(&text.len()) {
             let len = text.len();
-            return Err(Error::Invalid(format!("a key has 1 to {LONGEST_KEY} bytes, not {len}")));
+            return Err(Error::Invalid(format!("a key has 1 to {MAX_KEY_LEN} bytes, not {len}")));
         }
         Ok(Self { space, text })
     }
@@ -95,7 +95,7 @@ impl Region {
         &'a self,
         head: &'a Word32,
     ) -> impl Iterator<Item = Result<(&'a Word32, Block<'a>)>> {
-        let (mut link, mut steps_left) = (Some(head), self.header().seldom.blocks.get());
+        let (mut link, mut steps_left) = (Some(head), self.header().read_mostly.blocks.get());
         std::iter::from_fn(move || {
             let from = link.take()?;
             Some(self.follow(from).transpose()?.and_then(|entry| {
@@ -114,7 +114,7 @@ impl Region {
     }
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> ArenaGuard<'a> {
     /// The key's entry and the word that names it; or else the key's bucket.
     fn locate(&self, key: Key) -> Result<(&'a Word32, Option<Listed<'a>>)> {
         let bucket = &self.region.header().directory.buckets[key.hash() as usize % BUCKETS];

@@ -15,7 +15,7 @@ use crate::sys::word::Word64;
 const GROWTH: u64 = 64 << 10;
 
 /// Smaller warm extents are given back only under pressure.
-const WORTH_TRIMMING: u64 = 2 * GROWTH;
+const TRIM_THRESHOLD: u64 = 2 * GROWTH;
 
 /// What libraries assume of a device allocation.
 const DEVICE_ALIGNMENT: u64 = 256;
@@ -101,7 +101,7 @@ impl<'a> Heap<'a> {
         }
         extent.payload.set(payload);
         extent.queued.set(0);
-        extent.guard.set(0);
+        extent.stamp.set(0);
         // Last: from here on recovery believes the fields above.
         extent.set_kind(kind);
         self.count(extent, Word64::add);
@@ -139,7 +139,7 @@ impl<'a> Heap<'a> {
 
     /// Makes `Trimming` blocks of as much as nobody needed since the last call.
     pub fn claim_idle(&self) -> Result<Vec<Block<'a>>> {
-        let claimed = self.claim(WORTH_TRIMMING, self.pool.idle.get())?;
+        let claimed = self.claim(TRIM_THRESHOLD, self.pool.idle.get())?;
         self.pool.idle.set(self.pool.trimmable.get());
         Ok(claimed)
     }
@@ -170,7 +170,7 @@ impl<'a> Heap<'a> {
                 self.merge_and_list(back)?;
                 break;
             };
-            self.region.header().seldom.trims.add(1);
+            self.region.header().read_mostly.trims.add(1);
             budget -= end - start;
             claimed.push(block);
         }
@@ -240,7 +240,7 @@ impl<'a> Heap<'a> {
     fn lists_of(&self, extent: Block) -> (&'a FreeLists, u64) {
         match extent.kind() {
             Kind::Cold => (&self.pool.cold, 0),
-            _ if extent.len() < WORTH_TRIMMING => (&self.pool.warm, 0),
+            _ if extent.len() < TRIM_THRESHOLD => (&self.pool.warm, 0),
             _ => (&self.pool.warm, extent.len()),
         }
     }
@@ -265,12 +265,12 @@ impl<'a> Heap<'a> {
                 header.table.spare.set(spare.next_free.get());
                 spare
             }
-            None if header.seldom.blocks.get() as usize + 1 >= self.region.records().len() => {
+            None if header.read_mostly.blocks.get() as usize + 1 >= self.region.records().len() => {
                 return Ok(None);
             }
             None => {
-                header.seldom.blocks.add(1);
-                self.region.block(header.seldom.blocks.get())?
+                header.read_mostly.blocks.add(1);
+                self.region.block(header.read_mostly.blocks.get())?
             }
         };
         extent.start.set(start);

@@ -11,7 +11,7 @@ use tensorferry_core::{Error, Result, Wait};
 use crate::heap::extents::Heap;
 use crate::heap::rebuild::rebuild;
 use crate::layout::block::{Block, Kind};
-use crate::layout::member_table::{Name, Roster};
+use crate::layout::member_table::{MemberId, MemberTable};
 use crate::layout::region::{Region, corrupt};
 use crate::layout::schema::QueueState;
 use crate::member::reserve::Request;
@@ -25,7 +25,7 @@ const REAP_INTERVAL: Duration = Duration::from_millis(20);
 const REUSE_TRIES: usize = 8;
 
 /// The arena's lock, held.
-pub struct Ledger<'a> {
+pub struct ArenaGuard<'a> {
     pub region: &'a Region,
     /// The slot of the member that has the lock.
     pub slot: usize,
@@ -38,32 +38,32 @@ pub struct Allocated<'a> {
     pub fresh: bool,
 }
 
-impl Drop for Ledger<'_> {
+impl Drop for ArenaGuard<'_> {
     fn drop(&mut self) {
         // A panic may have left anything half done, as a kill would.
         match std::thread::panicking() {
-            true => self.region.header().lock.leave_to(Name::NOBODY.0),
+            true => self.region.header().lock.leave_to(MemberId::NOBODY.0),
             false => self.region.header().lock.release(),
         }
     }
 }
 
-impl<'a> Ledger<'a> {
-    pub fn open(region: &'a Region, name: Name, wait: Wait) -> Result<Self> {
-        let roster = Roster(region);
-        let slot = name.slot().ok_or_else(|| corrupt("a member without a slot"))?;
+impl<'a> ArenaGuard<'a> {
+    pub fn acquire(region: &'a Region, id: MemberId, wait: Wait) -> Result<Self> {
+        let table = MemberTable(region);
+        let slot = id.slot().ok_or_else(|| corrupt("a member without a slot"))?;
         let attempt =
-            region.header().lock.acquire(name.0, wait, |owner| roster.lives(Name(owner)))?;
+            region.header().lock.acquire(id.0, wait, |owner| table.lives(MemberId(owner)))?;
         if let Attempt::Stalled(owner) = attempt {
-            let pid = Name(owner).slot().map_or(0, |slot| roster.pid(slot));
+            let pid = MemberId(owner).slot().map_or(0, |slot| table.pid(slot));
             let text = format!("timed out: pid {pid} has the arena's lock and may be stopped");
             return Err(Error::Timeout(text.into()));
         }
-        let ledger = Self { region, slot };
+        let guard = Self { region, slot };
         if attempt == Attempt::Inherited {
-            ledger.recover()?;
+            guard.recover()?;
         }
-        Ok(ledger)
+        Ok(guard)
     }
 
     /// Rebuilds every cache. It changes no truth that matters, so the rescuer may die too.
@@ -76,10 +76,10 @@ impl<'a> Ledger<'a> {
 
     /// Frees whatever only dead members, or only cycles of queues, kept.
     pub fn reap(&self) -> Result<()> {
-        if self.evict_dead() || self.region.header().seldom.cycles_suspected.get() != 0 {
+        if self.evict_dead() || self.region.header().read_mostly.cycles_suspected.get() != 0 {
             self.sweep()?;
         }
-        self.clear_shelf();
+        self.prune_fd_store();
         self.collect()?;
         self.close_unused_files();
         let mut pools = self.region.header().pools.iter().take_while(|it| it.limit.get() != 0);
@@ -92,7 +92,7 @@ impl<'a> Ledger<'a> {
 
     /// A number that the arena has not given out before.
     pub fn next_serial(&self) -> u64 {
-        let last = &self.region.header().seldom.last_serial;
+        let last = &self.region.header().read_mostly.last_serial;
         last.add(1);
         last.get()
     }
@@ -102,23 +102,23 @@ impl<'a> Ledger<'a> {
     }
 
     fn evict_dead(&self) -> bool {
-        let roster = Roster(self.region);
-        let dead = roster.dead();
+        let table = MemberTable(self.region);
+        let dead = table.dead();
         for &slot in &dead {
             for block in self.region.blocks().filter(|block| block.is_held_by(slot)) {
-                if block.is_of_a_device() {
+                if block.is_on_device() {
                     block.taint();
                 }
                 block.unhold(slot);
             }
-            roster.vacate(slot);
+            table.vacate(slot);
         }
         !dead.is_empty()
     }
 
     /// Recounts what the entries name, and frees every block that no holder or key can reach.
     fn sweep(&self) -> Result<()> {
-        self.region.header().seldom.cycles_suspected.set(0);
+        self.region.header().read_mostly.cycles_suspected.set(0);
         let live: Vec<_> = self.region.blocks().filter(|block| block.kind().is_live()).collect();
         live.iter().filter(|block| block.queued.get() != 0).for_each(|block| block.queued.set(0));
         let mut reached = vec![false; live.last().map_or(0, |last| last.id as usize + 1)];
@@ -194,7 +194,7 @@ impl<'a> Ledger<'a> {
                 self.free(block)
             }
             (Kind::Queue, _) => {
-                self.region.header().seldom.cycles_suspected.set(1);
+                self.region.header().read_mostly.cycles_suspected.set(1);
                 Ok(())
             }
             (_, 0) => self.free(block),
@@ -208,7 +208,7 @@ impl<'a> Ledger<'a> {
         for id in self.region.hinted().take(REUSE_TRIES) {
             let block = self.region.block(id)?;
             let fits = block.kind() == kind && block.len() == len && block.pool()? == pool;
-            if fits && block.queued.get() | block.guard.get() == 0 && !block.is_held() {
+            if fits && block.queued.get() | block.stamp.get() == 0 && !block.is_held() {
                 return Ok(Some(block));
             }
         }
@@ -219,7 +219,7 @@ impl<'a> Ledger<'a> {
     pub fn allocate(&self, request: Request) -> Result<Option<Allocated<'a>>> {
         let allocated = self.find_room(request)?;
         if let Some(Allocated { block, .. }) = allocated {
-            if request.place.pool != 0 {
+            if request.pool_id.index != 0 {
                 block.device_segment()?.used_lately.set(1);
             }
             block.hold(self.slot);
@@ -229,20 +229,20 @@ impl<'a> Ledger<'a> {
 
     fn find_room(
         &self,
-        Request { kind, payload, place }: Request,
+        Request { kind, payload, pool_id }: Request,
     ) -> Result<Option<Allocated<'a>>> {
-        let heap = Heap::new(self.region, place.pool)?;
+        let heap = Heap::new(self.region, pool_id.index)?;
         // A released queue may still have entries, which only `collect` lets go of.
         // A released file's block must not come back as another file's.
         if !matches!(kind, Kind::Queue | Kind::File)
-            && let Some(block) = self.reusable(kind, place.pool, heap.footprint(payload))?
+            && let Some(block) = self.reusable(kind, pool_id.index, heap.footprint(payload))?
         {
             heap.refill(block, payload);
             return Ok(Some(Allocated { block, fresh: false }));
         }
         self.collect()?;
         let mut extent = heap.find(payload)?;
-        if extent.is_none() && is_due(&self.region.header().seldom.reaped_at, REAP_INTERVAL) {
+        if extent.is_none() && is_due(&self.region.header().read_mostly.reaped_at, REAP_INTERVAL) {
             self.reap()?;
             extent = heap.find(payload)?;
         }

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use tensorferry_core::{Error, Result};
 
 use crate::heap::extents::Heap;
-use crate::heap::guard::Ledger;
+use crate::heap::guard::ArenaGuard;
 use crate::layout::block::{Block, Kind};
 use crate::layout::identity::Identity;
 use crate::layout::region::Region;
@@ -29,7 +29,7 @@ impl Region {
     }
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> ArenaGuard<'a> {
     /// The number of a device's pool, made with this limit if there is none.
     pub fn open_pool(&self, identity: &Identity, limit: u64) -> Result<usize> {
         if let Some(known) = self.region.pool_of(identity) {
@@ -54,7 +54,7 @@ impl<'a> Ledger<'a> {
             let most = SEGMENTS - 1;
             return Err(Error::Device(format!("an arena has room for {most} device segments")));
         };
-        let serial = self.restock(Some(descriptor))?;
+        let serial = self.rewrite(Some(descriptor))?;
         let start = (number as u64) << SEGMENT_SHIFT;
         let Some(extent) = heap.new_extent(start, start + len)? else { return Ok(false) };
         let segment = &header.segments[number];
@@ -63,7 +63,7 @@ impl<'a> Ledger<'a> {
         segment.used_lately.set(1);
         // This one store adds the segment.
         segment.len.set(len);
-        header.seldom.shelf_is_stale.set(0);
+        header.read_mostly.fd_store_is_stale.set(0);
         extent.before.set(0);
         extent.after.set(0);
         heap.pool.reserved.add(len);
@@ -83,7 +83,7 @@ impl<'a> Ledger<'a> {
         for extent in self.region.blocks().filter(|it| it.segment() != 0).filter(is_whole) {
             let (segment, heap) = (extent.device_segment()?, Heap::owning(self.region, extent)?);
             if is_unwanted(segment) {
-                header.seldom.shelf_is_stale.set(1);
+                header.read_mostly.fd_store_is_stale.set(1);
                 segment.len.set(0);
                 heap.pool.reserved.sub(extent.len());
                 heap.unlist(extent)?;
@@ -91,23 +91,26 @@ impl<'a> Ledger<'a> {
                 found = true;
             }
         }
-        self.clear_shelf();
+        self.prune_fd_store();
         Ok(found)
     }
 
     /// Lets go of descriptors that the table does not name. After a failure, the next call tries.
-    pub fn clear_shelf(&self) {
-        let is_stale = &self.region.header().seldom.shelf_is_stale;
-        if is_stale.get() != 0 && self.restock(None).is_ok() {
+    pub fn prune_fd_store(&self) {
+        let is_stale = &self.region.header().read_mostly.fd_store_is_stale;
+        if is_stale.get() != 0 && self.rewrite(None).is_ok() {
             is_stale.set(0);
         }
     }
 
-    /// Returns the edition, which is also the serial number of the new segment.
-    fn restock(&self, new: Option<BorrowedFd<'_>>) -> Result<u64> {
-        self.region.header().seldom.shelf_is_stale.set(1);
-        let edition = self.next_serial();
+    /// Returns the revision, which is also the serial number of the new segment.
+    fn rewrite(&self, new: Option<BorrowedFd<'_>>) -> Result<u64> {
+        self.region.header().read_mostly.fd_store_is_stale.set(1);
+        let revision = self.next_serial();
         let kept: Vec<_> = self.region.segments().map(|(_, it)| it.serial.get()).collect();
-        self.region.shelf.restock(edition, &kept, new.map(|it| (edition, it))).map(|()| edition)
+        self.region
+            .fd_store
+            .rewrite(revision, &kept, new.map(|it| (revision, it)))
+            .map(|()| revision)
     }
 }

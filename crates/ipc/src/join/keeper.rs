@@ -17,8 +17,8 @@ use tensorferry_core::{Error, Result, Wait};
 
 use crate::heap::directory::{Label, Space};
 use crate::layout::block::Kind;
-use crate::layout::member_table::{Name, Role, Roster};
-use crate::member::listener::{answer, await_input};
+use crate::layout::member_table::{MemberId, MemberTable, Role};
+use crate::member::listener::{answer, poll_readable};
 use crate::member::state::Member;
 use crate::sys::futex::Futex;
 use crate::{Arena, RedeemedTicket, Ticket};
@@ -46,24 +46,24 @@ pub enum Linger {
 impl Member {
     fn linger(&self) -> Linger {
         use Linger::*;
-        let state = self.region.header().seldom.linger.get() as usize;
+        let state = self.region.header().read_mostly.linger.get() as usize;
         [Never, UntilRead, Always].get(state).copied().unwrap_or(Never)
     }
 
     pub fn change_linger(&self, from: Linger, to: Linger) {
-        self.region.header().seldom.linger.replace(from as u32, to as u32);
+        self.region.header().read_mostly.linger.replace(from as u32, to as u32);
     }
 
     pub fn set_linger(self: &Arc<Self>, time: Duration, wait: Wait) -> Result<()> {
-        let seldom = &self.region.header().seldom;
-        seldom.linger_ms.set(time.as_millis().try_into().unwrap_or(u64::MAX));
-        seldom.linger.set(if time.is_zero() { Linger::Never } else { Linger::Always } as u32);
+        let read_mostly = &self.region.header().read_mostly;
+        read_mostly.linger_ms.set(time.as_millis().try_into().unwrap_or(u64::MAX));
+        read_mostly.linger.set(if time.is_zero() { Linger::Never } else { Linger::Always } as u32);
         self.ensure_keeper(wait)
     }
 
     #[inline]
     pub fn note_read(&self) {
-        if self.is_guest.load(Relaxed) && matches!(self.linger(), Linger::UntilRead) {
+        if self.joined_by_name.load(Relaxed) && matches!(self.linger(), Linger::UntilRead) {
             self.change_linger(Linger::UntilRead, Linger::Never);
         }
     }
@@ -71,7 +71,7 @@ impl Member {
     /// Called before anything is queued or stored.
     #[inline]
     pub fn ensure_keeper(self: &Arc<Self>, wait: Wait) -> Result<()> {
-        let has_keeper = self.region.header().seldom.keeper.get() != 0;
+        let has_keeper = self.region.header().read_mostly.keeper.get() != 0;
         if has_keeper || matches!(self.linger(), Linger::Never) {
             return Ok(());
         }
@@ -81,16 +81,16 @@ impl Member {
 
     /// Lets a keeper that was killed be replaced.
     pub fn forget_dead_keeper(&self) {
-        let keeper = &self.region.header().seldom.keeper;
-        let name = keeper.get();
-        if name != 0 && !Roster(&self.region).lives(Name(name)) {
-            keeper.replace(name, 0);
+        let keeper = &self.region.header().read_mostly.keeper;
+        let id = keeper.get();
+        if id != 0 && !MemberTable(&self.region).lives(MemberId(id)) {
+            keeper.replace(id, 0);
         }
     }
 
     /// How long the arena is to outlive its members, as things stand.
     fn time_to_linger(&self, has_members: bool) -> Result<Option<Duration>> {
-        let given = Duration::from_millis(self.region.header().seldom.linger_ms.get());
+        let given = Duration::from_millis(self.region.header().read_mostly.linger_ms.get());
         Ok(match self.linger() {
             Linger::Never => None,
             Linger::Always => Some(given),
@@ -100,8 +100,8 @@ impl Member {
 
     /// Whether a later program could find a version or a message.
     fn has_contents(&self) -> Result<bool> {
-        let ledger = self.ledger(Wait::FOREVER)?;
-        ledger.reap()?;
+        let guard = self.lock(Wait::FOREVER)?;
+        guard.reap()?;
         for entry in self.region.listed() {
             if Label::of(entry?)?.key.space == Space::Store {
                 return Ok(true);
@@ -142,7 +142,7 @@ fn start_keeper(arena: &Arena) -> Result<()> {
     let mut child = command.spawn().map_err(|error| failed(&error))?;
     let _ = child.stdout.take().map(|mut output| io::copy(&mut output, &mut io::sink()));
     let _ = child.wait();
-    let has_keeper = arena.member.region.header().seldom.keeper.get() != 0;
+    let has_keeper = arena.member.region.header().read_mostly.keeper.get() != 0;
     match has_keeper || matches!(arena.member.linger(), Linger::Never) {
         true => Ok(()),
         false => Err(failed(&format_args!("{:?} ended at once", command.get_program()))),
@@ -196,39 +196,39 @@ pub fn run_keeper() -> ! {
 
 fn keep(ticket: OwnedFd) -> Result<()> {
     let number = env::var(VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(0);
-    let arena = RedeemedTicket::without_doorman(ticket, number)?.arena().clone();
+    let arena = RedeemedTicket::without_acceptor(ticket, number)?.arena().clone();
     let (member, header) = (&arena.member, arena.member.region.header());
-    let (name, roster) = (member.name()?, Roster(&member.region));
+    let (id, table) = (member.id()?, MemberTable(&member.region));
     // Two members may each have started one.
-    let (Some(slot), Some(door), true) =
-        (name.slot(), member.region.door.get(), header.seldom.keeper.replace(0, name.0))
+    let (Some(slot), Some(listener), true) =
+        (id.slot(), member.region.listener.get(), header.read_mostly.keeper.replace(0, id.0))
     else {
         return Ok(());
     };
     header.slots[slot].role.atomically(|role| role.store(Role::Keeper as u32, SeqCst));
     // SAFETY: it tells the starter that we have joined, and leaves the number taken.
     unsafe { libc::dup2(2, 1) };
-    let (door, mut last_seen) = (door.get()?, Instant::now());
+    let (listener, mut last_seen) = (listener.get()?, Instant::now());
     loop {
-        let is_called = await_input([door.as_raw_fd()], CHECK_INTERVAL);
-        let has_members = roster.has_living_besides(slot);
+        let is_called = poll_readable([listener.as_raw_fd()], CHECK_INTERVAL);
+        let has_members = table.has_living_besides(slot);
         if has_members {
             last_seen = Instant::now();
         }
         // Before any answer: whoever calls too late must find the name free.
         if member.time_to_linger(has_members)?.is_none_or(|time| last_seen.elapsed() > time) {
-            header.seldom.keeper.replace(name.0, 0);
+            header.read_mostly.keeper.replace(id.0, 0);
             // A member may have asked for a keeper, and found us, since we looked.
             let is_wanted = has_members && member.time_to_linger(true)?.is_some();
-            if !is_wanted || !header.seldom.keeper.replace(0, name.0) {
+            if !is_wanted || !header.read_mostly.keeper.replace(0, id.0) {
                 return Ok(());
             }
         }
-        if is_called && let Ok(caller) = accept_with(door, SocketFlags::NONBLOCK) {
+        if is_called && let Ok(caller) = accept_with(listener, SocketFlags::NONBLOCK) {
             answer(&arena, caller.as_fd());
             last_seen = Instant::now();
         } else if !has_members {
-            let _ = member.tidy(Wait::at_most(Duration::ZERO));
+            let _ = member.clean_up(Wait::at_most(Duration::ZERO));
         }
     }
 }

@@ -12,20 +12,20 @@ use tensorferry_core::{Error, Result, Wait};
 use crate::join::keeper::Linger;
 use crate::layout::limit::default_limit;
 use crate::layout::region::{check_layout, check_limit};
-use crate::member::listener::{await_input, check_user};
+use crate::member::listener::{check_user, poll_readable};
 use crate::member::state::Members;
 use crate::sys::fd_passing;
-use crate::sys::socket_name::{Address, Knock, name_of};
+use crate::sys::socket_name::{Connection, SocketName, name_of};
 use crate::{Arena, RedeemedTicket};
 
 /// How long an arena's members may all be stopped.
-const PATIENCE: Duration = Duration::from_secs(10);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A member may be stopped between taking a call and answering it. After this long, and then twice
 /// as long each time, the others are given a new call.
-const FIRST_CALL: Duration = Duration::from_millis(250);
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 
-const NAP: Duration = Duration::from_millis(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
 impl Arena {
     /// Joins the arena that has this name, or creates it with the default limit.
@@ -51,7 +51,7 @@ impl Arena {
     /// Makes a named arena outlast its last member by `time`, however that ends. Zero ends it at
     /// once, even with messages that nobody has read. The last call by any member counts.
     pub fn set_linger(&self, time: Duration) -> Result<()> {
-        if self.member.region.door.get().is_none() {
+        if self.member.region.listener.get().is_none() {
             return Err(Error::Invalid("only an arena that has a name can linger".into()));
         }
         self.member.set_linger(time, Wait::FOREVER)
@@ -60,23 +60,24 @@ impl Arena {
     #[doc(hidden)]
     pub fn open_with(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> Result<Self> {
         limit.map(check_limit).transpose()?;
-        let (address, wait, mut call) = (Address::new(name)?, wait.capped(PATIENCE), FIRST_CALL);
+        let (address, wait, mut answer_timeout) =
+            (SocketName::new(name)?, wait.capped(JOIN_TIMEOUT), FIRST_ANSWER_TIMEOUT);
         while wait.next_sleep().is_some() {
-            let arena = match address.knock()? {
-                Knock::Connected(socket) => {
-                    let answer = wait.capped(call);
-                    call = PATIENCE.min(call * 2);
-                    enter(name, socket, answer)?
+            let arena = match address.connect()? {
+                Connection::Connected(socket) => {
+                    let answer = wait.capped(answer_timeout);
+                    answer_timeout = JOIN_TIMEOUT.min(answer_timeout * 2);
+                    join_through(name, socket, answer)?
                 }
-                Knock::Crowded => None,
-                Knock::NobodyThere if create => found(&address, limit)?,
-                Knock::NobodyThere => {
+                Connection::Busy => None,
+                Connection::NoListener if create => create_named(&address, limit)?,
+                Connection::NoListener => {
                     return Err(Error::NotFound(format!("no arena is named {name:?}")));
                 }
             };
             match arena {
                 Some(arena) => return Ok(arena),
-                None => wait.sleep(|| thread::sleep(NAP))?,
+                None => wait.sleep(|| thread::sleep(RETRY_INTERVAL))?,
             }
         }
         let text =
@@ -88,35 +89,35 @@ impl Arena {
     /// name that it then has. Those who join, and later children, keep the name too.
     #[doc(hidden)]
     pub fn listen(&self, name: &str) -> Result<String> {
-        let (address, _members) = (Address::new(name)?, Members::lock());
-        self.member.name()?;
-        if let Some(door) = self.member.region.door.get() {
-            return name_of(door.get()?);
+        let (address, _members) = (SocketName::new(name)?, Members::lock());
+        self.member.id()?;
+        if let Some(listener) = self.member.region.listener.get() {
+            return name_of(listener.get()?);
         }
         let taken = || Error::Invalid(format!("another arena is named {name:?}"));
-        self.member.keep_door(address.take()?.ok_or_else(taken)?).map(|()| name.into())
+        self.member.listen_on(address.bind()?.ok_or_else(taken)?).map(|()| name.into())
     }
 }
 
 /// Creates the arena, unless another process is quicker.
-fn found(address: &Address, limit: Option<u64>) -> Result<Option<Arena>> {
+fn create_named(address: &SocketName, limit: Option<u64>) -> Result<Option<Arena>> {
     // A child forked meanwhile would keep the name, and not answer to it.
     let mut members = Members::lock();
-    let Some(door) = address.take()? else { return Ok(None) };
+    let Some(listener) = address.bind()? else { return Ok(None) };
     let member = members.create(limit.unwrap_or_else(default_limit))?;
-    member.region.header().seldom.stated_limit.set(limit.unwrap_or(0));
+    member.region.header().read_mostly.stated_limit.set(limit.unwrap_or(0));
     member.change_linger(Linger::Never, Linger::UntilRead);
-    member.keep_door(door)?;
+    member.listen_on(listener)?;
     Ok(Some(Arena { member }))
 }
 
 /// Joins with the ticket that a member sends, if one does in time.
-fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
+fn join_through(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
     check_user(socket.as_fd())
         .map_err(|owner| Error::Denied(format!("the arena {name:?} belongs to {owner}")))?;
     loop {
         let Some(timeout) = wait.next_sleep() else { return Ok(None) };
-        if wait.sleep(|| await_input([socket.as_raw_fd()], timeout))? {
+        if wait.sleep(|| poll_readable([socket.as_raw_fd()], timeout))? {
             break;
         }
     }
@@ -131,12 +132,12 @@ fn enter(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arena>> {
         ),
         backlog: false,
     })?;
-    let envelope = answer.descriptors.pop();
-    let envelope = envelope.ok_or_else(|| Error::os("take a ticket to an arena")(Errno::MFILE))?;
+    let socket = answer.descriptors.pop();
+    let socket = socket.ok_or_else(|| Error::os("take a ticket to an arena")(Errno::MFILE))?;
     let known = Members::lock().living();
-    let arena = RedeemedTicket::new(envelope, ticket as u32)?.arena().clone();
+    let arena = RedeemedTicket::new(socket, ticket as u32)?.arena().clone();
     if !known.iter().any(|member| member.key() == arena.member.key()) {
-        arena.member.is_guest.store(true, Relaxed);
+        arena.member.joined_by_name.store(true, Relaxed);
     }
     arena.member.forget_dead_keeper();
     Ok(Some(arena))

@@ -77,16 +77,16 @@ impl Region {
 
     /// Every record that was ever used.
     pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
-        let records = (0..=self.header().seldom.blocks.get()).zip(self.records()).skip(1);
+        let records = (0..=self.header().read_mostly.blocks.get()).zip(self.records()).skip(1);
         records.map(|(id, record)| Block { id, record, region: self })
     }
 
     pub fn holder_words(&self) -> usize {
-        (self.header().seldom.holder_words.observe() as usize).clamp(1, HOLDER_WORDS)
+        (self.header().read_mostly.holder_words.observe() as usize).clamp(1, HOLDER_WORDS)
     }
 
     fn hint_summary_in_use(&self) -> impl Iterator<Item = (usize, &Word64)> {
-        let in_use = self.header().seldom.blocks.get() as usize / 64 / 64 + 1;
+        let in_use = self.header().read_mostly.blocks.get() as usize / 64 / 64 + 1;
         self.hint_summary().iter().take(in_use).enumerate()
     }
 
@@ -101,7 +101,7 @@ impl Region {
     /// Wakes the senders that wait for room, if any do.
     #[inline]
     pub fn announce_room(&self) {
-        if self.header().seldom.room_wanted.take() != 0 {
+        if self.header().read_mostly.room_wanted.take() != 0 {
             self.header().room.notify_all();
         }
     }
@@ -154,20 +154,20 @@ impl<'a> Block<'a> {
     }
 
     /// Whether it is device memory, or a loan of some.
-    pub fn is_of_a_device(&self) -> bool {
+    pub fn is_on_device(&self) -> bool {
         self.segment() != 0 || self.kind() == Kind::Loan
     }
 
     /// Notes that a holder of device memory has died.
     pub fn taint(&self) {
-        self.guard.set(now().as_millis() as u32 | 1);
+        self.stamp.set(now().as_millis() as u32 | 1);
     }
 
     /// Whether that was less than [`QUARANTINE`] ago.
     pub fn is_tainted(&self) -> bool {
         let age = |since| (now().as_millis() as u32).wrapping_sub(since) as i32;
-        self.guard.get() != 0
-            && u128::from(age(self.guard.get()).unsigned_abs()) < QUARANTINE.as_millis()
+        self.stamp.get() != 0
+            && u128::from(age(self.stamp.get()).unsigned_abs()) < QUARANTINE.as_millis()
     }
 
     /// The address and length of the payload, in the host's heap.
@@ -226,7 +226,7 @@ impl<'a> Block<'a> {
             _ => self.holder_word(word).observe(),
         };
         // A grant and then the granter's release could both slip between two of these reads.
-        let grants = &self.region.header().seldom.grants;
+        let grants = &self.region.header().read_mostly.grants;
         loop {
             let before = grants.observe();
             if (0..self.region.holder_words()).any(|word| others(word) != 0) {
@@ -246,7 +246,7 @@ impl<'a> Block<'a> {
     /// Adds a holder without the lock, to a block that stays held by another until this returns.
     pub fn grant(&self, slot: usize) {
         self.hold(slot);
-        self.region.header().seldom.grants.atomically(|grants| grants.fetch_add(1, SeqCst));
+        self.region.header().read_mostly.grants.atomically(|grants| grants.fetch_add(1, SeqCst));
     }
 
     /// Removes a holder. The caller has the arena's lock, and sees to the block's fate.

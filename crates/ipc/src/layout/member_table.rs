@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::layout::region::Region;
 use crate::layout::schema::{SLOTS, Slot};
-use crate::sys::file_lock::{Description, is_locked};
+use crate::sys::file_lock::{FileDescription, is_locked};
 use crate::sys::futex::Futex;
 
 /// Shared by all children that were forked while the table was full. It holds what they inherited.
-pub const STRAY_SLOT: usize = SLOTS - 1;
+pub const OVERFLOW_SLOT: usize = SLOTS - 1;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -26,9 +26,9 @@ const MORTAL: [Role; 3] = [Role::Member, Role::Proxy, Role::Keeper];
 
 /// A slot and its generation, in the 31 bits that the lock has for its owner. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Name(pub u32);
+pub struct MemberId(pub u32);
 
-impl Name {
+impl MemberId {
     const SLOT_BITS: u32 = 11;
 
     /// The name of no slot, which is therefore always dead.
@@ -45,9 +45,9 @@ impl Name {
 }
 
 #[derive(Clone, Copy)]
-pub struct Roster<'a>(pub &'a Region);
+pub struct MemberTable<'a>(pub &'a Region);
 
-impl<'a> Roster<'a> {
+impl<'a> MemberTable<'a> {
     /// The slots that may be in use.
     pub fn slots(&self) -> &'a [Slot] {
         &self.0.header().slots[..self.0.holder_words() * 64]
@@ -59,8 +59,8 @@ impl<'a> Roster<'a> {
 
     /// Leases a slot for as long as `description` stays open. It needs no arena lock, so a stopped
     /// member cannot hold up a `fork`.
-    pub fn lease(&self, description: &Description, role: Role) -> Option<Name> {
-        let slots = self.0.header().slots[..STRAY_SLOT].iter().enumerate();
+    pub fn lease(&self, description: &FileDescription, role: Role) -> Option<MemberId> {
+        let slots = self.0.header().slots[..OVERFLOW_SLOT].iter().enumerate();
         for (index, slot) in slots.filter(|(_, slot)| slot.role.get() == Role::Vacant as u32) {
             // The byte first: a slot that has a role and no lock is dead.
             if !description.try_lock(index) {
@@ -70,7 +70,7 @@ impl<'a> Roster<'a> {
             if slot.role.replace(Role::Vacant as u32, role as u32) {
                 slot.generation.increment();
                 slot.pid.set(std::process::id());
-                return Some(Name::new(index, slot.generation.get()));
+                return Some(MemberId::new(index, slot.generation.get()));
             }
             description.unlock(index);
         }
@@ -78,26 +78,26 @@ impl<'a> Roster<'a> {
     }
 
     /// Gives the stray slot a role, unless it has a stronger one.
-    pub fn admit_strays(&self, role: Role) {
-        self.widen(STRAY_SLOT);
-        let slot = &self.0.header().slots[STRAY_SLOT];
+    pub fn open_overflow_slot(&self, role: Role) {
+        self.widen(OVERFLOW_SLOT);
+        let slot = &self.0.header().slots[OVERFLOW_SLOT];
         slot.role.atomically(|current| current.fetch_max(role as u32, SeqCst));
     }
 
     fn widen(&self, slot: usize) {
-        let words = &self.0.header().seldom.holder_words;
+        let words = &self.0.header().read_mostly.holder_words;
         words.atomically(|words| words.fetch_max(slot as u32 / 64 + 1, SeqCst));
     }
 
     /// Whether the next lease would make every block's holder set longer, or fail.
     pub fn is_crowded(&self) -> bool {
-        self.slots().iter().take(STRAY_SLOT).all(|slot| slot.role.get() != Role::Vacant as u32)
+        self.slots().iter().take(OVERFLOW_SLOT).all(|slot| slot.role.get() != Role::Vacant as u32)
     }
 
-    pub fn lives(&self, name: Name) -> bool {
-        name.slot().is_some_and(|index| {
+    pub fn lives(&self, id: MemberId) -> bool {
+        id.slot().is_some_and(|index| {
             let generation = self.0.header().slots[index].generation.get();
-            Name::new(index, generation) == name && is_locked(&self.0.file, index)
+            MemberId::new(index, generation) == id && is_locked(&self.0.file, index)
         })
     }
 

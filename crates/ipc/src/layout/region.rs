@@ -13,14 +13,14 @@ use std::sync::OnceLock;
 use tensorferry_core::host::Host;
 use tensorferry_core::{Address, Backend, Error, Result, size};
 
-use crate::layout::fd_store::Shelf;
+use crate::layout::fd_store::FdStore;
 use crate::layout::schema::{HOLDER_WORDS, Header, LAYOUT_VERSION, Record};
 use crate::sys::descriptor::Descriptor;
 use crate::sys::word::{Shared, Word64};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tnsferry");
-const LARGEST_LIMIT: u64 = 1 << 43;
-const MOST_RECORDS: usize = 1 << 24;
+const MAX_LIMIT: u64 = 1 << 43;
+const MAX_RECORDS: usize = 1 << 24;
 
 /// The heap is this many times the limit, so that a hole between blocks wastes only addresses.
 const HEAP_SLACK: usize = 4;
@@ -40,8 +40,8 @@ pub fn corrupt(what: impl Display) -> Error {
 }
 
 pub fn check_limit(limit: u64) -> Result<()> {
-    if !(page_size()..=LARGEST_LIMIT).contains(&limit) {
-        let (least, most) = (size(page_size()), size(LARGEST_LIMIT));
+    if !(page_size()..=MAX_LIMIT).contains(&limit) {
+        let (least, most) = (size(page_size()), size(MAX_LIMIT));
         let text = format!("an arena's limit is from {least} to {most}, not {limit} bytes");
         return Err(Error::Invalid(text));
     }
@@ -88,7 +88,7 @@ struct Parts {
 impl Parts {
     fn new(limit: u64) -> Result<Self> {
         check_limit(limit)?;
-        let capacity = (limit as usize / 64 + 1).min(MOST_RECORDS).next_multiple_of(64 * 64);
+        let capacity = (limit as usize / 64 + 1).min(MAX_RECORDS).next_multiple_of(64 * 64);
         let records = size_of::<Header>();
         let holders = records + capacity * size_of::<Record>();
         let hints = holders + capacity * 8 * (HOLDER_WORDS - 1);
@@ -102,9 +102,9 @@ impl Parts {
 
 pub struct Region {
     pub file: Descriptor,
-    pub shelf: Shelf,
+    pub fd_store: FdStore,
     /// For an arena with a name, the socket that listens there. Set with the members locked.
-    pub door: OnceLock<Descriptor>,
+    pub listener: OnceLock<Descriptor>,
     base: Address,
     limit: u64,
     parts: Parts,
@@ -114,7 +114,7 @@ impl Region {
     /// A new region, all zero but for its preamble.
     pub fn create(limit: u64) -> Result<Self> {
         let segment = Host.create_segment(0, Parts::new(limit)?.end).map_err(too_large(limit))?;
-        let region = Self::map(segment.into(), Shelf::new()?, limit)?;
+        let region = Self::map(segment.into(), FdStore::new()?, limit)?;
         let preamble = region.header().preamble.iter();
         preamble.zip([MAGIC, LAYOUT_VERSION, limit]).for_each(|(word, value)| word.set(value));
         region.header().pools[0].limit.set(limit);
@@ -122,7 +122,7 @@ impl Region {
     }
 
     /// Maps a region that another process made.
-    pub fn open(file: OwnedFd, shelf: Shelf) -> Result<Self> {
+    pub fn open(file: OwnedFd, fd_store: FdStore) -> Result<Self> {
         let file = File::from(file);
         let mut preamble = [[0; 8]; 3];
         let read = file.read_exact_at(preamble.as_flattened_mut(), 0);
@@ -131,10 +131,10 @@ impl Region {
             return Err(Error::Arena("the descriptor is not that of a tensorferry arena".into()));
         }
         check_layout("the arena", version)?;
-        Self::map(file, shelf, limit)
+        Self::map(file, fd_store, limit)
     }
 
-    fn map(file: File, shelf: Shelf, limit: u64) -> Result<Self> {
+    fn map(file: File, fd_store: FdStore, limit: u64) -> Result<Self> {
         let parts = Parts::new(limit)?;
         let len = file.metadata().map_err(Error::os("measure an arena"))?.len();
         if len != parts.end as u64 {
@@ -142,11 +142,11 @@ impl Region {
         }
         let descriptor = Descriptor::new(file.into())?;
         let base = Host.map_segment(0, descriptor.get()?, parts.end).map_err(too_large(limit))?;
-        Ok(Self { file: descriptor, shelf, door: OnceLock::new(), base, limit, parts })
+        Ok(Self { file: descriptor, fd_store, listener: OnceLock::new(), base, limit, parts })
     }
 
     /// The place in the host's heap that an address is, if it is one.
-    pub fn place_in_heap(&self, address: Address) -> Option<u64> {
+    pub fn position_in_heap(&self, address: Address) -> Option<u64> {
         let place = address.checked_sub(self.base + self.parts.heap)? as u64;
         (place < self.heap_len()).then_some(place)
     }

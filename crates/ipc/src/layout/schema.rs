@@ -3,10 +3,10 @@
 //! Fields marked *truth* are what recovery starts from; each changes by a single store. The other
 //! fields are caches, which recovery rebuilds.
 
-use crate::sys::fd_passing::MOST_DESCRIPTORS;
+use crate::sys::fd_passing::MAX_DESCRIPTORS;
 use crate::sys::lock::Lock;
 use crate::sys::signal::Signal;
-use crate::sys::word::{Line, Shared, Word32, Word64};
+use crate::sys::word::{CachePadded, Shared, Word32, Word64};
 
 pub const LAYOUT_VERSION: u64 = 3;
 
@@ -21,7 +21,7 @@ pub const CLASSES: usize = 640;
 pub const POOLS: usize = 33;
 
 /// The host's heap is segment zero.
-pub const SEGMENTS: usize = MOST_DESCRIPTORS + 1;
+pub const SEGMENTS: usize = MAX_DESCRIPTORS + 1;
 
 /// Chains of keys.
 pub const BUCKETS: usize = 4096;
@@ -32,12 +32,12 @@ pub const SEGMENT_SHIFT: u32 = 46;
 #[repr(C)]
 pub struct Header {
     /// The magic, the layout version and the limit. They keep their place in every version.
-    pub preamble: Line<[Word64; 3]>,
-    pub lock: Line<Lock<Word32>>,
-    pub seldom: Line<Seldom>,
-    pub table: Line<Table>,
+    pub preamble: CachePadded<[Word64; 3]>,
+    pub lock: CachePadded<Lock<Word32>>,
+    pub read_mostly: CachePadded<ReadMostly>,
+    pub table: CachePadded<Table>,
     /// Notified on a release, if `room_wanted` is set.
-    pub room: Line<Signal<Word32>>,
+    pub room: CachePadded<Signal<Word32>>,
     pub pools: [Pool; POOLS],
     pub segments: [Segment; SEGMENTS],
     pub slots: [Slot; SLOTS],
@@ -46,7 +46,7 @@ pub struct Header {
 
 /// Words that every call reads and few write.
 #[repr(C)]
-pub struct Seldom {
+pub struct ReadMostly {
     /// *Truth.* How many holder words any member has ever used.
     pub holder_words: Word32,
     /// Moves whenever a holder bit is set without the lock.
@@ -63,10 +63,10 @@ pub struct Seldom {
     pub trims: Word64,
     /// *Truth.* The limit that the arena was given, which holds for each device too. Zero for none.
     pub stated_limit: Word64,
-    /// *Truth.* Numbers the segments, the editions of the shelf, and files.
+    /// *Truth.* Numbers the segments, the revisions of the descriptor store, and files.
     pub last_serial: Word64,
-    /// *Truth.* The shelf may have a descriptor that the segment table does not name.
-    pub shelf_is_stale: Word32,
+    /// *Truth.* The descriptor store may have a descriptor that the segment table does not name.
+    pub fd_store_is_stale: Word32,
     /// *Truth.* The descriptor of a `File` block may be waiting in the arena's socket.
     pub has_files: Word32,
     /// *Truth.* A [`Linger`](crate::join::keeper::Linger), and the time that the arena was given.
@@ -101,7 +101,7 @@ pub struct Pool {
     /// *Truth.* An [`Identity`](crate::layout::identity::Identity).
     pub identity: [Word64; 6],
     /// Bytes that are not cold. The limit bounds this.
-    pub reserved: Line<Word64>,
+    pub reserved: CachePadded<Word64>,
     /// Bytes in blocks.
     pub used: Word64,
     /// The payload of all `Data` blocks.
@@ -173,7 +173,7 @@ pub struct Record {
     pub next_entry: Word32,
     /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in
     /// milliseconds. For the host's, the mark of its weak references. Zero for none.
-    pub guard: Word32,
+    pub stamp: Word32,
 }
 
 /// The contents of a `Queue` block. All that changes is in one cache line, so a waiting reader
@@ -187,7 +187,7 @@ pub struct QueueState {
     pub readable: Signal<Word32>,
     pub writable: Signal<Word32>,
     /// *Truth.* Zero for no bound.
-    pub maxsize: Line<Word64>,
+    pub maxsize: CachePadded<Word64>,
 }
 
 // SAFETY: made of words and padding, and aligned to 64.

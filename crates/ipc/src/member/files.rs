@@ -13,13 +13,13 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::heap::guard::Ledger;
+use crate::heap::guard::ArenaGuard;
 use crate::layout::block::{Block, Kind};
 use crate::layout::region::corrupt;
 use crate::member::hold::Hold;
 use crate::member::reserve::Request;
 use crate::member::state::Member;
-use crate::sys::fd_passing::{self, Parcel};
+use crate::sys::fd_passing::{self, Datagram};
 
 /// Descriptors in one datagram. A member must have room for that many more.
 const BATCH: usize = 64;
@@ -43,31 +43,31 @@ impl Member {
         let mut holds = self.reserve(&requests, wait)?.take_holds(files.len());
         let inodes: Vec<_> = files.iter().map(|file| inode(file.as_fd())).collect();
         let mut new: Vec<_> = files.iter().map(|file| Some(file.as_fd())).collect();
-        let ledger = self.ledger(wait)?;
-        ledger.rotate_files(&mut Vec::new(), |block, file| {
+        let guard = self.lock(wait)?;
+        guard.rotate_files(&mut Vec::new(), |block, file| {
             let known = inode(file).and_then(|it| inodes.iter().position(|&ours| ours == Some(it)));
             if let Some(index) = known {
-                holds[index] = Hold::new(self, block, || block.hold(ledger.slot));
+                holds[index] = Hold::new(self, block, || block.hold(guard.slot));
                 new[index] = None;
             }
         })?;
         let mut additions = Vec::new();
         for (hold, file) in holds.iter().zip(new).filter_map(|(hold, file)| Some((hold, file?))) {
             let block = self.region.block(hold.block)?;
-            block.next_entry.set(ledger.next_serial() as u32);
+            block.next_entry.set(guard.next_serial() as u32);
             additions.push((tag(block), file));
         }
-        self.region.header().seldom.has_files.set(1);
-        ledger.rotate_files(&mut additions, |_, _| ())?;
+        self.region.header().read_mostly.has_files.set(1);
+        guard.rotate_files(&mut additions, |_, _| ())?;
         Ok(holds)
     }
 
     /// The descriptor of each of some blocks that we hold.
     pub fn open_files(&self, holds: &[Hold], wait: Wait) -> Result<Vec<OwnedFd>> {
         let mut found: Vec<_> = holds.iter().map(|_| None).collect();
-        self.ledger(wait)?.rotate_files(&mut Vec::new(), |block, file| {
-            for (_, place) in holds.iter().zip(&mut found).filter(|it| it.0.block == block.id) {
-                *place = Some(file.try_clone_to_owned());
+        self.lock(wait)?.rotate_files(&mut Vec::new(), |block, file| {
+            for (_, slot) in holds.iter().zip(&mut found).filter(|it| it.0.block == block.id) {
+                *slot = Some(file.try_clone_to_owned());
             }
         })?;
         let open = |file: Option<std::io::Result<_>>| {
@@ -78,10 +78,10 @@ impl Member {
     }
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> ArenaGuard<'a> {
     /// Closes the descriptors that no block stands for. After a failure, the next call tries.
     pub fn close_unused_files(&self) {
-        if self.region.header().seldom.has_files.get() != 0 {
+        if self.region.header().read_mostly.has_files.get() != 0 {
             let _ = self.rotate_files(&mut Vec::new(), |_, _| ());
         }
     }
@@ -97,19 +97,20 @@ impl<'a> Ledger<'a> {
     ) -> Result<()> {
         let failed = Error::os("keep the descriptors of messages (see ulimit -n)");
         // The segments' descriptors go the other way through the same pair.
-        let (inlet, outlet) = (self.region.shelf.reader.get()?, self.region.shelf.writer.get()?);
+        let (sender, receiver) =
+            (self.region.fd_store.reader.get()?, self.region.fd_store.writer.get()?);
         let (round, mut is_empty) = (self.next_serial(), true);
         let mut send = |batch: &[(u64, BorrowedFd<'_>)]| {
             let (tags, files): (Vec<_>, Vec<_>) = batch.iter().copied().unzip();
             is_empty &= batch.is_empty();
             match batch {
                 [] => Ok(()),
-                _ => fd_passing::send(inlet, &[&[round], &tags[..]].concat(), &files),
+                _ => fd_passing::send(sender, &[&[round], &tags[..]].concat(), &files),
             }
         };
         loop {
-            let Parcel { numbers, descriptors } =
-                fd_passing::receive(outlet, RecvFlags::PEEK).map_err(&failed)?;
+            let Datagram { numbers, descriptors } =
+                fd_passing::receive(receiver, RecvFlags::PEEK).map_err(&failed)?;
             let Some((_, tags)) = numbers.split_first().filter(|it| *it.0 != round) else { break };
             if descriptors.len() < tags.len() {
                 return Err(failed(Errno::MFILE));
@@ -127,12 +128,12 @@ impl<'a> Ledger<'a> {
             let first_try = send(&batch);
             #[cfg(test)]
             crate::tests::crash_point();
-            fd_passing::receive_numbers(outlet, RecvFlags::empty()).map_err(&failed)?;
+            fd_passing::receive_numbers(receiver, RecvFlags::empty()).map_err(&failed)?;
             // At the system's limit, the old datagram must make room for the new.
             first_try.or_else(|_| send(&batch)).map_err(&failed)?;
         }
         additions.chunks(BATCH).try_for_each(&mut send).map_err(&failed)?;
-        self.region.header().seldom.has_files.set((!is_empty).into());
+        self.region.header().read_mostly.has_files.set((!is_empty).into());
         Ok(())
     }
 }

@@ -10,12 +10,12 @@ use crate::heap::extents::Heap;
 use crate::layout::identity::Identity;
 use crate::layout::region::page_size;
 use crate::layout::schema::SEGMENT_SHIFT;
-use crate::member::reserve::Place;
+use crate::member::reserve::PoolId;
 use crate::member::state::Member;
 
 /// A new segment has at least this much, or a sixteenth of a small limit, and half of what its pool
 /// has already: each costs every member a mapping, and an arena has room for only so many.
-const SMALLEST_SEGMENT: u64 = 32 << 20;
+const MIN_SEGMENT_LEN: u64 = 32 << 20;
 
 /// Whether a device's memory can be in an arena. A backend that shares may have a device that
 /// cannot, so the driver is tried until it has once succeeded.
@@ -44,21 +44,21 @@ fn unit_of(device: Device) -> Result<u64> {
 impl Member {
     /// Where a device's blocks come from. Unless the arena was given a limit, that of the pool is
     /// half the device's memory.
-    pub fn place_of(&self, device: Device, wait: Wait) -> Result<Place> {
+    pub fn pool_for(&self, device: Device, wait: Wait) -> Result<PoolId> {
         if device.is_host() {
-            return Ok(Place::HOST);
+            return Ok(PoolId::HOST);
         }
         let identity = device.driver().and_then(|_| Identity::of(device))?;
         let pool = match self.region.pool_of(&identity) {
             Some(pool) => pool,
             None => {
-                let stated = self.region.header().seldom.stated_limit.get();
+                let stated = self.region.header().read_mostly.stated_limit.get();
                 let limit =
                     if stated == 0 { device.properties()?.total_memory / 2 } else { stated };
-                self.ledger(wait)?.open_pool(&identity, limit)?
+                self.lock(wait)?.open_pool(&identity, limit)?
             }
         };
-        Ok(Place { pool, device: Some(device) })
+        Ok(PoolId { index: pool, device: Some(device) })
     }
 
     /// Adds a segment of at least `least` bytes, and of `wanted` if it can. False if neither the
@@ -76,7 +76,7 @@ impl Member {
         if least > allowed {
             return Ok(false);
         }
-        let usual = SMALLEST_SEGMENT.min(heap.pool.limit.get() / 16);
+        let usual = MIN_SEGMENT_LEN.min(heap.pool.limit.get() / 16);
         let ample = wanted.max(usual).max(heap.pool.reserved.get() / 2);
         let [least, ample] = [least, ample].map(|len| len.min(allowed).next_multiple_of(unit));
         let create =
@@ -90,7 +90,7 @@ impl Member {
             outcome => outcome?,
         };
         self.start_janitor();
-        let added = self.ledger(wait)?.add_segment(pool, descriptor.as_fd(), len)?;
+        let added = self.lock(wait)?.add_segment(pool, descriptor.as_fd(), len)?;
         // If another member took the allowance meanwhile, its segment may do.
         Ok(added || len > heap.allowance())
     }

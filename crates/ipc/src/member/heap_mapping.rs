@@ -1,7 +1,7 @@
-//! Windows: second mappings of the heap, for memory that must behave as this process's own.
+//! HeapMappings: second mappings of the heap, for memory that must behave as this process's own.
 //!
-//! A window starts *open*: it maps the arena's pages shared, so the only holder of a block writes it
-//! in place for nothing. Before anyone else gets such a block, by a send or a fork, the window is
+//! A mapping starts *open*: it maps the arena's pages shared, so the only holder of a block writes it
+//! in place for nothing. Before anyone else gets such a block, by a send or a fork, the mapping is
 //! *frozen*: mapped again at the same address, copy-on-write. From then on the block never changes,
 //! and each holder's writes go to pages of its own.
 
@@ -22,16 +22,16 @@ use tensorferry_core::{Address, Error, Result};
 use crate::layout::region::{Region, page_size};
 use crate::member::state::Member;
 
-/// Open windows start and end on multiples of this, so that a stream of blocks reuses a few.
+/// Open mappings start and end on multiples of this, so that a stream of blocks reuses a few.
 const CHUNK: u64 = 32 << 20;
 
-/// Open windows are kept for their page tables. Past this many, the unused ones are closed.
-const MOST_KEPT: usize = 64;
+/// Open mappings are kept for their page tables. Past this many, the unused ones are closed.
+const MAX_CACHED: usize = 64;
 
 /// A process may have 65,530 mappings in all. Past the first number of ours, blocks below
-/// [`SMALL`] get no new window, and past the second, none does.
-const MANY: usize = 1024;
-const MOST: usize = 16_384;
+/// [`SMALL`] get no new mapping, and past the second, none does.
+const MAX_FOR_SMALL_BLOCKS: usize = 1024;
+const MAX_MAPPINGS: usize = 16_384;
 const SMALL: u64 = 1 << 20;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -39,127 +39,134 @@ const COPY_ON_WRITE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Window {
+pub struct HeapMapping {
     member: usize,
     address: Address,
     /// Whole pages of the heap.
-    places: Range<u64>,
+    range: Range<u64>,
     is_frozen: AtomicBool,
 }
 
-pub struct Windows {
-    /// By member and places.
-    open: BTreeMap<(usize, u64, u64), Arc<Window>>,
+pub struct HeapMappings {
+    /// By member and range.
+    shared: BTreeMap<(usize, u64, u64), Arc<HeapMapping>>,
     /// By address, since an array comes back from NumPy as a bare pointer.
-    all: BTreeMap<Address, Weak<Window>>,
+    all: BTreeMap<Address, Weak<HeapMapping>>,
 }
 
-impl Windows {
+impl HeapMappings {
     pub fn lock() -> MutexGuard<'static, Self> {
-        static WINDOWS: Mutex<Windows> =
-            Mutex::new(Windows { open: BTreeMap::new(), all: BTreeMap::new() });
-        locked(&WINDOWS)
+        static MAPPINGS: Mutex<HeapMappings> =
+            Mutex::new(HeapMappings { shared: BTreeMap::new(), all: BTreeMap::new() });
+        locked(&MAPPINGS)
     }
 
-    /// An open window on some places. `None` if this process cannot have another mapping.
-    pub fn open(&mut self, member: &Member, places: Range<u64>) -> Option<Arc<Window>> {
-        let end = places.end.next_multiple_of(CHUNK).min(member.region.heap_len());
-        let key = (member.key(), places.start / CHUNK * CHUNK, end);
-        if let Some(window) = self.open.get(&key) {
-            return Some(window.clone());
+    /// An open mapping on some range. `None` if this process cannot have another mapping.
+    pub fn shared(&mut self, member: &Member, range: Range<u64>) -> Option<Arc<HeapMapping>> {
+        let end = range.end.next_multiple_of(CHUNK).min(member.region.heap_len());
+        let key = (member.key(), range.start / CHUNK * CHUNK, end);
+        if let Some(mapping) = self.shared.get(&key) {
+            return Some(mapping.clone());
         }
-        if self.open.len() >= MOST_KEPT {
-            self.open.retain(|_, window| Arc::strong_count(window) > 1);
+        if self.shared.len() >= MAX_CACHED {
+            self.shared.retain(|_, mapping| Arc::strong_count(mapping) > 1);
         }
-        let window = self.map(member, key.1..key.2, places.end - places.start, false)?;
-        self.open.insert(key, window.clone());
-        Some(window)
+        let mapping = self.map(member, key.1..key.2, range.end - range.start, false)?;
+        self.shared.insert(key, mapping.clone());
+        Some(mapping)
     }
 
-    /// A new window that is frozen from the start. `None` as for [`Self::open`].
-    pub fn frozen(&mut self, member: &Member, places: Range<u64>) -> Option<Arc<Window>> {
+    /// A new mapping that is frozen from the start. `None` as for [`Self::shared`].
+    pub fn frozen(&mut self, member: &Member, range: Range<u64>) -> Option<Arc<HeapMapping>> {
         let page = page_size();
-        let pages = places.start / page * page..places.end.next_multiple_of(page);
-        self.map(member, pages, places.end - places.start, true)
+        let pages = range.start / page * page..range.end.next_multiple_of(page);
+        self.map(member, pages, range.end - range.start, true)
     }
 
     fn map(
         &mut self,
         member: &Member,
-        places: Range<u64>,
+        range: Range<u64>,
         wanted: u64,
         is_frozen: bool,
-    ) -> Option<Arc<Window>> {
+    ) -> Option<Arc<HeapMapping>> {
         let count = COUNT.load(Relaxed);
-        if count >= if wanted < SMALL { MANY } else { MOST } {
+        if count >= if wanted < SMALL { MAX_FOR_SMALL_BLOCKS } else { MAX_MAPPINGS } {
             return None;
         }
         let flags = if is_frozen { COPY_ON_WRITE } else { MapFlags::SHARED };
-        let address = map_places(&member.region, &places, flags).ok()?;
+        let address = map_range(&member.region, &range, flags).ok()?;
         COUNT.fetch_add(1, Relaxed);
-        let window =
-            Arc::new(Window { member: member.key(), address, places, is_frozen: is_frozen.into() });
-        if self.all.len() > 2 * count + MOST_KEPT {
-            self.all.retain(|_, window| window.strong_count() > 0);
+        let mapping = Arc::new(HeapMapping {
+            member: member.key(),
+            address,
+            range,
+            is_frozen: is_frozen.into(),
+        });
+        if self.all.len() > 2 * count + MAX_CACHED {
+            self.all.retain(|_, mapping| mapping.strong_count() > 0);
         }
-        self.all.insert(address, Arc::downgrade(&window));
-        Some(window)
+        self.all.insert(address, Arc::downgrade(&mapping));
+        Some(mapping)
     }
 
-    /// The member's window that has an address, and the place in the heap that it shows there.
-    pub fn find(&self, member: &Member, address: Address) -> Option<(Arc<Window>, u64)> {
-        let window = self.all.range(..=address).rev().find_map(|(_, window)| window.upgrade())?;
-        let place = window.places.start + (address - window.address) as u64;
-        (window.member == member.key() && place < window.places.end).then_some((window, place))
+    /// The member's mapping that has an address, and the position in the heap that it shows there.
+    pub fn find(&self, member: &Member, address: Address) -> Option<(Arc<HeapMapping>, u64)> {
+        let mapping =
+            self.all.range(..=address).rev().find_map(|(_, mapping)| mapping.upgrade())?;
+        let position = mapping.range.start + (address - mapping.address) as u64;
+        (mapping.member == member.key() && position < mapping.range.end)
+            .then_some((mapping, position))
     }
 
-    /// Makes a window copy-on-write. A write that another thread makes meanwhile is not lost: it
+    /// Makes a mapping copy-on-write. A write that another thread makes meanwhile is not lost: it
     /// lands in the block or in a private page.
-    pub fn freeze(&mut self, region: &Region, window: &Window) -> Result<()> {
-        if !window.is_frozen() {
-            window.replace_with(map_places(region, &window.places, COPY_ON_WRITE)?)?;
-            self.retire(window);
+    pub fn freeze(&mut self, region: &Region, mapping: &HeapMapping) -> Result<()> {
+        if !mapping.is_frozen() {
+            mapping.replace_with(map_range(region, &mapping.range, COPY_ON_WRITE)?)?;
+            self.retire(mapping);
         }
         Ok(())
     }
 
-    /// Freezes the member's open windows that are in use. Returns those that stay open.
-    pub fn freeze_used(&mut self, member: &Member) -> Vec<Arc<Window>> {
-        let is_used = |it: &&Arc<Window>| it.member == member.key() && Arc::strong_count(it) > 1;
-        let mut used: Vec<_> = self.open.values().filter(is_used).cloned().collect();
-        used.retain(|window| self.freeze(&member.region, window).is_err());
+    /// Freezes the member's open mappings that are in use. Returns those that stay open.
+    pub fn freeze_used(&mut self, member: &Member) -> Vec<Arc<HeapMapping>> {
+        let is_used =
+            |it: &&Arc<HeapMapping>| it.member == member.key() && Arc::strong_count(it) > 1;
+        let mut used: Vec<_> = self.shared.values().filter(is_used).cloned().collect();
+        used.retain(|mapping| self.freeze(&member.region, mapping).is_err());
         used
     }
 
-    /// For a forked child with one thread, whose parent could not freeze the window.
-    pub fn copy_whole(&mut self, window: &Window) -> Result<()> {
-        // SAFETY: the kernel picks an unused range, as long as the window that is copied into it.
+    /// For a forked child with one thread, whose parent could not freeze the mapping.
+    pub fn copy_whole(&mut self, mapping: &HeapMapping) -> Result<()> {
+        // SAFETY: the kernel picks an unused range, as long as the mapping that is copied into it.
         let copy = unsafe {
-            let copy = mm::mmap_anonymous(ptr::null_mut(), window.len(), ACCESS, COPY_ON_WRITE)
+            let copy = mm::mmap_anonymous(ptr::null_mut(), mapping.len(), ACCESS, COPY_ON_WRITE)
                 .map_err(Error::os("copy received arrays"))?;
-            ptr::copy_nonoverlapping(window.address as *const u8, copy.cast(), window.len());
+            ptr::copy_nonoverlapping(mapping.address as *const u8, copy.cast(), mapping.len());
             copy
         };
-        window.replace_with(copy as Address)?;
+        mapping.replace_with(copy as Address)?;
         // The parent may still write the blocks, so the copy must never be taken for them.
-        self.all.remove(&window.address);
-        self.retire(window);
+        self.all.remove(&mapping.address);
+        self.retire(mapping);
         Ok(())
     }
 
-    fn retire(&mut self, window: &Window) {
-        window.is_frozen.store(true, Relaxed);
-        self.open.remove(&(window.member, window.places.start, window.places.end));
+    fn retire(&mut self, mapping: &HeapMapping) {
+        mapping.is_frozen.store(true, Relaxed);
+        self.shared.remove(&(mapping.member, mapping.range.start, mapping.range.end));
     }
 
     pub fn forget(&mut self, member: &Member) {
-        self.open.retain(|_, window| window.member != member.key());
+        self.shared.retain(|_, mapping| mapping.member != member.key());
     }
 }
 
-fn map_places(region: &Region, places: &Range<u64>, flags: MapFlags) -> Result<Address> {
-    let len = places.end - places.start;
-    let offset = region.offset_in_file(region.heap_address(places.start, len)?) as u64;
+fn map_range(region: &Region, range: &Range<u64>, flags: MapFlags) -> Result<Address> {
+    let len = range.end - range.start;
+    let offset = region.offset_in_file(region.heap_address(range.start, len)?) as u64;
     // SAFETY: the kernel picks an unused range, and the advice changes no contents.
     unsafe {
         let start =
@@ -171,57 +178,57 @@ fn map_places(region: &Region, places: &Range<u64>, flags: MapFlags) -> Result<A
     }
 }
 
-impl Window {
+impl HeapMapping {
     fn len(&self) -> usize {
-        (self.places.end - self.places.start) as usize
+        (self.range.end - self.range.start) as usize
     }
 
     pub fn is_frozen(&self) -> bool {
         self.is_frozen.load(Relaxed)
     }
 
-    pub fn address_of(&self, place: u64) -> Address {
-        self.address + (place - self.places.start) as usize
+    pub fn address_of(&self, position: u64) -> Address {
+        self.address + (position - self.range.start) as usize
     }
 
-    /// Moves a mapping over the window. Unlike `MAP_FIXED`, a refusal then leaves no hole.
-    fn replace_with(&self, mapping: Address) -> Result<()> {
+    /// Moves a mapping over the mapping. Unlike `MAP_FIXED`, a refusal then leaves no hole.
+    fn replace_with(&self, new: Address) -> Result<()> {
         let (len, target) = (self.len(), self.address as *mut _);
-        // SAFETY: the mapping is ours, is as long as the window, and shows the same bytes.
+        // SAFETY: the mapping is ours, is as long as the mapping, and shows the same bytes.
         unsafe {
-            mm::mremap_fixed(mapping as *mut _, len, len, MremapFlags::MAYMOVE, target)
-                .inspect_err(|_| unmap_pages(mapping, len))
+            mm::mremap_fixed(new as *mut _, len, len, MremapFlags::MAYMOVE, target)
+                .inspect_err(|_| unmap_pages(new, len))
                 .map(drop)
                 .map_err(Error::os("make a part of the arena copy-on-write"))
         }
     }
 
-    /// Whether a frozen window still shows just what the arena has at some places that we hold.
-    pub fn is_unchanged(&self, region: &Region, places: Range<u64>) -> Result<bool> {
-        let (page, heap) = (page_size(), region.heap_address(0, places.end)?);
-        let pages = places.start / page..places.end.div_ceil(page);
+    /// Whether a frozen mapping still shows just what the arena has at some range that we hold.
+    pub fn is_unchanged(&self, region: &Region, range: Range<u64>) -> Result<bool> {
+        let (page, heap) = (page_size(), region.heap_address(0, range.end)?);
+        let pages = range.start / page..range.end.div_ceil(page);
         let first = self.address_of(pages.start * page);
         let copied = copied_pages(first, (pages.end - pages.start) as usize);
         Ok(pages.zip(copied).filter(|&(_, is_copied)| is_copied).all(|(number, _)| {
             // A neighbour may have written the rest of the page.
-            let start = places.start.max(number * page);
-            let len = (places.end.min((number + 1) * page) - start) as usize;
+            let start = range.start.max(number * page);
+            let len = (range.end.min((number + 1) * page) - start) as usize;
             // SAFETY: both ranges are mapped. A racing write makes either answer right.
             let bytes = |address| unsafe { slice::from_raw_parts(address as *const u8, len) };
             bytes(self.address_of(start)) == bytes(heap + start as usize)
         }))
     }
 
-    /// Frees the private pages that lie wholly within some places.
+    /// Frees the private pages that lie wholly within some range.
     ///
     /// # Safety
-    /// Nothing reads those places through this window again.
-    pub unsafe fn discard(&self, places: Range<u64>) {
+    /// Nothing reads those range through this mapping again.
+    pub unsafe fn discard(&self, range: Range<u64>) {
         let page = page_size();
-        let (start, end) = (places.start.next_multiple_of(page), places.end / page * page);
+        let (start, end) = (range.start.next_multiple_of(page), range.end / page * page);
         if start < end {
             let (address, len) = (self.address_of(start) as *mut _, (end - start) as usize);
-            // SAFETY: the caller gives up the contents. On failure they go with the window.
+            // SAFETY: the caller gives up the contents. On failure they go with the mapping.
             let _ = unsafe { mm::madvise(address, len, Advice::LinuxDontNeed) };
         }
     }
@@ -241,10 +248,10 @@ fn copied_pages(first: Address, count: usize) -> impl Iterator<Item = bool> {
     })
 }
 
-impl Drop for Window {
+impl Drop for HeapMapping {
     fn drop(&mut self) {
         COUNT.fetch_sub(1, Relaxed);
-        // SAFETY: every storage in the window owns it.
+        // SAFETY: every storage in the mapping owns it.
         unsafe { unmap_pages(self.address, self.len()) }
     }
 }

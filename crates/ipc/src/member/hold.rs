@@ -1,7 +1,7 @@
 //! The blocks that this process holds. Views are counted here, and only the first and the last
 //! touch the holder bit.
 //!
-//! The table is ordered by place, because a tensor that went through NumPy or torch comes back as a
+//! The table is ordered by position, because a tensor that went through NumPy or torch comes back as a
 //! bare pointer.
 
 use std::collections::BTreeMap;
@@ -46,13 +46,13 @@ impl Holds {
     }
 
     /// The blocks that a forked child inherits.
-    pub fn heritable(&self, member: &Member) -> impl Iterator<Item = u32> {
+    pub fn inheritable(&self, member: &Member) -> impl Iterator<Item = u32> {
         let ours = self.0.range((member.key(), 0)..=(member.key(), u64::MAX));
         ours.filter(|(_, held)| held.only_in.is_none()).map(|(_, held)| held.block)
     }
 
     /// For a forked child.
-    pub fn keep_heritable(&mut self) {
+    pub fn keep_inheritable(&mut self) {
         self.0.retain(|_, held| held.only_in.is_none());
     }
 }
@@ -70,7 +70,7 @@ impl Hold {
     /// That happens with the table locked, or it could cross with the last hold's release.
     pub fn new(member: &Arc<Member>, block: Block, set_bit: impl FnOnce()) -> Self {
         let (start, len) = (block.start.get(), block.payload.get() as usize);
-        let only_in = block.is_of_a_device().then(generation);
+        let only_in = block.is_on_device().then(generation);
         let mut holds = Holds::lock();
         let held = holds.0.entry((member.key(), start)).or_insert_with(|| {
             set_bit();
@@ -80,11 +80,11 @@ impl Hold {
         held.add(member, start)
     }
 
-    /// Holds once more the block that has `len` bytes from this place in the heap, if we hold it.
-    pub fn covering(member: &Arc<Member>, place: u64, len: usize) -> Option<Self> {
+    /// Holds once more the block that has `len` bytes from this position in the heap, if we hold it.
+    pub fn covering(member: &Arc<Member>, position: u64, len: usize) -> Option<Self> {
         let mut holds = Holds::lock();
-        let (&(key, start), held) = holds.0.range_mut(..=(member.key(), place)).next_back()?;
-        let covers = key == member.key() && (place - start) as usize + len <= held.len;
+        let (&(key, start), held) = holds.0.range_mut(..=(member.key(), position)).next_back()?;
+        let covers = key == member.key() && (position - start) as usize + len <= held.len;
         covers.then(|| held.add(member, start))
     }
 
@@ -92,15 +92,15 @@ impl Hold {
     /// offset of the tensor's first element in it.
     pub fn of(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
         let span = Some(tensor.span()).filter(|span| !span.is_empty())?;
-        let place = match tensor.device().is_host() {
-            true => member.region.place_in_heap(span.start)?,
-            false => match member.place_in_segment(tensor) {
-                Some(place) => place,
+        let position = match tensor.device().is_host() {
+            true => member.region.position_in_heap(span.start)?,
+            false => match member.position_in_segment(tensor) {
+                Some(position) => position,
                 None => return member.loan_of(tensor),
             },
         };
-        let hold = Self::covering(member, place, span.len())?;
-        let offset = (place - hold.start) as usize + (tensor.data_ptr() as Address - span.start);
+        let hold = Self::covering(member, position, span.len())?;
+        let offset = (position - hold.start) as usize + (tensor.data_ptr() as Address - span.start);
         Some((hold, offset))
     }
 
@@ -108,23 +108,23 @@ impl Hold {
         self.len
     }
 
-    pub fn places(&self) -> Range<u64> {
+    pub fn range(&self) -> Range<u64> {
         self.start..self.start.saturating_add(self.len as u64)
     }
 
     /// Whether this process has no other hold on the block.
-    pub fn is_only(&self) -> bool {
+    pub fn is_last_in_process(&self) -> bool {
         Holds::lock().0.get(&(self.member.key(), self.start)).is_some_and(|held| held.count == 1)
     }
 
     /// Whether [`Self::into_storage`] may call a driver.
-    pub fn is_of_a_device(&self) -> bool {
+    pub fn is_on_device(&self) -> bool {
         self.only_in.is_some()
     }
 
     /// The block's bytes, or those that it is a loan of, for use on the current stream.
     pub fn into_storage(self) -> Result<Arc<Storage>> {
-        if self.is_of_a_device() {
+        if self.is_on_device() {
             return self.into_device_storage();
         }
         let address = self.member.region.heap_address(self.start, self.len as u64)?;

@@ -12,31 +12,31 @@ use tensorferry_core::process::spawn_quiet;
 use tensorferry_core::{Result, Wait, host, registered};
 
 use crate::heap::extents::Heap;
-use crate::heap::guard::{Ledger, is_due};
+use crate::heap::guard::{ArenaGuard, is_due};
 use crate::layout::block::Block;
-use crate::member::reserve::Pending;
+use crate::member::reserve::Reservation;
 use crate::member::state::Member;
 
-const WORTH_A_THREAD: u64 = 8 << 20;
-const JANITOR_PERIOD: Duration = Duration::from_millis(500);
+const JANITOR_THRESHOLD: u64 = 8 << 20;
+const JANITOR_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Warm memory that was not needed for this long is idle.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 impl Member {
     /// Reaps the dead, frees what was released, and gives back what has been idle.
-    pub fn tidy(self: &Arc<Self>, wait: Wait) -> Result<()> {
-        self.ledger(wait)?.reap()?;
+    pub fn clean_up(self: &Arc<Self>, wait: Wait) -> Result<()> {
+        self.lock(wait)?.reap()?;
         self.forget_dead_keeper();
-        self.recall_loans(wait)?;
-        let ledger = self.ledger(wait)?;
+        self.reclaim_loans(wait)?;
+        let guard = self.lock(wait)?;
         let mut idle = Vec::new();
-        if is_due(&self.region.header().seldom.trimmed_at, IDLE_AFTER) {
-            ledger.remove_segments(|segment| segment.used_lately.get() == 0)?;
+        if is_due(&self.region.header().read_mostly.trimmed_at, IDLE_AFTER) {
+            guard.remove_segments(|segment| segment.used_lately.get() == 0)?;
             self.region.segments().for_each(|(_, segment)| segment.used_lately.set(0));
             idle = Heap::host(&self.region).claim_idle()?;
         }
-        self.trim(ledger, idle, wait)?;
+        self.trim(guard, idle, wait)?;
         self.unmap(false);
         self.unpin(false);
         Ok(())
@@ -46,17 +46,17 @@ impl Member {
     /// member that gives up or dies midway leaves ordinary garbage, which becomes warm again.
     pub fn trim<'a>(
         self: &'a Arc<Self>,
-        ledger: Ledger<'a>,
+        guard: ArenaGuard<'a>,
         claimed: Vec<Block<'a>>,
         wait: Wait,
     ) -> Result<()> {
         if claimed.is_empty() {
             return Ok(());
         }
-        claimed.iter().for_each(|block| block.hold(ledger.slot));
-        let mut pending = Pending::new(self);
-        pending.blocks.extend_from_slice(&claimed);
-        drop(ledger);
+        claimed.iter().for_each(|block| block.hold(guard.slot));
+        let mut reservation = Reservation::new(self);
+        reservation.blocks.extend_from_slice(&claimed);
+        drop(guard);
         wait.run(|| {
             claimed.iter().try_for_each(|block| {
                 let (address, len) = block.bytes()?;
@@ -64,15 +64,15 @@ impl Member {
                 unsafe { host::decommit(address, len) }
             })
         })?;
-        let ledger = self.ledger(wait)?;
-        pending.hand_over(&ledger);
+        let guard = self.lock(wait)?;
+        reservation.hand_over(&guard);
         claimed.into_iter().try_for_each(|block| Heap::host(&self.region).finish_trim(block))
     }
 
     /// Starts the janitor thread if the arena has grown large and this process has none.
     #[inline]
-    pub fn keep_tidy(self: &Arc<Self>) {
-        if self.region.header().pools[0].reserved.get() >= WORTH_A_THREAD {
+    pub fn ensure_janitor(self: &Arc<Self>) {
+        if self.region.header().pools[0].reserved.get() >= JANITOR_THRESHOLD {
             self.start_janitor();
         }
     }
@@ -97,9 +97,9 @@ pub fn settle_devices(wait: Wait) -> Result<()> {
 
 fn janitor(member: Weak<Member>) {
     loop {
-        thread::sleep(JANITOR_PERIOD);
+        thread::sleep(JANITOR_INTERVAL);
         let Some(member) = member.upgrade() else { return };
         // A stalled lock is tried again next time; anything worse, callers will hear of.
-        let _ = member.tidy(Wait::at_most(Duration::ZERO));
+        let _ = member.clean_up(Wait::at_most(Duration::ZERO));
     }
 }

@@ -23,66 +23,73 @@ use crate::sys::fd_passing;
 use crate::{Arena, Ticket};
 
 /// How soon the thread notices that the program has closed its descriptors.
-const LONGEST_WATCH: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// After a failure that leaves the caller waiting, such as having no descriptor to spare.
-const BACK_OFF: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The thread that answers. Dropping this ends it, which must be prompt: a socket that is polled
 /// keeps its name even when closed, and callers would wait there for nobody.
-pub struct Doorman {
+pub struct Acceptor {
     /// `None` in a forked child.
     thread: Option<libc::pthread_t>,
     /// A socket that is shut down to wake the thread.
-    bell: Descriptor,
+    shutdown_socket: Descriptor,
 }
 
 /// What the thread has.
-struct Post {
+struct AcceptLoop {
     member: Weak<Member>,
-    /// The door and the bell. They are only polled, which harms no file that gets their numbers.
+    /// The door and the shutdown_socket. They are only polled, which harms no file that gets their numbers.
     watched: [RawFd; 2],
 }
 
 impl Member {
     /// Keeps the listening socket and answers it, unless it has one. The members are locked.
-    pub fn keep_door(self: &Arc<Self>, door: OwnedFd) -> Result<()> {
-        self.region.door.set(Descriptor::new(door)?).map_or(Ok(()), |()| self.post_doorman())
+    pub fn listen_on(self: &Arc<Self>, listener: OwnedFd) -> Result<()> {
+        self.region
+            .listener
+            .set(Descriptor::new(listener)?)
+            .map_or(Ok(()), |()| self.start_acceptor())
     }
 
     /// For a forked child, which lacks its parent's threads.
-    pub fn replace_doorman(self: &Arc<Self>) {
-        if let Some(mut parents) = locked(&self.seat).doorman.take() {
+    pub fn restart_acceptor(self: &Arc<Self>) {
+        if let Some(mut parents) = locked(&self.resources).acceptor.take() {
             parents.thread = None;
         }
         if self.slot().is_some() {
             // Without the thread the child still keeps the name, and other members answer.
-            let _ = self.post_doorman();
+            let _ = self.start_acceptor();
         }
     }
 
-    /// The listening socket, unless the program has closed it or the bell. The members are locked.
-    fn open_door(&self) -> Option<BorrowedFd<'_>> {
-        locked(&self.seat).doorman.as_ref()?.bell.get().ok()?;
-        self.region.door.get()?.get().ok()
+    /// The listening socket, unless the program has closed it or the shutdown_socket. The members are locked.
+    fn usable_listener(&self) -> Option<BorrowedFd<'_>> {
+        locked(&self.resources).acceptor.as_ref()?.shutdown_socket.get().ok()?;
+        self.region.listener.get()?.get().ok()
     }
 
-    fn post_doorman(self: &Arc<Self>) -> Result<()> {
-        let Some(door) = self.region.door.get() else { return Ok(()) };
-        let bell = UnixDatagram::unbound().map_err(Error::os("create an arena's socket"))?;
-        let bell = Descriptor::new(bell.into())?;
-        let watched = [door, &bell].map(|it| it.unchecked().as_raw_fd());
-        let thread = Some(Post { member: Arc::downgrade(self), watched }.start()?);
-        locked(&self.seat).doorman = Some(Doorman { thread, bell });
+    fn start_acceptor(self: &Arc<Self>) -> Result<()> {
+        let Some(listener) = self.region.listener.get() else { return Ok(()) };
+        let shutdown_socket =
+            UnixDatagram::unbound().map_err(Error::os("create an arena's socket"))?;
+        let shutdown_socket = Descriptor::new(shutdown_socket.into())?;
+        let watched = [listener, &shutdown_socket].map(|it| it.unchecked().as_raw_fd());
+        let thread = Some(AcceptLoop { member: Arc::downgrade(self), watched }.start()?);
+        locked(&self.resources).acceptor = Some(Acceptor { thread, shutdown_socket });
         Ok(())
     }
 }
 
-impl Drop for Doorman {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         let Some(thread) = self.thread else { return };
         // Should this fail, the thread's watch still runs out.
-        let _ = self.bell.get().map(|bell| shutdown(bell, Shutdown::Both));
+        let _ = self
+            .shutdown_socket
+            .get()
+            .map(|shutdown_socket| shutdown(shutdown_socket, Shutdown::Both));
         // SAFETY: the thread is this process's, and is joined or detached only here. It needs no
         // lock to end, now that its member is gone.
         unsafe {
@@ -94,26 +101,27 @@ impl Drop for Doorman {
     }
 }
 
-impl Post {
+impl AcceptLoop {
     /// A forked child calls this before `fork` returns, where `std::thread` might wait for a lock
     /// that another of the parent's threads had.
     fn start(self) -> Result<libc::pthread_t> {
-        extern "C" fn run(post: *mut c_void) -> *mut c_void {
+        extern "C" fn run(accept_loop: *mut c_void) -> *mut c_void {
             // SAFETY: the box was given up for this thread.
-            unsafe { Box::from_raw(post.cast::<Post>()) }.serve();
+            unsafe { Box::from_raw(accept_loop.cast::<AcceptLoop>()) }.serve();
             ptr::null_mut()
         }
-        let post = Box::into_raw(Box::new(self));
+        let accept_loop = Box::into_raw(Box::new(self));
         // SAFETY: zeroes are valid for these plain types, and this thread's mask is put back. The
         // box goes to the new thread, or back to us if there is none.
         unsafe {
             let (mut all, mut before, mut thread) = (mem::zeroed(), mem::zeroed(), mem::zeroed());
             libc::sigfillset(&raw mut all);
             libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-            let status = libc::pthread_create(&raw mut thread, ptr::null(), run, post.cast());
+            let status =
+                libc::pthread_create(&raw mut thread, ptr::null(), run, accept_loop.cast());
             libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());
             if status != 0 {
-                drop(Box::from_raw(post));
+                drop(Box::from_raw(accept_loop));
                 return Err(Error::os("start a thread")(io::Error::from_raw_os_error(status)));
             }
             Ok(thread)
@@ -122,23 +130,23 @@ impl Post {
 
     fn serve(self) {
         while self.member.strong_count() > 0 {
-            if !await_input(self.watched, LONGEST_WATCH) {
+            if !poll_readable(self.watched, POLL_INTERVAL) {
                 continue;
             }
             let Some(arena) = self.member.upgrade().map(|member| Arena { member }) else { return };
             // A `fork` waits for this guard, so no child keeps a caller's connection or ticket.
             let members = Members::lock();
-            let door = arena.member.open_door();
-            let outcome = door.map(|door| {
-                let caller = accept_with(door, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
-                answer(&arena, caller.as_fd());
+            let listener = arena.member.usable_listener();
+            let outcome = listener.map(|listener| {
+                let client = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+                answer(&arena, client.as_fd());
                 Ok(())
             });
             // In this order: the last handle calls drivers as it goes.
             drop((members, arena));
             match outcome {
                 Some(Ok(()) | Err(Errno::AGAIN)) => {}
-                Some(Err(_)) => thread::sleep(BACK_OFF),
+                Some(Err(_)) => thread::sleep(RETRY_INTERVAL),
                 None => return,
             }
         }
@@ -146,15 +154,15 @@ impl Post {
 }
 
 /// Every release answers with its layout version first. Then comes the ticket, if there is one.
-pub fn answer(arena: &Arena, caller: BorrowedFd<'_>) {
-    if check_user(caller).is_ok() {
+pub fn answer(arena: &Arena, client: BorrowedFd<'_>) {
+    if check_user(client).is_ok() {
         let layout = arena.member.region.header().preamble[1].get();
         // A caller that has left, or that gets nothing, is no harm: it asks again if it lives.
         let _ = match Ticket::new(arena) {
             Ok(ticket) => {
-                fd_passing::send(caller, &[layout, ticket.number().into()], &[ticket.fd()])
+                fd_passing::send(client, &[layout, ticket.number().into()], &[ticket.fd()])
             }
-            Err(_) => fd_passing::send(caller, &[layout], &[]),
+            Err(_) => fd_passing::send(client, &[layout], &[]),
         };
     }
 }
@@ -168,7 +176,7 @@ pub fn check_user(socket: BorrowedFd<'_>) -> Result<(), String> {
             "user {theirs}, and this process to user {ours}; run as that user, or choose another name"
         ));
     }
-    if may_stand_for_anyone(theirs) {
+    if is_overflow_uid(theirs) {
         return Err(format!(
             "a user that cannot be told from others, since this user namespace shows all whom it \
              does not map as user {ours}; run with another id, as `unshare --map-root-user` does"
@@ -178,7 +186,7 @@ pub fn check_user(socket: BorrowedFd<'_>) -> Result<(), String> {
 }
 
 /// The kernel shows every user that our user namespace does not map under one id.
-fn may_stand_for_anyone(user: u32) -> bool {
+fn is_overflow_uid(user: u32) -> bool {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let mapped = || {
         let map = read("/proc/self/uid_map");
@@ -201,7 +209,7 @@ fn user_of(socket: BorrowedFd<'_>) -> io::Result<u32> {
 }
 
 /// Whether a socket has something to read, or its other end has gone, within `timeout`.
-pub fn await_input<const N: usize>(sockets: [RawFd; N], timeout: Duration) -> bool {
+pub fn poll_readable<const N: usize>(sockets: [RawFd; N], timeout: Duration) -> bool {
     let mut wanted = sockets.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
     let milliseconds = timeout.as_micros().div_ceil(1000) as i32;
     // SAFETY: the call reads and writes `N` entries.

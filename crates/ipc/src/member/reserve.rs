@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tensorferry_core::{Device, Result, Wait, host};
 
 use crate::heap::extents::Heap;
-use crate::heap::guard::{Allocated, Ledger};
+use crate::heap::guard::{Allocated, ArenaGuard};
 use crate::layout::block::{Block, Kind, QUARANTINE};
 use crate::layout::schema::Segment;
 use crate::member::hold::Hold;
@@ -20,62 +20,62 @@ use crate::member::state::Member;
 pub const LARGE: usize = 64 << 10;
 
 /// How long to wait for memory that another member is in the middle of giving back.
-const TRIM_PATIENCE: Duration = Duration::from_secs(1);
+const TRIM_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long to wait for a device to finish with blocks that this process has dropped.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(5);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A pool, and for any but the host's, its device.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place {
-    pub pool: usize,
+pub struct PoolId {
+    pub index: usize,
     pub device: Option<Device>,
 }
 
-impl Place {
-    pub const HOST: Self = Self { pool: 0, device: None };
+impl PoolId {
+    pub const HOST: Self = Self { index: 0, device: None };
 }
 
 #[derive(Clone, Copy)]
 pub struct Request {
     pub kind: Kind,
     pub payload: u64,
-    pub place: Place,
+    pub pool_id: PoolId,
 }
 
 impl Request {
     pub fn host(kind: Kind, payload: usize) -> Self {
-        Self { kind, payload: payload as u64, place: Place::HOST }
+        Self { kind, payload: payload as u64, pool_id: PoolId::HOST }
     }
 }
 
 /// Blocks that one call has in flight. They are not in the table of holds, so a child that another
 /// thread forks meanwhile does not inherit them.
-pub struct Pending<'a> {
+pub struct Reservation<'a> {
     member: &'a Arc<Member>,
     pub blocks: SmallVec<[Block<'a>; 2]>,
     /// Those of them that have cold pages.
     fresh: Vec<Block<'a>>,
 }
 
-impl<'a> Pending<'a> {
+impl<'a> Reservation<'a> {
     pub fn new(member: &'a Arc<Member>) -> Self {
         Self { member, blocks: SmallVec::new(), fresh: Vec::new() }
     }
 
-    /// Fills an empty `Pending` with one block for each request. Or leaves it empty, and returns
+    /// Fills an empty `Reservation` with one block for each request. Or leaves it empty, and returns
     /// the requests from the first that found no room.
     fn allocate<'r>(
         &mut self,
-        ledger: &Ledger<'a>,
+        guard: &ArenaGuard<'a>,
         requests: &'r [Request],
     ) -> Result<&'r [Request]> {
         for (index, &request) in requests.iter().enumerate() {
-            let Some(Allocated { block, fresh }) = ledger.allocate(request)? else {
+            let Some(Allocated { block, fresh }) = guard.allocate(request)? else {
                 self.fresh.clear();
                 while let Some(block) = self.blocks.pop() {
-                    block.unhold(ledger.slot);
-                    ledger.free(block)?;
+                    block.unhold(guard.slot);
+                    guard.free(block)?;
                 }
                 return Ok(&requests[index..]);
             };
@@ -99,26 +99,26 @@ impl<'a> Pending<'a> {
 
     /// Lets go of blocks that a queue now names. It must happen before the lock is released:
     /// afterwards, another thread may receive them under the same holder bit.
-    pub fn hand_over(mut self, ledger: &Ledger) {
-        self.blocks.iter().for_each(|block| block.unhold(ledger.slot));
+    pub fn hand_over(mut self, guard: &ArenaGuard) {
+        self.blocks.iter().for_each(|block| block.unhold(guard.slot));
         self.blocks.clear();
     }
 }
 
-impl Drop for Pending<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.blocks.iter().for_each(|block| self.member.release(block.id));
     }
 }
 
 /// The bytes that the requests for one place take.
-fn footprint(heap: &Heap, place: Place, requests: &[Request]) -> u64 {
-    let there = requests.iter().filter(|request| request.place == place);
+fn footprint(heap: &Heap, pool_id: PoolId, requests: &[Request]) -> u64 {
+    let there = requests.iter().filter(|request| request.pool_id == pool_id);
     there.fold(0, |sum, request| sum.saturating_add(heap.footprint(request.payload)))
 }
 
 /// What is left to try before an arena counts as full.
-struct Remedies<'w> {
+struct Retries<'w> {
     trims_left: u32,
     has_settled: bool,
     trimming: Wait<'w>,
@@ -127,7 +127,7 @@ struct Remedies<'w> {
 
 impl Member {
     /// One block for each request, or an error that says who has the memory.
-    pub fn reserve(self: &Arc<Self>, requests: &[Request], wait: Wait) -> Result<Pending<'_>> {
+    pub fn reserve(self: &Arc<Self>, requests: &[Request], wait: Wait) -> Result<Reservation<'_>> {
         self.try_reserve(requests, wait)?
             .map_err(|shortage| shortage.into_error(&self.region, false))
     }
@@ -138,108 +138,109 @@ impl Member {
         self: &Arc<Self>,
         requests: &[Request],
         wait: Wait,
-    ) -> Result<Result<Pending<'_>, Shortage>> {
-        let mut pending = Pending::new(self);
-        let is_served = pending.allocate(&self.ledger(wait)?, requests)?.is_empty();
-        if !is_served && let Some(shortage) = self.make_room(requests, &mut pending, wait)? {
+    ) -> Result<Result<Reservation<'_>, Shortage>> {
+        let mut reservation = Reservation::new(self);
+        let is_served = reservation.allocate(&self.lock(wait)?, requests)?.is_empty();
+        if !is_served && let Some(shortage) = self.make_room(requests, &mut reservation, wait)? {
             return Ok(Err(shortage));
         }
-        for block in &pending.fresh {
-            self.keep_tidy();
+        for block in &reservation.fresh {
+            self.ensure_janitor();
             let (address, len) = block.bytes()?;
             if len >= LARGE {
                 // SAFETY: the block lies in the mapped region.
                 wait.run(|| unsafe { host::commit(address, len) })?;
             }
         }
-        Ok(Ok(pending))
+        Ok(Ok(reservation))
     }
 
     #[cold]
     fn make_room<'a>(
         self: &'a Arc<Self>,
         requests: &[Request],
-        pending: &mut Pending<'a>,
+        reservation: &mut Reservation<'a>,
         wait: Wait,
     ) -> Result<Option<Shortage>> {
-        let mut remedies = Remedies {
+        let mut retries = Retries {
             trims_left: 3,
             has_settled: false,
-            trimming: wait.with_timeout(Some(TRIM_PATIENCE)),
+            trimming: wait.with_timeout(Some(TRIM_TIMEOUT)),
             quarantine: wait.capped(QUARANTINE * 2),
         };
         loop {
-            let ledger = self.ledger(wait)?;
-            ledger.reap()?;
-            let unserved = pending.allocate(&ledger, requests)?;
-            let Some(&Request { place, .. }) = unserved.first() else { return Ok(None) };
-            let heap = Heap::new(&self.region, place.pool)?;
-            let shortage = Shortage { place, asked: footprint(&heap, place, requests) };
+            let guard = self.lock(wait)?;
+            guard.reap()?;
+            let unserved = reservation.allocate(&guard, requests)?;
+            let Some(&Request { pool_id, .. }) = unserved.first() else { return Ok(None) };
+            let heap = Heap::new(&self.region, pool_id.index)?;
+            let shortage = Shortage { pool_id, asked: footprint(&heap, pool_id, requests) };
             let could_fit =
                 shortage.asked <= heap.pool.limit.get().saturating_sub(heap.pool.used.get());
-            let is_remedied = match place.device {
-                None if could_fit => self.remedy_host(ledger, &mut remedies, wait)?,
+            let should_retry = match pool_id.device {
+                None if could_fit => self.make_room_on_host(guard, &mut retries, wait)?,
                 device => {
-                    drop(ledger);
-                    let remedy = |device| self.remedy_device(device, unserved, &mut remedies, wait);
+                    drop(guard);
+                    let remedy =
+                        |device| self.make_room_on_device(device, unserved, &mut retries, wait);
                     device.filter(|_| could_fit).map_or(Ok(false), remedy)?
                 }
             };
-            if is_remedied {
+            if should_retry {
                 continue;
             }
-            if shortage.is_hopeless(&self.region) || remedies.has_settled {
+            if shortage.exceeds_limit(&self.region) || retries.has_settled {
                 return Ok(Some(shortage));
             }
-            remedies.has_settled = true;
-            settle_devices(wait.capped(DEVICE_PATIENCE))?;
+            retries.has_settled = true;
+            settle_devices(wait.capped(DEVICE_TIMEOUT))?;
         }
     }
 
     /// The bytes are there, but in warm pieces of the wrong sizes.
-    fn remedy_host<'a>(
+    fn make_room_on_host<'a>(
         self: &'a Arc<Self>,
-        ledger: Ledger<'a>,
-        remedies: &mut Remedies,
+        guard: ArenaGuard<'a>,
+        retries: &mut Retries,
         wait: Wait,
     ) -> Result<bool> {
         let heap = Heap::host(&self.region);
-        let claimed = if remedies.trims_left > 0 { heap.claim_warm()? } else { Vec::new() };
+        let claimed = if retries.trims_left > 0 { heap.claim_warm()? } else { Vec::new() };
         if !claimed.is_empty() {
-            remedies.trims_left -= 1;
-            return self.trim(ledger, claimed, wait).map(|()| true);
+            retries.trims_left -= 1;
+            return self.trim(guard, claimed, wait).map(|()| true);
         }
-        drop(ledger);
-        nap_if(heap.pool.trimming.get() > 0, remedies.trimming)
+        drop(guard);
+        sleep_if(heap.pool.trimming.get() > 0, retries.trimming)
     }
 
-    fn remedy_device(
+    fn make_room_on_device(
         self: &Arc<Self>,
         device: Device,
         unserved: &[Request],
-        remedies: &mut Remedies,
+        retries: &mut Retries,
         wait: Wait,
     ) -> Result<bool> {
-        let place = unserved[0].place;
-        let heap = Heap::new(&self.region, place.pool)?;
+        let pool_id = unserved[0].pool_id;
+        let heap = Heap::new(&self.region, pool_id.index)?;
         let (least, wanted) =
-            (heap.footprint(unserved[0].payload), footprint(&heap, place, unserved));
-        if self.grow((place.pool, device), least, wanted, wait)? {
+            (heap.footprint(unserved[0].payload), footprint(&heap, pool_id, unserved));
+        if self.grow((pool_id.index, device), least, wanted, wait)? {
             return Ok(true);
         }
-        let is_ours = |segment: &Segment| segment.pool.get() as usize == place.pool;
-        if remedies.trims_left > 0 && self.ledger(wait)?.remove_segments(is_ours)? {
-            remedies.trims_left -= 1;
+        let is_ours = |segment: &Segment| segment.pool.get() as usize == pool_id.index;
+        if retries.trims_left > 0 && self.lock(wait)?.remove_segments(is_ours)? {
+            retries.trims_left -= 1;
             self.unmap(false);
             return Ok(true);
         }
-        nap_if(heap.pool.quarantined.get() > 0, remedies.quarantine)
+        sleep_if(heap.pool.quarantined.get() > 0, retries.quarantine)
     }
 }
 
 /// Sleeps a little if there is hope, and time. Returns whether it did.
-fn nap_if(is_hopeful: bool, wait: Wait) -> Result<bool> {
-    if !is_hopeful || wait.next_sleep().is_none() {
+fn sleep_if(may_help: bool, wait: Wait) -> Result<bool> {
+    if !may_help || wait.next_sleep().is_none() {
         return Ok(false);
     }
     wait.sleep(|| thread::sleep(Duration::from_millis(5))).map(|()| true)

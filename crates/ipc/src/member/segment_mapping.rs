@@ -12,7 +12,7 @@ use crate::layout::identity::Identity;
 use crate::layout::schema::SEGMENT_SHIFT;
 use crate::member::state::Member;
 
-struct Mapping {
+struct SegmentMapping {
     member: usize,
     number: usize,
     serial: u64,
@@ -21,7 +21,7 @@ struct Mapping {
     len: usize,
 }
 
-impl Drop for Mapping {
+impl Drop for SegmentMapping {
     fn drop(&mut self) {
         if let Ok(driver) = self.device.driver() {
             // SAFETY: a mapping leaves the table only when none of its blocks can be held.
@@ -30,8 +30,8 @@ impl Drop for Mapping {
     }
 }
 
-fn mappings() -> MutexGuard<'static, Vec<Mapping>> {
-    static MAPPINGS: PerProcess<Mutex<Vec<Mapping>>> = PerProcess::new();
+fn mappings() -> MutexGuard<'static, Vec<SegmentMapping>> {
+    static MAPPINGS: PerProcess<Mutex<Vec<SegmentMapping>>> = PerProcess::new();
     locked(MAPPINGS.get())
 }
 
@@ -40,7 +40,7 @@ impl Member {
     pub fn map(self: &Arc<Self>, block: Block) -> Result<(Device, Address)> {
         let serial = block.device_segment()?.serial.get();
         let offset = block.start.get() as usize % (1 << SEGMENT_SHIFT);
-        let find = |all: &[Mapping]| {
+        let find = |all: &[SegmentMapping]| {
             let found = all.iter().find(|it| (it.member, it.serial) == (self.key(), serial));
             found.map(|it| (it.device, it.address + offset))
         };
@@ -48,7 +48,7 @@ impl Member {
             return Ok(found);
         }
         let new = self.import(block)?;
-        let place = (new.device, new.address + offset);
+        let location = (new.device, new.address + offset);
         let mut all = mappings();
         // Another thread may have been faster. Ours is then unmapped, after the lock is released.
         if let Some(found) = find(&all) {
@@ -56,22 +56,29 @@ impl Member {
             return Ok(found);
         }
         all.push(new);
-        Ok(place)
+        Ok(location)
     }
 
     #[cold]
-    fn import(self: &Arc<Self>, block: Block) -> Result<Mapping> {
+    fn import(self: &Arc<Self>, block: Block) -> Result<SegmentMapping> {
         let segment = block.device_segment()?;
         let (serial, len) = (segment.serial.get(), segment.len.get() as usize);
         let device = Identity::load(&Heap::owning(&self.region, block)?.pool.identity).find()?;
-        let descriptor = self.region.shelf.fetch(&[serial])?.remove(0);
+        let descriptor = self.region.fd_store.fetch(&[serial])?.remove(0);
         let address = device.driver()?.map_segment(device.index(), descriptor.as_fd(), len)?;
         self.start_janitor();
-        Ok(Mapping { member: self.key(), number: block.segment(), serial, device, address, len })
+        Ok(SegmentMapping {
+            member: self.key(),
+            number: block.segment(),
+            serial,
+            device,
+            address,
+            len,
+        })
     }
 
-    /// The place in the heap of a device tensor's lowest element, if it is in a segment of ours.
-    pub fn place_in_segment(&self, tensor: &Tensor) -> Option<u64> {
+    /// The location in the heap of a device tensor's lowest element, if it is in a segment of ours.
+    pub fn position_in_segment(&self, tensor: &Tensor) -> Option<u64> {
         let lowest = tensor.span().start;
         mappings().iter().find_map(|it| {
             let offset = lowest.checked_sub(it.address).filter(|&offset| offset < it.len)?;
@@ -80,14 +87,14 @@ impl Member {
         })
     }
 
-    fn has(&self, mapping: &Mapping) -> bool {
+    fn has(&self, mapping: &SegmentMapping) -> bool {
         let segment = &self.region.header().segments[mapping.number];
         segment.len.get() != 0 && segment.serial.get() == mapping.serial
     }
 
     /// Unmaps, off this thread, the segments that were given back; or all of them.
     pub fn unmap(&self, all: bool) {
-        let is_over = |it: &mut Mapping| it.member == self.key() && (all || !self.has(it));
+        let is_over = |it: &mut SegmentMapping| it.member == self.key() && (all || !self.has(it));
         let over: Vec<_> = mappings().extract_if(.., is_over).collect();
         // Each block was held until its streams had passed, so the device need not be waited for.
         over.into_iter().for_each(|mapping| mapping.device.drop_in_background(mapping));

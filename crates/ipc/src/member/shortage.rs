@@ -5,13 +5,13 @@ use std::fmt::Write;
 
 use tensorferry_core::{Error, size};
 
-use crate::layout::member_table::Roster;
+use crate::layout::member_table::MemberTable;
 use crate::layout::region::Region;
-use crate::member::reserve::Place;
+use crate::member::reserve::PoolId;
 
 /// The pool that could not serve a message, and the bytes that the message needs of it.
 pub struct Shortage {
-    pub place: Place,
+    pub pool_id: PoolId,
     pub asked: u64,
 }
 
@@ -31,26 +31,26 @@ fn stored_blocks(region: &Region) -> BTreeSet<u32> {
 
 impl Shortage {
     /// Whether even an empty pool would be too small.
-    pub fn is_hopeless(&self, region: &Region) -> bool {
-        self.asked > region.header().pools[self.place.pool].limit.get()
+    pub fn exceeds_limit(&self, region: &Region) -> bool {
+        self.asked > region.header().pools[self.pool_id.index].limit.get()
     }
 
     /// It reads without the lock: the figures are for people.
     pub fn into_error(self, region: &Region, backlog: bool) -> Error {
         let (header, asked) = (region.header(), self.asked);
-        let pool = &header.pools[self.place.pool];
+        let pool = &header.pools[self.pool_id.index];
         let (limit, used) = (pool.limit.get(), pool.used.get());
         let free = limit.saturating_sub(used);
         let (mut by_holder, stored) = (BTreeMap::<Holder, u64>::new(), stored_blocks(region));
         let live = region.blocks().filter(|block| block.kind().is_live());
-        for block in live.filter(|block| block.pool().is_ok_and(|it| it == self.place.pool)) {
-            let pids = block.holders().map(|slot| Holder::Pid(Roster(region).pid(slot)));
+        for block in live.filter(|block| block.pool().is_ok_and(|it| it == self.pool_id.index)) {
+            let pids = block.holders().map(|slot| Holder::Pid(MemberTable(region).pid(slot)));
             let keeper = if stored.contains(&block.id) { Holder::Store } else { Holder::Queues };
             for holder in pids.chain((block.queued.get() > 0).then_some(keeper)) {
                 *by_holder.entry(holder).or_default() += block.len();
             }
         }
-        let [is_backed_up, is_stocked] = [Holder::Queues, Holder::Store]
+        let [is_backed_up, is_mostly_stored] = [Holder::Queues, Holder::Store]
             .map(|holder| by_holder.get(&holder).is_some_and(|&bytes| bytes > used / 2));
         let mut largest: Vec<_> = by_holder.into_iter().collect();
         largest.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
@@ -61,16 +61,16 @@ impl Shortage {
                 Holder::Store => format!("the store holds {}", size(bytes)),
             })
             .collect();
-        let on = self.place.device.map(|device| format!(" on {device}")).unwrap_or_default();
+        let on = self.pool_id.device.map(|device| format!(" on {device}")).unwrap_or_default();
         let mut message = format!(
             "arena is full{on}: {} asked, {} free of {}",
             size(asked),
             size(free),
             size(limit)
         );
-        if header.seldom.blocks.get() as usize + 1 >= region.records().len() {
-            let _ = write!(message, ", with up to {} blocks", header.seldom.blocks.get());
-        } else if asked <= free && self.place.device.is_some() {
+        if header.read_mostly.blocks.get() as usize + 1 >= region.records().len() {
+            let _ = write!(message, ", with up to {} blocks", header.read_mostly.blocks.get());
+        } else if asked <= free && self.pool_id.device.is_some() {
             message += ", but not in one piece that the arena has or the device can give";
         } else if asked <= free {
             message += ", but scattered between blocks in use";
@@ -78,9 +78,9 @@ impl Shortage {
         if !holders.is_empty() {
             let _ = write!(message, " ({})", holders.join(", "));
         }
-        message += match (is_backed_up, self.place.device) {
+        message += match (is_backed_up, self.pool_id.device) {
             (true, _) => "; give the queues a maxsize=, or raise the limit",
-            _ if is_stocked => {
+            _ if is_mostly_stored => {
                 "; delete keys, or raise the limit: a new version needs room beside the old"
             }
             (false, Some(_)) => "; raise it with set_device_limit() or drop tensors",

@@ -9,14 +9,14 @@ use tensorferry_core::process::locked;
 use tensorferry_core::{Error, Result, Wait};
 
 use crate::heap::extents::Heap;
-use crate::heap::guard::Ledger;
-use crate::layout::member_table::{Name, Role, Roster, STRAY_SLOT};
+use crate::heap::guard::ArenaGuard;
+use crate::layout::member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
 use crate::layout::region::Region;
 use crate::member::fork;
-use crate::member::heap_mapping::Windows;
-use crate::member::listener::Doorman;
+use crate::member::heap_mapping::HeapMappings;
+use crate::member::listener::Acceptor;
 use crate::sys::descriptor::Descriptor;
-use crate::sys::file_lock::{Description, Pin};
+use crate::sys::file_lock::{FileDescription, LockAnchor};
 
 /// The arenas of this process.
 pub struct Members {
@@ -29,25 +29,25 @@ static MEMBERS: Mutex<Members> = Mutex::new(Members { all: Vec::new(), default: 
 pub struct Member {
     pub region: Region,
     /// Zero in a child that was forked when no slot was to be had.
-    name: AtomicU32,
+    id: AtomicU32,
     /// Locked only while the list of members is.
-    pub seat: Mutex<Seat>,
+    pub resources: Mutex<Resources>,
     pub has_janitor: AtomicBool,
     /// It, or a process that it was forked from, joined by name an arena that another had made.
-    pub is_guest: AtomicBool,
+    pub joined_by_name: AtomicBool,
     /// The host blocks in the table of holds. Written only while that is locked.
     pub held_bytes: AtomicU64,
 }
 
-pub struct Seat {
-    pub pin: Option<Pin>,
+pub struct Resources {
+    pub anchor: Option<LockAnchor>,
     /// Opened ahead for the next forked child, since `fork` cannot fail for want of descriptors.
     pub spare: Option<Descriptor>,
-    pub doorman: Option<Doorman>,
+    pub acceptor: Option<Acceptor>,
 }
 
 impl Members {
-    /// A `fork` waits for this guard, so it never copies a description that is about to be pinned.
+    /// A `fork` waits for this guard, so it never copies a description that is about to be anchored.
     pub fn lock() -> MutexGuard<'static, Self> {
         fork::install_handlers();
         locked(&MEMBERS)
@@ -66,7 +66,7 @@ impl Members {
 
     /// Joins an arena, unless this process is in it already. `sponsor` is a living slot in whose
     /// name the dead may be reaped to make room.
-    pub fn join(&mut self, region: Region, sponsor: Name) -> Result<Arc<Member>> {
+    pub fn join(&mut self, region: Region, sponsor: MemberId) -> Result<Arc<Member>> {
         match self.living().into_iter().find(|member| member.region.file.is_same_file(&region.file))
         {
             Some(member) => Ok(member),
@@ -74,23 +74,23 @@ impl Members {
         }
     }
 
-    fn admit(&mut self, region: Region, sponsor: Option<Name>) -> Result<Arc<Member>> {
-        let description = Description::reopen(region.file.get()?)?;
-        let lease = || Roster(&region).lease(&description, Role::Member);
-        let name = lease().or_else(|| {
+    fn admit(&mut self, region: Region, sponsor: Option<MemberId>) -> Result<Arc<Member>> {
+        let description = FileDescription::reopen(region.file.get()?)?;
+        let lease = || MemberTable(&region).lease(&description, Role::Member);
+        let id = lease().or_else(|| {
             reap_briefly(&region, sponsor?);
             lease()
         });
-        let name = name.ok_or_else(table_is_full)?;
-        let pin = Some(description.pin()?);
+        let id = id.ok_or_else(table_is_full)?;
+        let anchor = Some(description.anchor()?);
         drop(description);
-        let spare = Some(Descriptor::new(Description::reopen(region.file.get()?)?.0)?);
+        let spare = Some(Descriptor::new(FileDescription::reopen(region.file.get()?)?.0)?);
         let member = Arc::new(Member {
             region,
-            name: name.0.into(),
-            seat: Mutex::new(Seat { pin, spare, doorman: None }),
+            id: id.0.into(),
+            resources: Mutex::new(Resources { anchor, spare, acceptor: None }),
             has_janitor: false.into(),
-            is_guest: false.into(),
+            joined_by_name: false.into(),
             held_bytes: 0.into(),
         });
         self.all.retain(|member| member.strong_count() > 0);
@@ -103,7 +103,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.unmap(true);
         self.unpin(true);
-        Windows::lock().forget(self);
+        HeapMappings::lock().forget(self);
     }
 }
 
@@ -114,55 +114,55 @@ impl Member {
     }
 
     /// A description of the arena's file that shares its locks with no other.
-    pub fn describe(&self) -> Result<Description> {
-        Description::reopen(self.region.file.get()?)
+    pub fn reopen_file(&self) -> Result<FileDescription> {
+        FileDescription::reopen(self.region.file.get()?)
     }
 
-    pub fn name(&self) -> Result<Name> {
-        match self.name.load(Relaxed) {
+    pub fn id(&self) -> Result<MemberId> {
+        match self.id.load(Relaxed) {
             0 => Err(Error::ArenaFull {
                 message: format!(
                     "this process cannot use the arena: when it was forked, either the member \
-                     table was full ({STRAY_SLOT} processes) or no descriptor was left"
+                     table was full ({OVERFLOW_SLOT} processes) or no descriptor was left"
                 ),
                 backlog: false,
             }),
-            name => Ok(Name(name)),
+            id => Ok(MemberId(id)),
         }
     }
 
     pub fn slot(&self) -> Option<usize> {
-        Name(self.name.load(Relaxed)).slot()
+        MemberId(self.id.load(Relaxed)).slot()
     }
 
     /// For a forked child, before it has a second thread.
-    pub fn rename(&self, name: Option<Name>) {
-        self.name.store(name.map_or(0, |name| name.0), Relaxed);
+    pub fn set_id(&self, id: Option<MemberId>) {
+        self.id.store(id.map_or(0, |id| id.0), Relaxed);
     }
 
-    pub fn ledger(&self, wait: Wait) -> Result<Ledger<'_>> {
-        Ledger::open(&self.region, self.name()?, wait)
+    pub fn lock(&self, wait: Wait) -> Result<ArenaGuard<'_>> {
+        ArenaGuard::acquire(&self.region, self.id()?, wait)
     }
 
     /// Leases a slot for a child, preferring a dead member's to one that was never used.
-    pub fn lease_for_child(&self, description: &Description, role: Role) -> Result<Name> {
-        let roster = Roster(&self.region);
-        if let (true, Ok(name)) = (roster.is_crowded(), self.name()) {
-            reap_briefly(&self.region, name);
+    pub fn lease_for_child(&self, description: &FileDescription, role: Role) -> Result<MemberId> {
+        let table = MemberTable(&self.region);
+        if let (true, Ok(id)) = (table.is_crowded(), self.id()) {
+            reap_briefly(&self.region, id);
         }
-        roster.lease(description, role).ok_or_else(table_is_full)
+        table.lease(description, role).ok_or_else(table_is_full)
     }
 }
 
 /// Reaps, unless the lock is stalled: the caller can go on without, or has an error of its own.
-fn reap_briefly(region: &Region, name: Name) {
-    let _ = Ledger::open(region, name, Wait::at_most(Duration::ZERO)).and_then(|it| it.reap());
+fn reap_briefly(region: &Region, id: MemberId) {
+    let _ = ArenaGuard::acquire(region, id, Wait::at_most(Duration::ZERO)).and_then(|it| it.reap());
 }
 
 fn table_is_full() -> Error {
     Error::ArenaFull {
         message: format!(
-            "the arena's member table is full ({STRAY_SLOT} processes); end some or use a second \
+            "the arena's member table is full ({OVERFLOW_SLOT} processes); end some or use a second \
              arena"
         ),
         backlog: false,

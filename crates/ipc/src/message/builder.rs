@@ -116,7 +116,7 @@ impl<'a> MessageBuilder<'a> {
     pub fn outside_torch_tensors(&self) -> impl Iterator<Item = &Tensor> {
         let region = &self.arena.member.region;
         let all = self.tensors.iter().zip(&self.flavors).filter(|it| *it.1 == Flavor::Torch);
-        all.map(|it| it.0).filter(|it| region.place_in_heap(it.data_ptr() as usize).is_none())
+        all.map(|it| it.0).filter(|it| region.position_in_heap(it.data_ptr() as usize).is_none())
     }
 
     /// Has the whole of some memory copied, so that the views of it keep their places. It comes

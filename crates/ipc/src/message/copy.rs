@@ -16,11 +16,11 @@ use crate::member::hold::Hold;
 use crate::member::reserve::LARGE;
 use crate::member::state::Member;
 use crate::message::builder::View;
-use crate::message::placement::{Cargo, Placement};
+use crate::message::placement::{CopyPlan, Placement};
 
 /// A storage that belongs on a device although no block of the device has it.
 #[derive(Serialize, Deserialize)]
-pub struct Detour {
+pub struct HostStaging {
     /// The host block that carries the bytes, for a device that cannot share its memory. Each
     /// detour adds a storage after those of the blocks: this block's, which keeps it held while an
     /// upload takes its place, or with no block, one of no bytes.
@@ -33,14 +33,14 @@ pub type Storages = SmallVec<[Arc<Storage>; 1]>;
 impl Placement<'_> {
     /// Copies host tensors into the blocks that were reserved for [`Self::requests`].
     pub fn fill(&self, member: &Member, blocks: &[Block], wait: Wait) -> Result<()> {
-        let total: usize = self.cargo.iter().map(|cargo| cargo.len).sum();
+        let total: usize = self.copies.iter().map(|copy_plan| copy_plan.len).sum();
         let copy = || {
-            self.cargo.iter().zip(blocks).try_for_each(|(cargo, block)| {
-                block.set_sharing(cargo.sharing);
+            self.copies.iter().zip(blocks).try_for_each(|(copy_plan, block)| {
+                block.set_sharing(copy_plan.sharing);
                 let (address, len) = block.bytes()?;
                 // SAFETY: the caller holds the block for longer than this storage lives.
                 let storage = unsafe { Storage::wrap(Device::cpu(), address, len, ()) };
-                self.copy(member, cargo, &storage, Device::default_stream)
+                self.copy(member, copy_plan, &storage, Device::default_stream)
             })
         };
         if total < LARGE { copy() } else { wait.run(copy) }
@@ -57,15 +57,18 @@ impl Placement<'_> {
     ) -> Result<Vec<Stream>> {
         let streams: BTreeMap<_, _> =
             self.devices.iter().map(|&device| (device, device.current_streams(theirs))).collect();
-        let is_read = |device: &Device| self.cargo.iter().any(|cargo| cargo.device == *device);
+        let is_read =
+            |device: &Device| self.copies.iter().any(|copy_plan| copy_plan.device == *device);
         let copying =
             || streams.iter().filter(|it| is_read(it.0)).filter_map(|it| it.1.split_first());
         // The first stream of each device copies: after what the others have, before what they get.
         copying()
             .try_for_each(|(first, rest)| rest.iter().try_for_each(|it| first.wait_stream(it)))?;
-        for (cargo, hold) in self.cargo.iter().zip(blocks) {
-            member.region.block(hold.block)?.set_sharing(cargo.sharing);
-            self.copy(member, cargo, &hold.clone().into_storage()?, |it| streams[&it][0].clone())?;
+        for (copy_plan, hold) in self.copies.iter().zip(blocks) {
+            member.region.block(hold.block)?.set_sharing(copy_plan.sharing);
+            self.copy(member, copy_plan, &hold.clone().into_storage()?, |it| {
+                streams[&it][0].clone()
+            })?;
         }
         copying()
             .try_for_each(|(first, rest)| rest.iter().try_for_each(|it| it.wait_stream(first)))?;
@@ -79,15 +82,15 @@ impl Placement<'_> {
     fn copy(
         &self,
         member: &Member,
-        cargo: &Cargo,
+        copy_plan: &CopyPlan,
         to: &Arc<Storage>,
         stream_of: impl Fn(Device) -> Stream,
     ) -> Result<()> {
-        cargo.sources.iter().try_for_each(|&source| {
+        copy_plan.sources.iter().try_for_each(|&source| {
             let View { offset, layout, .. } = &self.views[source];
             Tensor::new(to.clone(), *offset, layout.clone())?
                 .copy_on(&self.tensors[source], &stream_of)?;
-            member.count_copy(cargo.place.pool, layout.nbytes().min(layout.span().len()));
+            member.count_copy(copy_plan.pool_id.index, layout.nbytes().min(layout.span().len()));
             Ok(())
         })
     }
@@ -106,14 +109,14 @@ impl Member {
 
     /// The storages that a message's views number. `storage` makes those of the host's blocks.
     #[inline]
-    pub fn unload(
+    pub fn open_blocks(
         &self,
         holds: SmallVec<[Hold; 1]>,
-        detours: &[Detour],
+        staging: &[HostStaging],
         mut storage: impl FnMut(Hold) -> Result<Arc<Storage>>,
         wait: Wait,
     ) -> Result<Storages> {
-        if detours.is_empty() && !holds.iter().any(Hold::is_of_a_device) {
+        if staging.is_empty() && !holds.iter().any(Hold::is_on_device) {
             let mut storages = Storages::new();
             for hold in holds {
                 storages.push(storage(hold)?);
@@ -123,19 +126,19 @@ impl Member {
         // Only the devices' blocks call a driver, and so must not have Python's lock.
         let mut parts = Vec::new();
         for hold in holds {
-            parts.push(if hold.is_of_a_device() { Err(hold) } else { Ok(storage(hold)?) });
+            parts.push(if hold.is_on_device() { Err(hold) } else { Ok(storage(hold)?) });
         }
         wait.run(|| {
             let parts = parts.into_iter().map(|part| part.or_else(Hold::into_storage));
             let mut storages = parts.collect::<Result<_>>()?;
-            detours.iter().try_for_each(|detour| self.finish_detour(detour, &mut storages))?;
+            staging.iter().try_for_each(|staged| self.upload_staged(staged, &mut storages))?;
             Ok(storages)
         })
     }
 
-    fn finish_detour(&self, detour: &Detour, storages: &mut Storages) -> Result<()> {
-        let device = detour.device.find()?;
-        let Some(block) = detour.block else {
+    fn upload_staged(&self, staged: &HostStaging, storages: &mut Storages) -> Result<()> {
+        let device = staged.device.find()?;
+        let Some(block) = staged.block else {
             storages.push(Storage::empty(device));
             return Ok(());
         };

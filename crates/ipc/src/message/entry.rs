@@ -15,38 +15,38 @@ use crate::layout::block::Block;
 use crate::layout::region::corrupt;
 use crate::member::hold::Hold;
 use crate::message::builder::{Bytes, decode, encode};
-use crate::message::copy::Detour;
+use crate::message::copy::HostStaging;
 use crate::message::placement::Placement;
 use crate::{Arena, MessageBuilder, Queue, Reader};
 
 /// An entry that is yet to be given its blocks.
-pub struct Manifest<'a> {
+pub struct EntryWriter<'a> {
     builder: &'a MessageBuilder<'a>,
     placement: &'a Placement<'a>,
     lengths: Bytes,
     views: Bytes,
 }
 
-impl<'a> Manifest<'a> {
+impl<'a> EntryWriter<'a> {
     #[inline]
     pub fn new(builder: &'a MessageBuilder, placement: &'a Placement) -> Self {
         let mut this = Self { builder, placement, lengths: Bytes::new(), views: Bytes::new() };
         let counts = (builder.queues.len(), builder.files.len(), builder.tokens.len());
-        encode(&mut this.lengths, &(counts, &placement.detours));
+        encode(&mut this.lengths, &(counts, &placement.staging));
         placement.write_views(&mut this.views);
         this
     }
 
     fn count(&self) -> usize {
         let Self { builder, placement, .. } = self;
-        placement.shared.len() + placement.cargo.len() + builder.queues.len() + builder.files.len()
+        placement.shared.len() + placement.copies.len() + builder.queues.len() + builder.files.len()
     }
 
     pub fn len(&self) -> usize {
         4 * (1 + self.count()) + self.lengths.len() + self.builder.tokens.len() + self.views.len()
     }
 
-    /// `copies` are the blocks of the placement's cargo.
+    /// `copies` are the blocks of the placement's copies.
     pub fn write(&self, entry: Block, copies: impl Iterator<Item = u32>) -> Result<()> {
         let (address, len) = entry.bytes()?;
         // SAFETY: the block is ours alone until it is linked.
@@ -77,7 +77,7 @@ pub fn open<'a>(
     // SAFETY: the caller holds the entry, and nobody writes it once it is sent.
     let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
     let mut rest = bytes.get(4 * (1 + holds.len())..).unwrap_or_default();
-    let ((queues, files, tokens), detours): ((usize, usize, usize), Vec<Detour>) =
+    let ((queues, files, tokens), staging): ((usize, usize, usize), Vec<HostStaging>) =
         decode(&mut rest)?;
     let (tokens, views) =
         rest.split_at_checked(tokens).ok_or_else(|| corrupt("an entry's tokens"))?;
@@ -92,7 +92,7 @@ pub fn open<'a>(
         0 => Vec::new(),
         _ => holds.drain(blocks..).map(Queue::from_hold).collect::<Result<_>>()?,
     };
-    let storages = arena.member.unload(holds, &detours, storage, wait)?;
+    let storages = arena.member.open_blocks(holds, &staging, storage, wait)?;
     Ok(Reader {
         arena,
         tokens,

@@ -16,11 +16,11 @@ use crate::layout::identity::Identity;
 use crate::layout::region::ALIGNMENT;
 use crate::member::growth::can_share;
 use crate::member::hold::Hold;
-use crate::member::reserve::{LARGE, Place, Request};
+use crate::member::reserve::{LARGE, PoolId, Request};
 use crate::member::state::Member;
 use crate::message::builder::{Bytes, Flavor, MessageBuilder, View};
-use crate::message::copy::Detour;
-use crate::message::repitch::squeeze;
+use crate::message::copy::HostStaging;
+use crate::message::repitch::repitch;
 use crate::storage::sharing::Sharing;
 
 /// Whether sending may copy a tensor.
@@ -49,12 +49,12 @@ pub(crate) enum Purpose {
 }
 
 /// The contents of one new block.
-pub(crate) struct Cargo {
+pub(crate) struct CopyPlan {
     pub len: usize,
     /// Where the tensors are.
     pub device: Device,
     /// That device's pool, or the host's if the device cannot share its memory.
-    pub place: Place,
+    pub pool_id: PoolId,
     pub sharing: Sharing,
     /// The tensors to copy, by their place in the message. Each goes where its view says.
     pub sources: SmallVec<[usize; 1]>,
@@ -66,8 +66,8 @@ pub(crate) struct Placement<'a> {
     pub tensors: &'a [Tensor],
     pub views: SmallVec<[View; 1]>,
     pub shared: SmallVec<[Hold; 1]>,
-    pub cargo: SmallVec<[Cargo; 1]>,
-    pub detours: Vec<Detour>,
+    pub copies: SmallVec<[CopyPlan; 1]>,
+    pub staging: Vec<HostStaging>,
     /// All that the tensors are on, but the host.
     pub devices: Vec<Device>,
     /// Of the blocks for tensors that are not sent by value.
@@ -85,14 +85,14 @@ impl<'a> Placement<'a> {
         wait: Wait,
     ) -> Result<Self> {
         let (member, tensors) = (&builder.arena.member, &builder.tensors[..]);
-        let (views, shared, cargo) = (smallvec![], smallvec![], smallvec![]);
+        let (views, shared, copies) = (smallvec![], smallvec![], smallvec![]);
         let sharing = match purpose {
             Purpose::Send => Sharing::Implicit,
             Purpose::Share => Sharing::Explicit,
             Purpose::Store => Sharing::Frozen,
         };
-        let (detours, devices) = Default::default();
-        let mut plan = Self { tensors, views, shared, cargo, detours, devices, sharing };
+        let (staging, devices) = Default::default();
+        let mut plan = Self { tensors, views, shared, copies, staging, devices, sharing };
         let (mut foreign, mut by_value) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
         for (index, (tensor, &flavor)) in tensors.iter().zip(&builder.flavors).enumerate() {
             let device = tensor.device();
@@ -128,8 +128,8 @@ impl<'a> Placement<'a> {
         for index in by_value {
             plan.views[index].block = plan.next_block();
             let (len, sources) = (tensors[index].nbytes(), SmallVec::from_buf([index]));
-            let (device, place, sharing) = (Device::cpu(), Place::HOST, Sharing::Owned);
-            plan.cargo.push(Cargo { len, device, place, sharing, sources });
+            let (device, pool_id, sharing) = (Device::cpu(), PoolId::HOST, Sharing::Owned);
+            plan.copies.push(CopyPlan { len, device, pool_id, sharing, sources });
         }
         match foreign.as_mut_slice() {
             [] => {}
@@ -142,21 +142,23 @@ impl<'a> Placement<'a> {
         Ok(plan)
     }
 
-    /// Finds the pool of each device's cargo, and a detour for what has none.
+    /// Finds the pool of each device's copies, and a detour for what has none.
     fn route(&mut self, member: &Member, wait: Wait) -> Result<()> {
-        for (block, cargo) in (self.shared.len() as u32..).zip(&mut self.cargo) {
-            if can_share(cargo.device) {
-                cargo.place = member.place_of(cargo.device, wait)?;
+        for (block, copy_plan) in (self.shared.len() as u32..).zip(&mut self.copies) {
+            if can_share(copy_plan.device) {
+                copy_plan.pool_id = member.pool_for(copy_plan.device, wait)?;
             } else {
-                self.detours
-                    .push(Detour { block: Some(block), device: Identity::of(cargo.device)? });
+                self.staging.push(HostStaging {
+                    block: Some(block),
+                    device: Identity::of(copy_plan.device)?,
+                });
             }
         }
         let empty = self.tensors.iter().zip(&mut self.views).filter(|(it, _)| it.nbytes() == 0);
-        let storages = (self.shared.len() + self.cargo.len() + self.detours.len()) as u32..;
+        let storages = (self.shared.len() + self.copies.len() + self.staging.len()) as u32..;
         for (storage, (tensor, view)) in storages.zip(empty.filter(|it| !it.0.device().is_host())) {
             view.block = Some(storage);
-            self.detours.push(Detour { block: None, device: Identity::of(tensor.device())? });
+            self.staging.push(HostStaging { block: None, device: Identity::of(tensor.device())? });
         }
         Ok(())
     }
@@ -187,7 +189,7 @@ impl<'a> Placement<'a> {
         } else if let Some(source) = whole_span(group, &span) {
             self.place_tied(group, &span, &[source]);
         } else if group.iter().all(|(_, it)| it.layout().is_dense()) || overlap(group, &span) {
-            if !self.place_squeezed(group, span.len()) {
+            if !self.place_repitched(group, span.len()) {
                 self.place_tied(group, &span, group);
             }
         } else {
@@ -196,14 +198,14 @@ impl<'a> Placement<'a> {
     }
 
     fn next_block(&self) -> Option<u32> {
-        Some((self.shared.len() + self.cargo.len()) as u32)
+        Some((self.shared.len() + self.copies.len()) as u32)
     }
 
     /// One copy with no gaps, for tensors that are all the same view.
     fn place_compact(&mut self, group: &Group) {
         let (source, block) = (group[0].0, self.next_block());
         let len = self.views[source].layout.span().len();
-        if !group[0].1.layout().is_dense() && self.place_squeezed(group, len) {
+        if !group[0].1.layout().is_dense() && self.place_repitched(group, len) {
             return;
         }
         for &(index, tensor) in group {
@@ -212,22 +214,22 @@ impl<'a> Placement<'a> {
             // A copy is the receiver's own to write, unless one write would show in several places.
             view.read_only = tensor.is_read_only() && (group.len() > 1 || len < tensor.nbytes());
         }
-        self.add_cargo(len, SmallVec::from_buf([source]));
+        self.add_copy(len, SmallVec::from_buf([source]));
     }
 
     /// One block in which the tensors share what they did, if that can be shorter than `len`.
     #[cold]
-    fn place_squeezed(&mut self, group: &Group, len: usize) -> bool {
+    fn place_repitched(&mut self, group: &Group, len: usize) -> bool {
         let tensors: Vec<_> = group.iter().map(|&(_, tensor)| tensor).collect();
-        let Some(squeezed) = squeeze(&tensors, tensors[0].span().start).filter(|it| it.len < len)
+        let Some(repitched) = repitch(&tensors, tensors[0].span().start).filter(|it| it.len < len)
         else {
             return false;
         };
-        for (&(index, tensor), (offset, layout)) in group.iter().zip(squeezed.places) {
+        for (&(index, tensor), (offset, layout)) in group.iter().zip(repitched.views) {
             let (block, read_only) = (self.next_block(), tensor.is_read_only());
             self.views[index] = View { block, offset, layout, read_only };
         }
-        self.add_cargo(squeezed.len, group.iter().map(|&(index, _)| index).collect());
+        self.add_copy(repitched.len, group.iter().map(|&(index, _)| index).collect());
         true
     }
 
@@ -244,12 +246,18 @@ impl<'a> Placement<'a> {
             };
         }
         let sources = sources.iter().map(|&(index, _)| index).collect();
-        self.add_cargo(lead + span.len(), sources);
+        self.add_copy(lead + span.len(), sources);
     }
 
-    fn add_cargo(&mut self, len: usize, sources: SmallVec<[usize; 1]>) {
+    fn add_copy(&mut self, len: usize, sources: SmallVec<[usize; 1]>) {
         let device = self.tensors[sources[0]].device();
-        self.cargo.push(Cargo { len, device, place: Place::HOST, sharing: self.sharing, sources });
+        self.copies.push(CopyPlan {
+            len,
+            device,
+            pool_id: PoolId::HOST,
+            sharing: self.sharing,
+            sources,
+        });
     }
 
     pub fn write_views(&self, bytes: &mut Bytes) {
@@ -257,10 +265,10 @@ impl<'a> Placement<'a> {
     }
 
     pub fn requests(&self) -> impl Iterator<Item = Request> {
-        self.cargo.iter().map(|it| Request {
+        self.copies.iter().map(|it| Request {
             kind: Kind::Data,
             payload: it.len as u64,
-            place: it.place,
+            pool_id: it.pool_id,
         })
     }
 }
@@ -313,7 +321,7 @@ fn block_of(
     let block = member.region.block(hold.block)?;
     let is_fit = match purpose {
         Purpose::Send if copying == Copying::IfShared => {
-            hold.len() / 2 <= tensor.nbytes() && hold.is_ours_alone() && !flavor.is_by_value()
+            hold.len() / 2 <= tensor.nbytes() && hold.is_held_only_here() && !flavor.is_by_value()
         }
         Purpose::Send => !flavor.is_by_value() || block.sharing() == Sharing::Explicit,
         Purpose::Store => true,

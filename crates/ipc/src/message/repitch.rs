@@ -5,14 +5,14 @@
 
 use tensorferry_core::{Address, Dims, Layout, Tensor};
 
-pub struct Squeezed {
+pub struct Repitched {
     pub len: usize,
     /// The offset and layout of each tensor.
-    pub places: Vec<(usize, Layout)>,
+    pub views: Vec<(usize, Layout)>,
 }
 
 /// The shortest such block, if any. `lowest` is the address of the tensors' lowest element.
-pub fn squeeze(tensors: &[&Tensor], lowest: Address) -> Option<Squeezed> {
+pub fn repitch(tensors: &[&Tensor], lowest: Address) -> Option<Repitched> {
     let steps = |it: &&Tensor| -> Dims<_> {
         it.strides().iter().map(|stride| stride.unsigned_abs() * it.dtype().size()).collect()
     };
@@ -25,7 +25,7 @@ pub fn squeeze(tensors: &[&Tensor], lowest: Address) -> Option<Squeezed> {
         .min_by_key(|it| it.len)
 }
 
-fn with_pitch(tensors: &[&Tensor], lowest: Address, pitch: usize) -> Option<Squeezed> {
+fn with_pitch(tensors: &[&Tensor], lowest: Address, pitch: usize) -> Option<Repitched> {
     let widest = tensors.iter().map(|it| it.dtype().size()).max()?;
     let rows = |it: &Tensor, stride: isize| {
         let step = stride * it.dtype().size() as isize;
@@ -50,7 +50,7 @@ fn with_pitch(tensors: &[&Tensor], lowest: Address, pitch: usize) -> Option<Sque
         let offset = first(it) / pitch * width + first(it) % pitch;
         Some((offset, Layout::strided(it.shape(), &strides, it.dtype()).ok()?))
     };
-    let places: Vec<_> = tensors.iter().map(place).collect::<Option<_>>()?;
-    let len = places.iter().map(|(offset, layout)| offset + layout.span().end as usize).max()?;
-    Some(Squeezed { len, places })
+    let views: Vec<_> = tensors.iter().map(place).collect::<Option<_>>()?;
+    let len = views.iter().map(|(offset, layout)| offset + layout.span().end as usize).max()?;
+    Some(Repitched { len, views })
 }

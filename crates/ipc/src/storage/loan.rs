@@ -15,7 +15,7 @@ use tensorferry_core::{Abilities, Address, Device, Error, Loan, Result, Storage,
 
 use crate::layout::block::{Block, Kind};
 use crate::layout::identity::Identity;
-use crate::layout::member_table::{Name, Roster};
+use crate::layout::member_table::{MemberId, MemberTable};
 use crate::member::hold::Hold;
 use crate::member::reserve::Request;
 use crate::member::state::{Member, Members};
@@ -26,7 +26,7 @@ use crate::{Arena, Flavor};
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long it waits for borrowers before it says so.
-const QUIET_WAIT: Duration = Duration::from_millis(500);
+const WARN_AFTER: Duration = Duration::from_millis(500);
 
 /// The owner of a storage that [`lend`] made.
 struct Lent {
@@ -37,7 +37,7 @@ struct Lent {
 
 /// The contents of a `Loan` block.
 #[derive(Serialize, Deserialize)]
-struct Terms {
+struct LoanInfo {
     lender: u32,
     device: Identity,
     #[serde(with = "serde_bytes")]
@@ -52,11 +52,11 @@ struct Loans {
     given: BTreeMap<(usize, usize), (Hold, Arc<Storage>)>,
     /// Where borrowed memory is, so that it is known again when it comes back as a bare pointer.
     /// Each has its length and how often it was borrowed.
-    taken: BTreeMap<Window, (usize, usize)>,
+    taken: BTreeMap<BorrowKey, (usize, usize)>,
 }
 
 /// A member, a device, the memory's address, and the start of the loan's block.
-type Window = (usize, Device, Address, u64);
+type BorrowKey = (usize, Device, Address, u64);
 
 fn loans() -> MutexGuard<'static, Loans> {
     static LOANS: PerProcess<Mutex<Loans>> = PerProcess::new();
@@ -107,7 +107,7 @@ struct Returned(Hold, #[expect(dead_code)] Arc<Storage>);
 
 /// The owner of a borrowed storage.
 struct Borrowed {
-    window: Window,
+    key: BorrowKey,
     allocation: Address,
     /// Released last: the lender may free the memory as soon as it is.
     _hold: Hold,
@@ -115,15 +115,15 @@ struct Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        let (_, device, ..) = self.window;
+        let (_, device, ..) = self.key;
         let Ok(driver) = device.driver() else { return };
         {
             let taken = &mut loans().taken;
-            if taken.get_mut(&self.window).is_some_and(|(_, count)| {
+            if taken.get_mut(&self.key).is_some_and(|(_, count)| {
                 *count -= 1;
                 *count == 0
             }) {
-                taken.remove(&self.window);
+                taken.remove(&self.key);
             }
         }
         // SAFETY: the storage is gone, and the device has finished with it.
@@ -155,7 +155,7 @@ pub fn end_loans(wait: Wait) -> Result<()> {
             if pids.is_empty() && !is_unread {
                 break;
             }
-            if !has_told && !pids.is_empty() && started.elapsed() > QUIET_WAIT {
+            if !has_told && !pids.is_empty() && started.elapsed() > WARN_AFTER {
                 pids.sort_unstable();
                 pids.dedup();
                 let ours = std::process::id();
@@ -198,16 +198,19 @@ impl Member {
             return Ok(Some((hold.clone(), offset)));
         }
         // A loop that lends must not have to wait for the janitor to get its memory back.
-        self.recall_loans(wait)?;
-        let (lender, device) = (self.name()?.0, Identity::of(tensor.device())?);
-        let (Loan { handle, offset: start }, mut terms) = (*loan, Bytes::new());
-        encode(&mut terms, &Terms { lender, device, handle, offset: start, len: storage.nbytes() });
-        let pending = self.reserve(&[Request::host(Kind::Loan, terms.len())], wait)?;
-        pending.blocks[0].next_entry.set(0);
-        let (address, len) = pending.blocks[0].bytes()?;
+        self.reclaim_loans(wait)?;
+        let (lender, device) = (self.id()?.0, Identity::of(tensor.device())?);
+        let (Loan { handle, offset: start }, mut info) = (*loan, Bytes::new());
+        encode(
+            &mut info,
+            &LoanInfo { lender, device, handle, offset: start, len: storage.nbytes() },
+        );
+        let reservation = self.reserve(&[Request::host(Kind::Loan, info.len())], wait)?;
+        reservation.blocks[0].next_entry.set(0);
+        let (address, len) = reservation.blocks[0].bytes()?;
         // SAFETY: the block is ours alone, and has that many bytes.
-        unsafe { slice::from_raw_parts_mut(address as *mut u8, len) }.copy_from_slice(&terms);
-        let hold = pending.into_hold();
+        unsafe { slice::from_raw_parts_mut(address as *mut u8, len) }.copy_from_slice(&info);
+        let hold = reservation.into_hold();
         self.start_janitor();
         end_loans_at_exit();
         let kept =
@@ -229,7 +232,7 @@ impl Member {
     pub fn borrow(self: &Arc<Self>, hold: Hold) -> Result<Arc<Storage>> {
         let (address, len) = self.region.block(hold.block)?.bytes()?;
         // SAFETY: we hold the block, and nobody writes it once it is sent.
-        let terms: Terms =
+        let info: LoanInfo =
             decode(&mut unsafe { slice::from_raw_parts(address as *const u8, len) })?;
         // No driver opens its own process's handle.
         let is_this = |it: &&(Hold, _)| (it.0.member.key(), it.0.block) == (self.key(), hold.block);
@@ -241,21 +244,22 @@ impl Member {
             });
         }
         let is_open = self.region.block(hold.block)?.next_entry.get() == 0;
-        let check_lender = || match is_open && Roster(&self.region).lives(Name(terms.lender)) {
-            true => Ok(()),
-            false => {
-                Err(Error::PeerDied("a tensor is lost: the process that lent it has ended".into()))
-            }
-        };
+        let check_lender =
+            || match is_open && MemberTable(&self.region).lives(MemberId(info.lender)) {
+                true => Ok(()),
+                false => Err(Error::PeerDied(
+                    "a tensor is lost: the process that lent it has ended".into(),
+                )),
+            };
         check_lender()?;
-        let device = terms.device.find()?;
-        let borrowed = device.driver()?.borrow(device.index(), &terms.handle);
+        let device = info.device.find()?;
+        let borrowed = device.driver()?.borrow(device.index(), &info.handle);
         let allocation = borrowed.or_else(|error| check_lender().and(Err(error)))?;
-        let window = (self.key(), device, allocation + terms.offset, hold.start);
-        loans().taken.entry(window).or_insert((terms.len, 0)).1 += 1;
-        let owner = Borrowed { window, allocation, _hold: hold };
+        let key = (self.key(), device, allocation + info.offset, hold.start);
+        loans().taken.entry(key).or_insert((info.len, 0)).1 += 1;
+        let owner = Borrowed { key, allocation, _hold: hold };
         // SAFETY: the lender exported this range, and keeps it while we hold the loan.
-        let storage = unsafe { Storage::wrap(device, window.2, terms.len, owner) };
+        let storage = unsafe { Storage::wrap(device, key.2, info.len, owner) };
         // Giving back may block, so it must happen on the device's own thread.
         storage.record_stream(&device.current_stream());
         storage.release_in_background();
@@ -265,18 +269,18 @@ impl Member {
     /// Closes the loans that no other process has, so that a later receiver gets an error. Returns
     /// the pids of the borrowers, and whether a loan that is left is still unread.
     fn close_loans(&self, with_unread: bool, wait: Wait) -> Result<(Vec<u32>, bool)> {
-        let ledger = self.ledger(wait)?;
-        ledger.reap()?;
-        let (roster, loans) = (Roster(&self.region), loans());
+        let guard = self.lock(wait)?;
+        guard.reap()?;
+        let (table, loans) = (MemberTable(&self.region), loans());
         let (mut borrowers, mut is_unread) = (Vec::new(), false);
         for (hold, _) in loans.given.values().filter(|it| it.0.member.key() == self.key()) {
             let block = self.region.block(hold.block)?;
-            if block.has_holder_besides(Some(ledger.slot)) {
-                let others = block.holders().filter(|&slot| slot != ledger.slot);
-                borrowers.extend(others.map(|slot| roster.pid(slot)));
+            if block.has_holder_besides(Some(guard.slot)) {
+                let others = block.holders().filter(|&slot| slot != guard.slot);
+                borrowers.extend(others.map(|slot| table.pid(slot)));
             } else if block.queued.get() == 0
                 || with_unread
-                || !roster.has_living_besides(ledger.slot)
+                || !table.has_living_besides(guard.slot)
             {
                 block.next_entry.set(1);
             } else {
@@ -287,26 +291,26 @@ impl Member {
     }
 
     /// Lets go of the memory that nobody borrows any more.
-    pub fn recall_loans(&self, wait: Wait) -> Result<()> {
+    pub fn reclaim_loans(&self, wait: Wait) -> Result<()> {
         let ours = (self.key(), 0)..=(self.key(), usize::MAX);
         if loans().given.range(ours.clone()).next().is_none() {
             return Ok(());
         }
-        let ledger = self.ledger(wait)?;
+        let guard = self.lock(wait)?;
         let is_over = |block: Block| {
             block.queued.get() == 0
-                && !block.has_holder_besides(Some(ledger.slot))
+                && !block.has_holder_besides(Some(guard.slot))
                 && !block.is_tainted()
         };
         let over: Vec<_> = (loans().given)
             .extract_if(ours, |_, (hold, storage)| {
-                hold.is_only()
+                hold.is_last_in_process()
                     && self.region.block(hold.block).is_ok_and(is_over)
                     && !storage.device().releases_are_paused()
             })
             .collect();
         // Freeing the memory may run anything.
-        drop((ledger, over));
+        drop((guard, over));
         Ok(())
     }
 }

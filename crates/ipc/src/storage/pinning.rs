@@ -18,7 +18,7 @@ use crate::Arena;
 use crate::layout::region::page_size;
 use crate::member::state::Member;
 
-const KEPT_FOR: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Pinned {
     member: usize,
@@ -85,7 +85,7 @@ pub fn pin_memory(tensor: &Tensor, device: Device) -> Result<Tensor> {
 impl Member {
     /// The caller holds a block in each of the pages, so none of them is being trimmed.
     fn pin(self: &Arc<Self>, device: Device, pages: Range<usize>) -> Result<Arc<Pinned>> {
-        let (driver, trims) = (device.driver()?, self.region.header().seldom.trims.get());
+        let (driver, trims) = (device.driver()?, self.region.header().read_mostly.trims.get());
         let serves = |it: &Pinned| {
             (it.member, it.device, it.trims) == (self.key(), device, trims)
                 && (it.pages.start <= pages.start && pages.end <= it.pages.end)
@@ -112,9 +112,9 @@ impl Member {
 
     /// Unpins, off this thread, what is stale or has not been used lately; or all of it.
     pub fn unpin(&self, all: bool) {
-        let trims = self.region.header().seldom.trims.get();
+        let trims = self.region.header().read_mostly.trims.get();
         let is_over = |(it, used): &mut (Arc<Pinned>, Instant)| {
-            it.member == self.key() && (all || it.trims != trims || used.elapsed() > KEPT_FOR)
+            it.member == self.key() && (all || it.trims != trims || used.elapsed() > IDLE_TIMEOUT)
         };
         let over: Vec<_> = kept().extract_if(.., is_over).collect();
         // A view keeps its pin until its streams have passed, so the device need not be waited for.

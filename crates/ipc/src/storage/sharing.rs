@@ -1,7 +1,7 @@
 //! Who sees a write to a block, and so where its holder gets to see the block.
 //!
 //! What a program asked to share is written through. Any other NumPy array, and any stored version,
-//! must behave as the holder's own copy, so it is seen through a [`Window`].
+//! must behave as the holder's own copy, so it is seen through a [`HeapMapping`].
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
 
 use crate::layout::block::{Block, Kind};
-use crate::member::heap_mapping::{Window, Windows};
+use crate::member::heap_mapping::{HeapMapping, HeapMappings};
 use crate::member::hold::Hold;
 use crate::member::reserve::LARGE;
 use crate::member::state::Member;
@@ -53,18 +53,21 @@ pub enum Spill {
 /// Blocks that were copied out of the arena, each with its copy.
 pub type Copies = Vec<(Hold, Arc<Storage>)>;
 
-/// The owner of a storage in a window.
-struct Windowed {
-    window: Arc<Window>,
+/// The owner of a storage in a mapping.
+struct MappedBlock {
+    mapping: Arc<HeapMapping>,
     hold: Hold,
 }
 
-impl Drop for Windowed {
+impl Drop for MappedBlock {
     fn drop(&mut self) {
-        // A neighbour may keep the window for long.
-        if self.window.is_frozen() && Arc::strong_count(&self.window) > 1 && self.hold.is_only() {
+        // A neighbour may keep the mapping for long.
+        if self.mapping.is_frozen()
+            && Arc::strong_count(&self.mapping) > 1
+            && self.hold.is_last_in_process()
+        {
             // SAFETY: this was the block's last storage.
-            unsafe { self.window.discard(self.hold.places()) }
+            unsafe { self.mapping.discard(self.hold.range()) }
         }
     }
 }
@@ -91,38 +94,40 @@ impl Hold {
         copies: &mut Copies,
         wait: Wait,
     ) -> Result<Arc<Storage>> {
-        let window = match self.member.region.block(self.block)?.sharing() {
+        let mapping = match self.member.region.block(self.block)?.sharing() {
             Sharing::Implicit if spill == Some(Spill::Implicit) => {
                 if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == self.block) {
                     return Ok(copy.clone());
                 }
                 // A copy would free nothing, and would part it from its other holders.
-                if !self.is_ours_alone() {
+                if !self.is_held_only_here() {
                     return self.into_storage();
                 }
                 None
             }
             Sharing::Explicit | Sharing::Implicit => return self.into_storage(),
             _ if spill.is_some() => None,
-            Sharing::Frozen if !self.is_the_only_one() => {
-                Windows::lock().frozen(&self.member, self.places())
+            Sharing::Frozen if !self.is_unique() => {
+                HeapMappings::lock().frozen(&self.member, self.range())
             }
-            _ => Windows::lock().open(&self.member, self.places()),
+            _ => HeapMappings::lock().shared(&self.member, self.range()),
         };
-        if let Some(window) = window {
-            return self.into_window(window);
+        if let Some(mapping) = mapping {
+            return self.into_mapped(mapping);
         }
         let copy = self.clone().into_copy(wait)?;
         copies.push((self, copy.clone()));
         Ok(copy)
     }
 
-    fn into_window(self, window: Arc<Window>) -> Result<Arc<Storage>> {
+    fn into_mapped(self, mapping: Arc<HeapMapping>) -> Result<Arc<Storage>> {
         let (start, len) = (self.start, self.len());
         self.member.region.heap_address(start, len as u64)?;
-        let address = window.address_of(start);
-        // SAFETY: the window shows the block, and the owner keeps both.
-        Ok(unsafe { Storage::wrap(Device::cpu(), address, len, Windowed { window, hold: self }) })
+        let address = mapping.address_of(start);
+        // SAFETY: the mapping shows the block, and the owner keeps both.
+        Ok(unsafe {
+            Storage::wrap(Device::cpu(), address, len, MappedBlock { mapping, hold: self })
+        })
     }
 
     #[cold]
@@ -138,38 +143,45 @@ impl Hold {
         if len < LARGE { copy() } else { wait.run(copy) }
     }
 
-    /// Holds the block that a window shows at `tensor`, if one does. Gives the window too, and the
-    /// places of the tensor's elements.
-    fn behind(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, Arc<Window>, Range<u64>)> {
+    /// Holds the block that a mapping shows at `tensor`, if one does. Gives the mapping too, and the
+    /// range of the tensor's elements.
+    fn behind(
+        member: &Arc<Member>,
+        tensor: &Tensor,
+    ) -> Option<(Self, Arc<HeapMapping>, Range<u64>)> {
         let span = Some(tensor.span()).filter(|it| tensor.device().is_host() && !it.is_empty())?;
-        let (window, place) = Windows::lock().find(member, span.start)?;
-        Some((Self::covering(member, place, span.len())?, window, place..place + span.len() as u64))
+        let (mapping, position) = HeapMappings::lock().find(member, span.start)?;
+        Some((
+            Self::covering(member, position, span.len())?,
+            mapping,
+            position..position + span.len() as u64,
+        ))
     }
 
     pub fn is_behind(member: &Arc<Member>, tensor: &Tensor) -> bool {
         Self::behind(member, tensor).is_some()
     }
 
-    /// Freezes the block behind a tensor in a window, so that it can be sent in place of a copy.
+    /// Freezes the block behind a tensor in a mapping, so that it can be sent in place of a copy.
     /// Gives the offset of the tensor's first element too. `None` if the tensor was written since
     /// an earlier freeze, or would keep a block of more than twice its size.
     pub fn freeze(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
-        let (hold, window, places) = Self::behind(member, tensor)?;
+        let (hold, mapping, range) = Self::behind(member, tensor)?;
         let (region, block) = (&member.region, member.region.block(hold.block).ok()?);
         let is_private = matches!(block.sharing(), Sharing::Owned | Sharing::Frozen);
         if !is_private || hold.len() / 2 > tensor.nbytes() {
             return None;
         }
-        Windows::lock().freeze(region, &window).ok()?;
+        HeapMappings::lock().freeze(region, &mapping).ok()?;
         block.set_sharing(Sharing::Frozen);
-        let offset = tensor.data_ptr() as usize - window.address_of(hold.start);
-        window.is_unchanged(region, places).ok()?.then_some((hold, offset))
+        let offset = tensor.data_ptr() as usize - mapping.address_of(hold.start);
+        mapping.is_unchanged(region, range).ok()?.then_some((hold, offset))
     }
 }
 
-/// One reader's private view of one stored version: a single window on all its host blocks.
+/// One reader's private view of one stored version: a single mapping on all its host blocks.
 pub struct VersionView {
-    window: Option<Arc<Window>>,
+    mapping: Option<Arc<HeapMapping>>,
     /// By their block's start, so that what was tied stays tied.
     storages: BTreeMap<u64, Arc<Storage>>,
 }
@@ -177,13 +189,13 @@ pub struct VersionView {
 impl VersionView {
     pub fn new(member: &Member, holds: &[Hold]) -> Self {
         let is_data = |it: &&Hold| {
-            !it.is_of_a_device()
+            !it.is_on_device()
                 && member.region.block(it.block).is_ok_and(|it| it.kind() == Kind::Data)
         };
-        let all = holds.iter().filter(is_data).map(Hold::places);
-        let places = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
-        let window = places.and_then(|places| Windows::lock().frozen(member, places));
-        Self { window, storages: BTreeMap::new() }
+        let all = holds.iter().filter(is_data).map(Hold::range);
+        let range = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
+        let mapping = range.and_then(|range| HeapMappings::lock().frozen(member, range));
+        Self { mapping, storages: BTreeMap::new() }
     }
 
     pub fn storage(&mut self, hold: Hold, wait: Wait) -> Result<Arc<Storage>> {
@@ -191,8 +203,8 @@ impl VersionView {
         if let Some(known) = self.storages.get(&start) {
             return Ok(known.clone());
         }
-        let storage = match &self.window {
-            Some(window) => hold.into_window(window.clone())?,
+        let storage = match &self.mapping {
+            Some(mapping) => hold.into_mapped(mapping.clone())?,
             None => hold.into_copy(wait)?,
         };
         self.storages.insert(start, storage.clone());

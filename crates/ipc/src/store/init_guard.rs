@@ -13,22 +13,22 @@ use tensorferry_core::{Error, Result, Wait};
 use crate::heap::directory::Key;
 use crate::layout::schema::SLOTS;
 use crate::member::state::Members;
-use crate::sys::file_lock::Pin;
+use crate::sys::file_lock::LockAnchor;
 use crate::{Arena, Copying, MessageBuilder, VersionRef};
 
 /// A process, a member and a byte.
-type Mark = (u32, usize, usize);
+type LockId = (u32, usize, usize);
 
 thread_local! {
-    static OURS: RefCell<Vec<Mark>> = const { RefCell::new(Vec::new()) };
+    static HELD_BY_THREAD: RefCell<Vec<LockId>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The turn to make a key's first version. Dropping it gives the turn to the next.
 pub struct InitGuard<'a> {
     arena: &'a Arena,
     key: Key<'a>,
-    pin: Option<Pin>,
-    mark: Mark,
+    anchor: Option<LockAnchor>,
+    lock_id: LockId,
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -37,20 +37,20 @@ impl<'a> InitGuard<'a> {
     pub(crate) fn try_new(arena: &'a Arena, key: Key<'a>) -> Result<Option<Self>> {
         // Two keys with one byte would only take turns.
         let byte = SLOTS + (key.hash() >> 2) as usize;
-        let mark = (generation(), arena.identity(), byte);
-        if OURS.with_borrow(|ours| ours.contains(&mark)) {
+        let lock_id = (generation(), arena.identity(), byte);
+        if HELD_BY_THREAD.with_borrow(|ours| ours.contains(&lock_id)) {
             let text = format!("the function that creates {:?} asks for that same key", key.text);
             return Err(Error::Invalid(text));
         }
         // No forked child may get the description, or the claim would outlive us.
         let _members = Members::lock();
-        let description = arena.member.describe()?;
+        let description = arena.member.reopen_file()?;
         if !description.try_lock(byte) {
             return Ok(None);
         }
-        let pin = Some(description.pin()?);
-        OURS.with_borrow_mut(|ours| ours.push(mark));
-        Ok(Some(Self { arena, key, pin, mark, _stays_on_its_thread: PhantomData }))
+        let anchor = Some(description.anchor()?);
+        HELD_BY_THREAD.with_borrow_mut(|ours| ours.push(lock_id));
+        Ok(Some(Self { arena, key, anchor, lock_id, _stays_on_its_thread: PhantomData }))
     }
 
     /// Stores the builder, unless a plain `put` came first. Returns what the key then has.
@@ -67,11 +67,11 @@ impl<'a> InitGuard<'a> {
 
 impl Drop for InitGuard<'_> {
     fn drop(&mut self) {
-        OURS.with_borrow_mut(|ours| ours.retain(|mark| *mark != self.mark));
-        match self.pin.take() {
-            pin if self.mark.0 == generation() => drop(pin),
+        HELD_BY_THREAD.with_borrow_mut(|ours| ours.retain(|lock_id| *lock_id != self.lock_id));
+        match self.anchor.take() {
+            anchor if self.lock_id.0 == generation() => drop(anchor),
             // A forked child has no such mapping, and its address may be another's by now.
-            pin => mem::forget(pin),
+            anchor => mem::forget(anchor),
         }
         self.arena.member.region.header().directory.changed.notify_all();
     }

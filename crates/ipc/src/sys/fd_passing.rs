@@ -12,13 +12,13 @@ use rustix::net::{
 };
 
 /// The kernel's limit for one datagram.
-pub const MOST_DESCRIPTORS: usize = 253;
+pub const MAX_DESCRIPTORS: usize = 253;
 
-const ROOM: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS));
+const ROOM: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 /// One datagram: some numbers, and some descriptors.
 #[derive(Default)]
-pub struct Parcel {
+pub struct Datagram {
     pub numbers: Vec<u64>,
     /// Fewer than were sent, if this process has no room for them all.
     pub descriptors: Vec<OwnedFd>,
@@ -40,26 +40,26 @@ pub fn send(socket: impl AsFd, numbers: &[u64], descriptors: &[BorrowedFd<'_>]) 
     sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-/// The oldest datagram, or an empty parcel if there is none. With `PEEK` it stays there.
-pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Parcel> {
+/// The oldest datagram, or an empty datagram if there is none. With `PEEK` it stays there.
+pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Datagram> {
     receive_into(socket, flags, &mut [MaybeUninit::uninit(); ROOM])
 }
 
 /// The same without its descriptors.
 pub fn receive_numbers(socket: impl AsFd, flags: RecvFlags) -> Result<Vec<u64>> {
-    receive_into(socket, flags, &mut []).map(|parcel| parcel.numbers)
+    receive_into(socket, flags, &mut []).map(|datagram| datagram.numbers)
 }
 
 fn receive_into(
     socket: impl AsFd,
     flags: RecvFlags,
     room: &mut [MaybeUninit<u8>],
-) -> Result<Parcel> {
-    let mut words = [[0; 8]; MOST_DESCRIPTORS + 1];
+) -> Result<Datagram> {
+    let mut words = [[0; 8]; MAX_DESCRIPTORS + 1];
     let mut control = RecvAncillaryBuffer::new(room);
     let bytes = &mut [IoSliceMut::new(words.as_flattened_mut())];
     let len = match recvmsg(socket, bytes, &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
-        Err(Errno::AGAIN) => return Ok(Parcel::default()),
+        Err(Errno::AGAIN) => return Ok(Datagram::default()),
         received => received?.bytes / 8,
     };
     let mut descriptors = Vec::new();
@@ -68,7 +68,7 @@ fn receive_into(
             descriptors.extend(rights);
         }
     }
-    Ok(Parcel {
+    Ok(Datagram {
         numbers: words[..len].iter().copied().map(u64::from_ne_bytes).collect(),
         descriptors,
     })

@@ -13,9 +13,9 @@ use tensorferry_core::{Address, Error, Result};
 use crate::sys::descriptor::Descriptor;
 
 /// An open file description that shares its locks with no other.
-pub struct Description(pub OwnedFd);
+pub struct FileDescription(pub OwnedFd);
 
-impl Description {
+impl FileDescription {
     /// `dup` would share the description, so this opens the file anew.
     pub fn reopen(file: BorrowedFd<'_>) -> Result<Self> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
@@ -39,26 +39,26 @@ impl Description {
 
     /// Trades the descriptor for a mapping. The lock then survives a program that closes all its
     /// descriptors, is not inherited by `fork`, and ends with `exec` or death.
-    pub fn pin(&self) -> Result<Pin> {
+    pub fn anchor(&self) -> Result<LockAnchor> {
         let failed = Error::os("pin the arena's membership");
         // SAFETY: the kernel picks an unused range, and nothing ever accesses it.
         unsafe {
             let page =
                 mm::mmap(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::SHARED, &self.0, 0)
                     .map_err(&failed)?;
-            let pin = Pin(page as Address);
+            let anchor = LockAnchor(page as Address);
             mm::madvise(page, 1, Advice::LinuxDontFork).map_err(&failed)?;
-            Ok(pin)
+            Ok(anchor)
         }
     }
 }
 
 /// Keeps a description, and so its locks, until dropped. A forked child must forget its copy.
-pub struct Pin(Address);
+pub struct LockAnchor(Address);
 
-impl Drop for Pin {
+impl Drop for LockAnchor {
     fn drop(&mut self) {
-        // SAFETY: this is the only reference to the page that `pin` mapped.
+        // SAFETY: this is the only reference to the page that `anchor` mapped.
         let _ = unsafe { mm::munmap(self.0 as *mut _, 1) };
     }
 }

@@ -25,7 +25,7 @@ pub trait Futex: Sync {
     fn wake(&self, count: u32) -> bool;
 }
 
-pub const EVERYONE: u32 = i32::MAX as u32;
+pub const WAKE_ALL: u32 = i32::MAX as u32;
 
 impl Futex for Word32 {
     const SPINS: u32 = 200;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tensorferry_core::{Result, Wait};
 
-use crate::sys::futex::{EVERYONE, Futex};
+use crate::sys::futex::{Futex, WAKE_ALL};
 
 const FREE: u32 = 0;
 const SLEEPERS: u32 = 1 << 31;
@@ -15,7 +15,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Even a call that must not block waits this long. Otherwise an owner that merely lost its
 /// processor would make a queue with messages look empty.
-const GRACE: Duration = Duration::from_millis(250);
+const MIN_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Zero, or the owner's name (31 bits) and a flag for sleepers.
 #[repr(transparent)]
@@ -32,31 +32,31 @@ pub enum Attempt {
 
 impl<F: Futex> Lock<F> {
     #[inline]
-    pub fn acquire(&self, name: u32, wait: Wait, lives: impl Fn(u32) -> bool) -> Result<Attempt> {
-        if self.0.replace(FREE, name) {
+    pub fn acquire(&self, id: u32, wait: Wait, lives: impl Fn(u32) -> bool) -> Result<Attempt> {
+        if self.0.replace(FREE, id) {
             return Ok(Attempt::Acquired);
         }
-        self.contend(name, wait, &lives)
+        self.contend(id, wait, &lives)
     }
 
     #[cold]
-    fn contend(&self, name: u32, wait: Wait, lives: &dyn Fn(u32) -> bool) -> Result<Attempt> {
+    fn contend(&self, id: u32, wait: Wait, lives: &dyn Fn(u32) -> bool) -> Result<Attempt> {
         for _ in 0..F::SPINS {
             hint::spin_loop();
-            if self.0.load() == FREE && self.0.replace(FREE, name) {
+            if self.0.load() == FREE && self.0.replace(FREE, id) {
                 return Ok(Attempt::Acquired);
             }
         }
-        let grace = wait.with_timeout(Some(GRACE));
+        let grace = wait.with_timeout(Some(MIN_TIMEOUT));
         loop {
             let word = self.0.load();
             let owner = word & !SLEEPERS;
             if word == FREE {
-                if self.0.replace(FREE, name) {
+                if self.0.replace(FREE, id) {
                     return Ok(Attempt::Acquired);
                 }
             } else if !lives(owner) {
-                if self.0.replace(word, name | word & SLEEPERS) {
+                if self.0.replace(word, id | word & SLEEPERS) {
                     return Ok(Attempt::Inherited);
                 }
             } else if wait.next_sleep().is_none() && grace.next_sleep().is_none() {
@@ -79,7 +79,7 @@ impl<F: Futex> Lock<F> {
     pub fn leave_to(&self, owner: u32) {
         // Waking just one would strand the rest if that one then timed out or was killed.
         if self.0.swap(owner) & SLEEPERS != 0 {
-            self.0.wake(EVERYONE);
+            self.0.wake(WAKE_ALL);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::sys::futex::{EVERYONE, Futex};
+use crate::sys::futex::{Futex, WAKE_ALL};
 
 #[repr(C)]
 pub struct Signal<F> {
@@ -47,7 +47,7 @@ impl<F: Futex> Signal<F> {
         // The epoch moves after the reset, so that whoever was just uncounted cannot fall asleep.
         self.sleepers.swap(0);
         self.epoch.increment();
-        self.epoch.wake(EVERYONE);
+        self.epoch.wake(WAKE_ALL);
     }
 }
 
@@ -62,13 +62,13 @@ pub struct Spinner {
 
 impl Spinner {
     /// Longer than it takes to wake a peer, or two sleepers would never start spinning again.
-    const LONGEST_SPIN: Duration = Duration::from_micros(50);
+    const MAX_SPIN: Duration = Duration::from_micros(50);
     const LARGEST_PENALTY: u32 = 256;
 
     pub fn wait(&self, signal: &Signal<impl Futex>, seen: u32, timeout: Duration) {
         if let Some(left) = self.sit_out.load(Relaxed).checked_sub(1) {
             self.sit_out.store(left, Relaxed);
-        } else if Self::spin(signal, seen, timeout.min(Self::LONGEST_SPIN)) {
+        } else if Self::spin(signal, seen, timeout.min(Self::MAX_SPIN)) {
             return self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
         } else {
             let penalty = (self.penalty.load(Relaxed) * 2 + 1).min(Self::LARGEST_PENALTY);

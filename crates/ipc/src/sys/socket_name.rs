@@ -16,9 +16,9 @@ use tensorferry_core::{Error, Result};
 const PREFIX: &str = "tensorferry/";
 
 /// What a socket's address has room for, beside our prefix or the directory's descriptor.
-const LONGEST_NAME: usize = 80;
+const MAX_NAME_LEN: usize = 80;
 
-pub struct Address<'a> {
+pub struct SocketName<'a> {
     name: &'a str,
     socket: SocketAddrUnix,
     /// For a path: the directory, and the socket's name in it.
@@ -26,21 +26,21 @@ pub struct Address<'a> {
 }
 
 /// How a connection fared.
-pub enum Knock {
+pub enum Connection {
     Connected(OwnedFd),
     /// Too many are waiting to be let in.
-    Crowded,
-    NobodyThere,
+    Busy,
+    NoListener,
 }
 
-impl<'a> Address<'a> {
+impl<'a> SocketName<'a> {
     pub fn new(name: &'a str) -> Result<Self> {
         let (directory, last) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
-        if !(1..=LONGEST_NAME).contains(&last.len()) || name.contains(char::is_control) {
+        if !(1..=MAX_NAME_LEN).contains(&last.len()) || name.contains(char::is_control) {
             let name = format!("{name:.200}");
             return Err(Error::Invalid(format!(
                 "{name:?} cannot name an arena: a name, or a path's last part, has 1 to \
-                 {LONGEST_NAME} bytes and no control character"
+                 {MAX_NAME_LEN} bytes and no control character"
             )));
         }
         let failed = Error::os("address an arena");
@@ -55,25 +55,25 @@ impl<'a> Address<'a> {
         Ok(Self { name, socket, file: Some((directory, last)) })
     }
 
-    pub fn knock(&self) -> Result<Knock> {
+    pub fn connect(&self) -> Result<Connection> {
         let socket = socket()?;
         match net::connect(&socket, &self.socket) {
-            Ok(()) => Ok(Knock::Connected(socket)),
-            Err(Errno::AGAIN) => Ok(Knock::Crowded),
-            Err(Errno::CONNREFUSED | Errno::NOENT) => Ok(Knock::NobodyThere),
+            Ok(()) => Ok(Connection::Connected(socket)),
+            Err(Errno::AGAIN) => Ok(Connection::Busy),
+            Err(Errno::CONNREFUSED | Errno::NOENT) => Ok(Connection::NoListener),
             Err(error) => Err(explain(self.name, error)),
         }
     }
 
     /// The listening socket, unless somebody else has the name or is just taking it.
-    pub fn take(&self) -> Result<Option<OwnedFd>> {
+    pub fn bind(&self) -> Result<Option<OwnedFd>> {
         let Some((directory, file)) = &self.file else { return self.listen() };
         match flock(directory, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::WOULDBLOCK) => return Ok(None),
             locked => locked.map_err(|error| explain(self.name, error))?,
         }
-        let outcome = self.knock().and_then(|knock| match knock {
-            Knock::NobodyThere => self.remove(directory, file).and_then(|()| self.listen()),
+        let outcome = self.connect().and_then(|connection| match connection {
+            Connection::NoListener => self.remove(directory, file).and_then(|()| self.listen()),
             _ => Ok(None),
         });
         // Should this fail, the lock ends when the directory is closed.
@@ -104,8 +104,8 @@ impl<'a> Address<'a> {
 }
 
 /// The name at which a socket listens. A path cannot be told: it was bound by its directory.
-pub fn name_of(door: BorrowedFd<'_>) -> Result<String> {
-    let address = net::getsockname(door).and_then(SocketAddrUnix::try_from);
+pub fn name_of(listener: BorrowedFd<'_>) -> Result<String> {
+    let address = net::getsockname(listener).and_then(SocketAddrUnix::try_from);
     let address = address.map_err(Error::os("learn an arena's name"))?;
     let name = address.abstract_name().and_then(|name| name.strip_prefix(PREFIX.as_bytes()));
     let name = name.ok_or_else(|| Error::Invalid("the arena has a path already".into()))?;

@@ -108,9 +108,9 @@ pub fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 
 /// Gives a value cache lines of its own, so that writing it disturbs no reader of its neighbours.
 #[repr(C, align(64))]
-pub struct Line<T>(T);
+pub struct CachePadded<T>(T);
 
-impl<T> std::ops::Deref for Line<T> {
+impl<T> std::ops::Deref for CachePadded<T> {
     type Target = T;
 
     fn deref(&self) -> &T {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tensorferry_core::{DType, Device, DeviceType, Error, Tensor, Wait, register_backend};
 use tensorferry_sim::{Options, Sim};
 
-use super::{Board, Child, die_after_store, invariants, pattern, poll, seed_of};
+use super::{Child, Counters, die_after_store, invariants, pattern, poll, seed_of};
 use crate::{Arena, Queue, lend};
 
 static SIM: LazyLock<(Sim, DeviceType)> = LazyLock::new(|| {
@@ -42,7 +42,7 @@ fn at_every_store(work: impl Fn(&Arena, &Queue)) {
         });
         let finished = victim.finished();
         invariants::check(&arena);
-        let heir = Child::fork(|| {
+        let survivor = Child::fork(|| {
             let scribble = arena.share(uploaded(99, 100, 0)).unwrap();
             for seed in 0.. {
                 match queue.get_timeout(Duration::ZERO) {
@@ -53,7 +53,7 @@ fn at_every_store(work: impl Fn(&Arena, &Queue)) {
             }
             drop(scribble);
         });
-        assert!(heir.finished() && queue.is_empty());
+        assert!(survivor.finished() && queue.is_empty());
         assert_eq!(arena.stats().unwrap().live_bytes, 0);
         invariants::check(&arena);
         if finished {
@@ -97,12 +97,12 @@ fn a_writer_may_die_at_any_store_while_it_replaces_a_device_version() {
         });
         let finished = victim.finished();
         invariants::check(store.arena());
-        let heir = Child::fork(|| {
+        let survivor = Child::fork(|| {
             let _scribbles = [100, 200].map(|len| store.arena().share(uploaded(9, len, 0)));
             let (version, tensor) = store.wait("w", finished.into(), Some(Duration::ZERO)).unwrap();
             assert_eq!(seed_of(&tensor.try_into().unwrap()), version);
         });
-        assert!(heir.finished());
+        assert!(survivor.finished());
         store.delete("w").unwrap();
         assert_eq!(store.arena().stats().unwrap().live_bytes, 0);
         !finished
@@ -113,13 +113,13 @@ fn a_writer_may_die_at_any_store_while_it_replaces_a_device_version() {
 #[test]
 fn a_dead_members_device_block_is_not_reused_at_once() {
     LazyLock::force(&SIM);
-    let (arena, board) = (Arena::with_limit(1 << 20).unwrap(), Board::new(1));
+    let (arena, counters) = (Arena::with_limit(1 << 20).unwrap(), Counters::new(1));
     let whole = || arena.empty(&[1 << 20], DType::UInt8, device(0)).unwrap();
     assert!(Child::fork(|| std::mem::forget(whole())).finished());
     let died = std::time::Instant::now();
     assert_eq!(arena.stats().unwrap().live_bytes, 0);
-    assert!(Child::fork(|| board.set(0, whole().nbytes() as u64)).finished());
-    assert_eq!(board.get(0), 1 << 20);
+    assert!(Child::fork(|| counters.set(0, whole().nbytes() as u64)).finished());
+    assert_eq!(counters.get(0), 1 << 20);
     assert!(died.elapsed() > crate::layout::block::QUARANTINE - Duration::from_millis(5));
 }
 

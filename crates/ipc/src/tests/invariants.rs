@@ -17,13 +17,13 @@ use crate::sys::word::Word32;
 
 /// Reaps, then checks. No other member may be running.
 pub fn check(arena: &Arena) {
-    let ledger = arena.member.ledger(Wait::FOREVER).unwrap();
-    ledger.reap().unwrap();
-    ledger.reap().unwrap();
-    extents_tile_the_heap(ledger.region);
-    the_shelf_has_just_the_segments(ledger.region);
-    lists_and_counters_agree(ledger.region);
-    exactly_the_reachable_blocks_live(ledger.region);
+    let guard = arena.member.lock(Wait::FOREVER).unwrap();
+    guard.reap().unwrap();
+    guard.reap().unwrap();
+    extents_tile_the_heap(guard.region);
+    the_fd_store_has_just_the_segments(guard.region);
+    lists_and_counters_agree(guard.region);
+    exactly_the_reachable_blocks_live(guard.region);
 }
 
 fn walk<'a>(
@@ -75,13 +75,14 @@ fn extents_tile_the_heap(region: &Region) {
     assert_eq!(tiled, region.blocks().filter(|it| it.kind() != Kind::Spare).count());
 }
 
-fn the_shelf_has_just_the_segments(region: &Region) {
-    let shelf = fd_passing::receive(region.shelf.reader.get().unwrap(), RecvFlags::PEEK).unwrap();
+fn the_fd_store_has_just_the_segments(region: &Region) {
+    let fd_store =
+        fd_passing::receive(region.fd_store.reader.get().unwrap(), RecvFlags::PEEK).unwrap();
     let serials: BTreeSet<_> = region.segments().map(|(_, it)| it.serial.get()).collect();
-    assert_eq!(shelf.descriptors.len(), serials.len());
-    assert_eq!(shelf.numbers.iter().skip(1).copied().collect::<BTreeSet<_>>(), serials);
-    let newest = region.header().seldom.last_serial.get();
-    assert_eq!(shelf.numbers.first().copied().unwrap_or(0), newest, "an edition lingers");
+    assert_eq!(fd_store.descriptors.len(), serials.len());
+    assert_eq!(fd_store.numbers.iter().skip(1).copied().collect::<BTreeSet<_>>(), serials);
+    let newest = region.header().read_mostly.last_serial.get();
+    assert_eq!(fd_store.numbers.first().copied().unwrap_or(0), newest, "an old list remains");
 }
 
 fn lists_and_counters_agree(region: &Region) {

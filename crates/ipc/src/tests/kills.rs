@@ -8,18 +8,18 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tensorferry_core::{Error, Tensor};
 
-use super::{Board, Child, invariants, pattern, poll, seed_of, shared_pattern};
+use super::{Child, Counters, invariants, pattern, poll, seed_of, shared_pattern};
 use crate::{Arena, Queue};
 
 const KILLS: usize = 1000;
 const WRITERS: usize = 3;
 const READERS: usize = 3;
 
-/// The board has a row for each process ever started: how many of its `put`s returned, then how
+/// The counters has a row for each process ever started: how many of its `put`s returned, then how
 /// often each of them was received.
 const ROW: usize = 2048;
 
-fn write(queue: &Queue, board: &Board, row: usize) {
+fn write(queue: &Queue, counters: &Counters, row: usize) {
     for number in 1..ROW {
         let (seed, len) = ((row * ROW + number) as u64, [1, 40, 700, 20_000][number % 7 % 4]);
         let tensor = match number % 3 {
@@ -27,17 +27,17 @@ fn write(queue: &Queue, board: &Board, row: usize) {
             _ => pattern(seed, len),
         };
         queue.put(tensor).unwrap();
-        board.set(row * ROW, number as u64);
+        counters.set(row * ROW, number as u64);
     }
 }
 
-fn read(queue: &Queue, board: &Board) {
-    let mut last = vec![0; board.0.shape()[0] / ROW];
+fn read(queue: &Queue, counters: &Counters) {
+    let mut last = vec![0; counters.0.shape()[0] / ROW];
     let mut held = std::collections::VecDeque::new();
     loop {
         let tensor: Tensor = queue.get().unwrap().try_into().unwrap();
         let seed = seed_of(&tensor) as usize;
-        board.at(seed).fetch_add(1, SeqCst);
+        counters.at(seed).fetch_add(1, SeqCst);
         assert!(std::mem::replace(&mut last[seed / ROW], seed) < seed, "out of order");
         held.push_back((seed, tensor));
         if held.len() > 5 {
@@ -50,15 +50,15 @@ fn read(queue: &Queue, board: &Board) {
 #[test]
 fn a_thousand_kills_leave_no_wrong_byte_no_wedge_and_no_leak() {
     let rows = KILLS + WRITERS + READERS;
-    let board = Board::new(rows * ROW);
+    let counters = Counters::new(rows * ROW);
     let arena = Arena::with_limit(64 << 20).unwrap();
     let queue = Queue::new(&arena, 16).unwrap();
     let mut started = 0;
     let mut start = |place: usize| {
         started += 1;
         Child::fork(|| match place < WRITERS {
-            true => write(&queue, &board, started - 1),
-            false => read(&queue, &board),
+            true => write(&queue, &counters, started - 1),
+            false => read(&queue, &counters),
         })
     };
     let mut children: Vec<_> = (0..WRITERS + READERS).map(&mut start).collect();
@@ -77,14 +77,14 @@ fn a_thousand_kills_leave_no_wrong_byte_no_wedge_and_no_leak() {
     children.into_iter().for_each(|writer| assert!(writer.finished()));
     readers.into_iter().for_each(Child::kill);
     while let Some(value) = poll(&queue) {
-        board.at(seed_of(&value.try_into().unwrap()) as usize).fetch_add(1, SeqCst);
+        counters.at(seed_of(&value.try_into().unwrap()) as usize).fetch_add(1, SeqCst);
     }
 
     let (mut sent, mut lost) = (0, 0);
     for row in 0..rows {
-        let returned = board.get(row * ROW) as usize;
+        let returned = counters.get(row * ROW) as usize;
         for number in 1..ROW {
-            let received = board.get(row * ROW + number);
+            let received = counters.get(row * ROW + number);
             assert!(
                 received <= u64::from(number <= returned + 1),
                 "{number} came {received} times"
@@ -105,13 +105,13 @@ fn a_member_stopped_with_the_lock_defeats_no_timeout_and_no_drop() {
     let queue = Queue::new(&arena, 0).unwrap();
     queue.put(1).unwrap();
     let tensor = shared_pattern(&arena, 1, 10);
-    let board = Board::new(1);
+    let counters = Counters::new(1);
     let owner = Child::fork(|| {
-        let _ledger = arena.member.ledger(tensorferry_core::Wait::FOREVER).unwrap();
-        board.set(0, 1);
+        let _guard = arena.member.lock(tensorferry_core::Wait::FOREVER).unwrap();
+        counters.set(0, 1);
         thread::sleep(Duration::MAX);
     });
-    while board.get(0) == 0 {
+    while counters.get(0) == 0 {
         thread::yield_now();
     }
     owner.signal(rustix::process::Signal::STOP);

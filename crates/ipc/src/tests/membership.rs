@@ -4,25 +4,26 @@ use std::thread;
 
 use tensorferry_core::{DType, Device, Error};
 
-use super::{Board, Child, invariants, seed_of, shared_pattern};
-use crate::layout::member_table::{Role, Roster};
-use crate::sys::file_lock::Description;
+use super::{Child, Counters, invariants, seed_of, shared_pattern};
+use crate::layout::member_table::{MemberTable, Role};
+use crate::sys::file_lock::FileDescription;
 use crate::{Arena, Ticket};
 
 /// Takes `count` slots, or all that are left, until the description is dropped.
-fn occupy(arena: &Arena, count: usize) -> (Description, usize) {
+fn occupy(arena: &Arena, count: usize) -> (FileDescription, usize) {
     let region = &arena.member.region;
-    let description = Description::reopen(region.file.get().unwrap()).unwrap();
-    let taken = (0..count).map_while(|_| Roster(region).lease(&description, Role::Member)).count();
+    let description = FileDescription::reopen(region.file.get().unwrap()).unwrap();
+    let taken =
+        (0..count).map_while(|_| MemberTable(region).lease(&description, Role::Member)).count();
     (description, taken)
 }
 
 /// Forks a child that inherits a tensor, which the parent then drops and tries to overwrite.
 fn inherited_tensor_is_safe(arena: &Arena, in_child: impl FnOnce()) {
-    let board = Board::new(1);
+    let counters = Counters::new(1);
     let tensor = shared_pattern(arena, 1, 100);
     let child = Child::fork(|| {
-        while board.get(0) == 0 {
+        while counters.get(0) == 0 {
             thread::yield_now();
         }
         assert_eq!(seed_of(&tensor), 1);
@@ -31,7 +32,7 @@ fn inherited_tensor_is_safe(arena: &Arena, in_child: impl FnOnce()) {
     drop(tensor);
     assert_eq!(arena.stats().unwrap().live_bytes, 800);
     drop(shared_pattern(arena, 2, 100));
-    board.set(0, 1);
+    counters.set(0, 1);
     assert!(child.finished());
     assert_eq!(arena.stats().unwrap().live_bytes, 0);
     invariants::check(arena);

@@ -83,9 +83,9 @@ impl Drop for Child {
 }
 
 /// Counters that forked children share with the test, outside the arena under test.
-struct Board(Tensor);
+struct Counters(Tensor);
 
-impl Board {
+impl Counters {
     fn new(len: usize) -> Self {
         Self(Arena::new().unwrap().empty(&[len], DType::UInt64, Device::cpu()).unwrap())
     }

@@ -119,9 +119,9 @@ impl World {
             }
             Step::Drop(_) => {}
             Step::TrimIdle => {
-                let ledger = self.arena.member.ledger(Wait::FOREVER).unwrap();
-                let idle = Heap::host(ledger.region).claim_idle().unwrap();
-                self.arena.member.trim(ledger, idle, Wait::FOREVER).unwrap();
+                let guard = self.arena.member.lock(Wait::FOREVER).unwrap();
+                let idle = Heap::host(guard.region).claim_idle().unwrap();
+                self.arena.member.trim(guard, idle, Wait::FOREVER).unwrap();
             }
         }
         Some(())

@@ -15,7 +15,7 @@ use tensorferry_core::Wait;
 use tensorferry_core::process::locked;
 
 use super::{Child, die_after_store, invariants, pattern, poll, seed_of};
-use crate::channel::get_future::WATCHES;
+use crate::channel::get_future::WATCHERS;
 use crate::{Arena, Copying, Queue, Token};
 
 #[test]
@@ -24,7 +24,7 @@ fn the_next_holder_repairs_after_a_panic_under_the_lock() {
     let queue = Queue::new(&arena, 0).unwrap();
     queue.put(pattern(1, 10)).unwrap();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        let _ledger = arena.member.ledger(Wait::FOREVER).unwrap();
+        let _guard = arena.member.lock(Wait::FOREVER).unwrap();
         queue.state().tail.set(0);
         panic!("half done");
     }));
@@ -40,7 +40,7 @@ fn a_child_forked_while_another_thread_is_in_get_async_can_use_it() {
     let queue = Queue::new(&Arena::new().unwrap(), 0).unwrap();
     let ((tell, is_locked), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let other = thread::spawn(move || {
-        let _guard = locked(&WATCHES.get().wakers);
+        let _guard = locked(&WATCHERS.get().wakers);
         tell.send(()).unwrap();
         let _ = released.recv();
     });

@@ -9,7 +9,7 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use tensorferry_core::{Error, Tensor};
 
-use super::{Board, Child, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
+use super::{Child, Counters, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
 use crate::heap::directory::{Key, Space};
 use crate::layout::schema::BUCKETS;
 use crate::{Arena, Copying, Store, Value};
@@ -72,7 +72,7 @@ fn step(store: &Store, [a, b, c]: &[String; 3], number: usize) {
 /// Kills a writer after one store and then, if asked, its rescuer. Returns whether the last of them
 /// got to its end.
 fn crash(keys: &[String; 3], writers_store: i64, rescuers_store: Option<i64>) -> bool {
-    let (arena, done) = (Arena::with_limit(1 << 20).unwrap(), Board::new(1));
+    let (arena, done) = (Arena::with_limit(1 << 20).unwrap(), Counters::new(1));
     let store = arena.store();
     store.put(&keys[0], pair(10)).unwrap();
     store.put(&keys[1], pair(20)).unwrap();
@@ -145,11 +145,11 @@ fn a_kill_anywhere_in_making_a_keyed_queue_leaves_one_queue() {
 #[test]
 fn a_kill_anywhere_in_creating_or_answering_leaves_the_name_usable() {
     let stores = (0..).take_while(|&store| {
-        let (name, board) = (format!("crash {} {store}", std::process::id()), Board::new(1));
+        let (name, counters) = (format!("crash {} {store}", std::process::id()), Counters::new(1));
         let creator = Child::fork(|| {
             die_after_store(store);
             let _arena = Arena::open_with_limit(&name, 1 << 20).unwrap();
-            while board.get(0) == 0 {
+            while counters.get(0) == 0 {
                 thread::sleep(Duration::from_micros(100));
             }
         });
@@ -161,7 +161,7 @@ fn a_kill_anywhere_in_creating_or_answering_leaves_the_name_usable() {
                 joined => break joined.unwrap(),
             }
         };
-        board.set(0, 1);
+        counters.set(0, 1);
         let finished = creator.finished();
         assert_eq!(Arena::join(&name).unwrap(), arena);
         assert_eq!(arena.stats().unwrap().members, 1);
@@ -172,12 +172,12 @@ fn a_kill_anywhere_in_creating_or_answering_leaves_the_name_usable() {
 
 const KEYS: [&str; 2] = ["a", "b"];
 
-/// The board has the last seed, then each key's highest version whose `put` returned.
-fn write(store: &Store, board: &Board) {
+/// The counters has the last seed, then each key's highest version whose `put` returned.
+fn write(store: &Store, counters: &Counters) {
     loop {
-        let seed = board.at(0).fetch_add(1, SeqCst);
+        let seed = counters.at(0).fetch_add(1, SeqCst);
         let key = seed as usize % KEYS.len();
-        board.at(1 + key).fetch_max(store.put(KEYS[key], pair(seed)).unwrap(), SeqCst);
+        counters.at(1 + key).fetch_max(store.put(KEYS[key], pair(seed)).unwrap(), SeqCst);
         if seed.is_multiple_of(5) {
             seed_of_pair(&store.get_or_create("made", || Ok(pair(seed))).unwrap());
             assert!(matches!(store.delete("made"), Ok(()) | Err(Error::NotFound(_))));
@@ -185,10 +185,10 @@ fn write(store: &Store, board: &Board) {
     }
 }
 
-fn follow(store: &Store, board: &Board, key: usize) {
+fn follow(store: &Store, counters: &Counters, key: usize) {
     let (mut held, mut last) = (VecDeque::new(), 0);
     loop {
-        let returned = board.get(1 + key);
+        let returned = counters.get(1 + key);
         let (version, value) = store.wait(KEYS[key], last, None).unwrap();
         assert!(version > last && version >= returned, "an old version came back");
         last = version;
@@ -202,12 +202,12 @@ fn follow(store: &Store, board: &Board, key: usize) {
 
 #[test]
 fn five_hundred_kills_leave_no_mixed_version_no_wedge_and_no_leak() {
-    let (arena, board) = (Arena::with_limit(16 << 20).unwrap(), Board::new(3));
+    let (arena, counters) = (Arena::with_limit(16 << 20).unwrap(), Counters::new(3));
     let store = arena.store();
     let start = |place: usize| {
         Child::fork(|| match place {
-            0 | 1 => follow(&store, &board, place),
-            _ => write(&store, &board),
+            0 | 1 => follow(&store, &counters, place),
+            _ => write(&store, &counters),
         })
     };
     let mut children: Vec<_> = (0..4).map(start).collect();
@@ -219,10 +219,10 @@ fn five_hundred_kills_leave_no_mixed_version_no_wedge_and_no_leak() {
         children.insert(place, start(place));
     }
     // The newest writers are not wedged.
-    store.wait("a", board.get(1) + 100, Some(Duration::from_secs(60))).unwrap();
+    store.wait("a", counters.get(1) + 100, Some(Duration::from_secs(60))).unwrap();
     children.into_iter().for_each(Child::kill);
     for (key, text) in KEYS.into_iter().enumerate() {
-        assert!(read(&store, text).unwrap().0 >= board.get(1 + key), "a version was lost");
+        assert!(read(&store, text).unwrap().0 >= counters.get(1 + key), "a version was lost");
     }
     invariants::check(&arena);
     store.keys().unwrap().iter().for_each(|key| store.delete(key).unwrap());

@@ -4,7 +4,7 @@ mod allocator;
 mod blobs;
 mod copies;
 mod futures;
-mod receipts;
+mod get_async;
 mod registry;
 mod rig;
 mod streams;

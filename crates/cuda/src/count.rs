@@ -32,7 +32,7 @@ pub fn device_count() -> Result<u32> {
         Err(Failure { code: NOT_INITIALIZED, .. }) => {}
         count => return Ok(count?),
     }
-    match foresee() {
+    match count_without_init() {
         Some(0) => Err(Error::Device(format!("there is no GPU, or {VISIBLE} hides them all"))),
         Some(count) => Ok(count as u32),
         None => Ok(context::start()?.device_count()),
@@ -40,7 +40,7 @@ pub fn device_count() -> Result<u32> {
 }
 
 /// How many devices the driver will have, if that is certain.
-fn foresee() -> Option<usize> {
+fn count_without_init() -> Option<usize> {
     let nvml = NVML.as_ref()?;
     // SAFETY: NVML counts its users, so this disturbs no other. Ending each use leaves nothing
     // for a forked child to inherit.
