@@ -274,7 +274,7 @@ pub trait Backend: Send + Sync + 'static {
         Err(missing(self.name(), "synchronize_stream"))
     }
 
-    /// `STREAMS`. The same for every stream of this process on the device, whoever made it.
+    /// `STREAMS`. Waits for every stream of this process on the device, whoever made it.
     fn synchronize(&self, device: u32) -> Result<()> {
         Err(missing(self.name(), "synchronize"))
     }

@@ -21,13 +21,13 @@ impl Tensor {
         }
     }
 
-    /// The same, without waiting. Leave a host tensor alone until the device's stream has passed.
-    /// Either tensor may be dropped at once.
+    /// Like [`Self::copy_from`], but does not wait. Leave a host tensor alone until the device's
+    /// stream has passed. Either tensor may be dropped at once.
     pub fn copy_from_async(&self, source: &Self) -> Result<()> {
         self.copy_on(source, Device::current_stream)
     }
 
-    /// The same, on the stream that `stream_of` gives for each device.
+    /// Like [`Self::copy_from_async`], on the stream that `stream_of` gives for each device.
     #[doc(hidden)]
     pub fn copy_on(&self, source: &Self, stream_of: impl Fn(Device) -> Stream) -> Result<()> {
         if (self.shape(), self.dtype()) != (source.shape(), source.dtype()) {

@@ -92,7 +92,7 @@ impl Stream {
         Ok(StreamGuard { previous: self.exchange(), _device: device })
     }
 
-    /// The same, leaving the current device as it is.
+    /// Like [`Self::guard`], but leaves the current device as it is.
     pub(crate) fn guard_stream_only(&self) -> StreamGuard {
         StreamGuard { previous: self.exchange(), _device: None }
     }

@@ -67,18 +67,25 @@ pub(crate) fn is_background_thread() -> bool {
     IS_BACKGROUND_IN.get() == Some(generation())
 }
 
-/// Starts a thread that takes no signals, so that they go on interrupting the program's own.
-pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+/// Runs `spawn` with every signal blocked. A thread that it starts then takes no signals, so that
+/// they go on interrupting the program's own.
+pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: zeroes are a valid signal set, and this thread's mask is put back as it was.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&raw mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
-        let outcome = thread::Builder::new().name("tensorferry".into()).spawn(|| {
-            mark_background_thread();
-            work();
-        });
+        let outcome = spawn();
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());
-        outcome.map(drop)
+        outcome
     }
+}
+
+/// Starts a background thread that takes no signals.
+pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let run = || {
+        mark_background_thread();
+        work();
+    };
+    with_signals_blocked(|| thread::Builder::new().name("tensorferry".into()).spawn(run)).map(drop)
 }

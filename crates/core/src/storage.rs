@@ -24,7 +24,7 @@ enum User {
     Stream(Stream),
     /// Another library has the address, and may use it on any stream of the device.
     Unseen(Device),
-    /// The same, for the library whose streams the device knows.
+    /// The library whose streams the device knows has the address.
     Library(Device),
     /// Letting go may block, so it is for the device's own thread.
     Background(Device),
@@ -95,12 +95,12 @@ impl Storage {
         }
     }
 
-    /// The same for every stream of `device`, for bytes that another library is given.
+    /// Records a use on every stream of `device`, for bytes that another library is given.
     pub fn record_unseen_use(&self, device: Device) {
         self.add(User::Unseen(device));
     }
 
-    /// The same for the streams of [`Device::set_library_streams`], if `device` has them.
+    /// Records a use on the streams of [`Device::set_library_streams`], if `device` has them.
     pub fn record_library_use(&self, device: Device) {
         let is_known = device.library_streams().is_some_and(|streams| !streams.is_empty());
         self.add(if is_known { User::Library(device) } else { User::Unseen(device) });

@@ -223,7 +223,7 @@ pub fn api() -> Result<&'static Api> {
     API.as_ref().map_err(|reason| Error::Device(reason.clone()))
 }
 
-/// The same without the reason, for paths that are hot on machines with no driver.
+/// Like [`api`] without the reason, for paths that are hot on machines with no driver.
 pub fn installed() -> Option<&'static Api> {
     API.as_ref().ok()
 }

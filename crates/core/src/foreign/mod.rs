@@ -67,7 +67,7 @@ impl Foreign {
         self.with_view(offset, tensor, |theirs, ours| ours.copy_from(theirs))
     }
 
-    /// The other way.
+    /// Writes `tensor`'s elements at `offset` in row-major order, and waits for it.
     pub fn write(&self, offset: usize, tensor: &Tensor) -> Result<()> {
         if self.device().is_host() && !tensor.device().is_host() {
             return self.write(offset, &tensor.to(Device::cpu())?);

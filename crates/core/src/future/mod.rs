@@ -155,7 +155,7 @@ impl<T: HasTensors> Future<T> {
         self.wait_for(Wait::FOREVER)
     }
 
-    /// The same, or [`Error::Timeout`].
+    /// Like [`Self::wait`], but fails with [`Error::Timeout`] after `timeout`.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<&T> {
         self.wait_for(Wait::at_most(timeout))
     }

@@ -2,14 +2,10 @@
 
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tensorferry_core::{Device, Tensor, Wait};
+use tensorferry_core::{Device, Result, Tensor};
 
-use crate::member::hold::Hold;
-
-/// For the arena's lock, whose owner may be stopped.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::member::Hold;
 
 /// A contiguous host tensor in an arena, of which no other view exists in any process. So it can
 /// lend its bytes, to a socket say, with no copy and no `unsafe`.
@@ -63,25 +59,5 @@ impl AsMut<[u8]> for Exclusive {
     fn as_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `as_ref`, and the tensor is not read-only.
         unsafe { slice::from_raw_parts_mut(self.0.data_ptr(), self.0.nbytes()) }
-    }
-}
-
-impl Hold {
-    /// Whether nothing else, in any process, holds or names the block.
-    pub fn is_unique(&self) -> bool {
-        self.is_held_only_here() && self.is_last_in_process()
-    }
-
-    /// Whether no other process holds the block, and no message or version names it.
-    pub fn is_held_only_here(&self) -> bool {
-        let member = &self.member;
-        let Ok(block) = member.region.block(self.block) else { return false };
-        // Under the lock, the block cannot pass from a queue to a holder between the two looks.
-        let Ok(guard) = member.lock(Wait::at_most(LOCK_TIMEOUT)) else {
-            return false;
-        };
-        let grants = &member.region.header().read_mostly.grants;
-        let before = grants.observe();
-        block.queued.get() == 0 && block.holders().eq([guard.slot]) && grants.observe() == before
     }
 }

@@ -1,13 +1,17 @@
 //! What an arena keeps under keys: versioned objects, and queues.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::heap::directory::{Key, Label, Space};
-use crate::store::init_guard::InitGuard;
-use crate::{Arena, Copying, MessageBuilder, Queue, Value, VersionRef};
+use super::{Arena, Value};
+use crate::channel::Queue;
+use crate::heap::{Key, Label, Space};
+use crate::member::Member;
+use crate::message::{Copying, MessageBuilder};
+use crate::store::{InitGuard, VersionRef, find_version, publish_first, publish_next};
 
 /// Objects under keys, for any number of readers in any number of processes.
 ///
@@ -57,12 +61,12 @@ impl Arena {
     #[doc(hidden)]
     pub fn keyed_queue(&self, text: &str, maxsize: usize, wait: Wait) -> Result<Queue> {
         let key = Key::new(Space::Queues, text)?;
-        let version = match self.find(key, 0, wait)? {
+        let version = match find_version(&self.member, key, 0, wait)? {
             Some(version) => version,
             None => {
                 let mut builder = MessageBuilder::new(self);
                 builder.push_queue(Queue::create(self, maxsize, wait)?)?;
-                builder.publish_first(key, Copying::Never, wait)?
+                publish_first(&builder, key, Copying::Never, wait)?
             }
         };
         let queue = version.read(wait, |reader| reader.queue())??;
@@ -74,27 +78,20 @@ impl Arena {
             _ => Ok(queue),
         }
     }
-
-    fn find(&self, key: Key, newer_than: u64, wait: Wait) -> Result<Option<VersionRef>> {
-        let guard = self.member.lock(wait)?;
-        let listed = guard.look_up(key)?.filter(|&(_, version)| version > newer_than);
-        if listed.is_some() && key.space == Space::Store {
-            self.member.note_read();
-        }
-        listed.map(|listed| VersionRef::hold(&self.member, &guard, key, listed)).transpose()
-    }
 }
 
 impl Store {
     /// Stores a snapshot of `value` as the key's next version, and returns its number. The numbers
     /// of a key only ever rise, even if it is deleted in between.
     ///
-    /// Device tensors are stored as the current streams will leave them, and the call waits for that.
+    /// Device tensors are stored as the current streams will leave them, and the call waits for
+    /// that.
     pub fn put(&self, key: &str, value: impl Into<Value>) -> Result<u64> {
         self.put_with(key, value, Copying::Always)
     }
 
-    /// The same, but tensors in the arena may be stored as they are. Nobody must write them again.
+    /// Like [`Self::put`], but may store tensors of the arena without copying them. Nobody must
+    /// write those again.
     pub fn put_with(&self, key: &str, value: impl Into<Value>, copying: Copying) -> Result<u64> {
         self.publish(key, &self.builder_of(value.into())?, copying, Wait::FOREVER)
     }
@@ -153,6 +150,10 @@ impl Store {
         &self.arena
     }
 
+    fn member(&self) -> &Arc<Member> {
+        &self.arena.member
+    }
+
     fn builder_of(&self, value: Value) -> Result<MessageBuilder<'_>> {
         let mut builder = MessageBuilder::new(&self.arena);
         value.write(&mut builder).map(|()| builder)
@@ -166,19 +167,20 @@ impl Store {
         copying: Copying,
         wait: Wait,
     ) -> Result<u64> {
-        self.arena.check_owns(builder.arena)?;
-        builder.publish(Key::new(Space::Store, key)?, copying, wait)
+        self.member().check_same(builder.member)?;
+        publish_next(builder, Key::new(Space::Store, key)?, copying, wait)
     }
 
     #[doc(hidden)]
     pub fn newest(&self, key: &str, wait: Wait) -> Result<VersionRef> {
-        self.arena.find(Key::new(Space::Store, key)?, 0, wait)?.ok_or_else(|| missing(key))
+        find_version(self.member(), Key::new(Space::Store, key)?, 0, wait)?
+            .ok_or_else(|| missing(key))
     }
 
     #[doc(hidden)]
     pub fn await_newer(&self, text: &str, newer_than: u64, wait: Wait) -> Result<VersionRef> {
         let key = Key::new(Space::Store, text)?;
-        let version = self.poll(wait, || self.arena.find(key, newer_than, wait))?;
+        let version = self.poll(wait, || find_version(self.member(), key, newer_than, wait))?;
         version.ok_or_else(|| match newer_than {
             0 => timed_out(format!("nothing was stored under {text:?}")),
             _ => timed_out(format!("{text:?} has no version newer than {newer_than}")),
@@ -188,13 +190,13 @@ impl Store {
     #[doc(hidden)]
     pub fn get_or_lock<'a>(&'a self, text: &'a str, wait: Wait) -> Result<Lookup<'a>> {
         let key = Key::new(Space::Store, text)?;
-        let find = || Ok::<_, Error>(self.arena.find(key, 0, wait)?.map(Lookup::Found));
+        let find = || Ok::<_, Error>(find_version(self.member(), key, 0, wait)?.map(Lookup::Found));
         let lookup = self.poll(wait, || {
             if let Some(found) = find()? {
                 return Ok(Some(found));
             }
-            // Look again: the last claim may have been fulfilled in between.
-            let guard = InitGuard::try_new(&self.arena, key)?;
+            // Look again: the guard's last owner may have published in between.
+            let guard = InitGuard::try_new(self.member(), key)?;
             guard.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
         })?;
         lookup.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
@@ -202,7 +204,7 @@ impl Store {
 
     /// Tries after each change to the store, until time runs out.
     fn poll<T>(&self, wait: Wait, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
-        let member = &self.arena.member;
+        let member = self.member();
         let changed = &member.region.header().directory.changed;
         loop {
             let seen = changed.epoch();
@@ -218,21 +220,21 @@ impl Store {
     #[doc(hidden)]
     pub fn remove(&self, text: &str, wait: Wait) -> Result<()> {
         let key = Key::new(Space::Store, text)?;
-        let was_there = self.arena.member.lock(wait)?.unlist(key)?;
-        self.arena.member.ensure_janitor();
+        let was_there = self.member().lock(wait)?.unlist(key)?;
+        self.member().ensure_janitor();
         if was_there { Ok(()) } else { Err(missing(text)) }
     }
 
     #[doc(hidden)]
     pub fn has(&self, key: &str, wait: Wait) -> Result<bool> {
         let key = Key::new(Space::Store, key)?;
-        Ok(self.arena.member.lock(wait)?.look_up(key)?.is_some())
+        Ok(self.member().lock(wait)?.look_up(key)?.is_some())
     }
 
     #[doc(hidden)]
     pub fn list_keys(&self, wait: Wait) -> Result<Vec<String>> {
         let mut keys = Vec::new();
-        let guard = self.arena.member.lock(wait)?;
+        let guard = self.member().lock(wait)?;
         for entry in guard.region.listed() {
             let Label { key, .. } = Label::of(entry?)?;
             keys.extend((key.space == Space::Store).then(|| key.text.to_owned()));

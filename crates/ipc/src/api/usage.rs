@@ -1,14 +1,28 @@
-//! Who holds an arena's memory, for people to read.
+//! How much memory an arena has in use, and who holds it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
-use tensorferry_core::{Result, Wait};
+use tensorferry_core::{Device, Error, Result, Wait};
 
-use crate::Arena;
-use crate::heap::directory::{Label, Space};
-use crate::heap::guard::ArenaGuard;
-use crate::layout::block::{Block, Kind};
-use crate::layout::member_table::{MemberTable, Role};
+use super::Arena;
+use crate::heap::{ArenaGuard, Label, Space};
+use crate::layout::{Block, Identity, Kind, MemberTable, Role};
+use crate::member::settle_devices;
+
+/// What an arena holds, over all its members, on one device or on all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Tensor payload that is held, queued or stored.
+    pub live_bytes: u64,
+    /// Memory taken from the system: all that is in use, and what is kept warm for reuse.
+    pub reserved_bytes: u64,
+    /// Tensor bytes copied so far. A copy that is staged on the host counts twice, there.
+    pub copied_bytes: u64,
+    /// Living processes.
+    pub members: usize,
+}
 
 /// One moment of an arena. Bytes are tensor payload, on the host and all devices.
 #[derive(Default)]
@@ -23,15 +37,77 @@ pub struct Usage {
 }
 
 impl Arena {
+    /// Reaps dead members, then counts.
+    pub fn stats(&self) -> Result<Stats> {
+        self.count(None, Wait::FOREVER)
+    }
+
+    /// Like [`Self::stats`], for one device, or for the host alone.
+    pub fn device_stats(&self, device: Device) -> Result<Stats> {
+        self.count(Some(device), Wait::FOREVER)
+    }
+
+    #[doc(hidden)]
+    pub fn count(&self, device: Option<Device>, wait: Wait) -> Result<Stats> {
+        let region = &self.member.region;
+        self.member.ensure_janitor();
+        let settle = || settle_devices(wait.with_timeout(Some(Duration::from_millis(250))));
+        match settle()
+            .and_then(|()| self.member.clean_up(wait.with_timeout(Some(Duration::from_secs(1)))))
+        {
+            // A member was stopped with the lock: just when one wants to look.
+            Ok(()) | Err(Error::Timeout(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let (all, table) = (&region.header().pools, MemberTable(region));
+        let pools = match device {
+            None => &all[..],
+            Some(device) if device.is_host() => &all[..1],
+            Some(device) => {
+                region.pool_of(&Identity::of(device)?).map_or(&[][..], |it| &all[it..=it])
+            }
+        };
+        let pools = || pools.iter().take_while(|pool| pool.limit.get() != 0);
+        let slots = if device.is_none_or(Device::is_host) { table.slots() } else { &[] };
+        let copies =
+            pools().map(|it| &it.copied_bytes).chain(slots.iter().map(|it| &it.copied_bytes));
+        Ok(Stats {
+            live_bytes: pools().map(|pool| pool.live_bytes.get()).sum(),
+            reserved_bytes: pools().map(|pool| pool.reserved.get()).sum(),
+            copied_bytes: copies.map(|count| count.get()).sum(),
+            members: table.count(Role::Member),
+        })
+    }
+
+    /// The bytes in use. It takes no lock, so blocks that were just released may still count.
+    #[doc(hidden)]
+    pub fn host_bytes_used(&self) -> u64 {
+        self.member.region.header().pools[0].used.get()
+    }
+
+    /// Frees what was released, and returns the bytes that each process holds.
+    #[doc(hidden)]
+    pub fn host_bytes_by_pid(&self, wait: Wait) -> Result<HashMap<u32, u64>> {
+        let region = &self.member.region;
+        self.member.lock(wait)?.reap()?;
+        let mut held = HashMap::new();
+        for block in region.blocks().filter(|it| it.kind().is_live() && !it.is_on_device()) {
+            for slot in block.holders() {
+                *held.entry(MemberTable(region).pid(slot)).or_default() += block.len();
+            }
+        }
+        Ok(held)
+    }
+
     #[doc(hidden)]
     pub fn usage(&self, wait: Wait) -> Result<Usage> {
-        let (guard, mut survey) = (self.member.lock(wait)?, Usage::default());
+        let (guard, mut usage) = (self.member.lock(wait)?, Usage::default());
         let mut queue_keys = BTreeMap::new();
         for entry in guard.region.listed() {
             let entry = entry?;
             let Label { key, version } = Label::of(entry)?;
             match key.space {
-                Space::Store => survey.store.push((key.text.into(), version, bytes_of([entry])?)),
+                Space::Store => usage.store.push((key.text.into(), version, bytes_of([entry])?)),
                 Space::Queues => {
                     for queue in entry.references()? {
                         queue_keys.insert(queue?.id, key.text.to_owned());
@@ -44,10 +120,10 @@ impl Arena {
             let entries = guard.region.chain(&queue.head).map(|step| Ok(step?.1));
             let bytes = bytes_of(entries.collect::<Result<Vec<_>>>()?)?;
             let key = queue_keys.remove(&block.id);
-            survey.queues.push((key, queue.len.get(), queue.maxsize.get(), bytes));
+            usage.queues.push((key, queue.len.get(), queue.maxsize.get(), bytes));
         }
-        survey.members = members(&guard);
-        Ok(survey)
+        usage.members = members(&guard);
+        Ok(usage)
     }
 }
 

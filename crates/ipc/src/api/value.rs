@@ -2,7 +2,10 @@
 
 use tensorferry_core::{Error, HasTensors, Result, Tensor};
 
-use crate::{Arena, Flavor, MessageBuilder, Queue, Reader, Token};
+use super::Arena;
+use crate::channel::Queue;
+use crate::message::{MessageBuilder, Reader, Token};
+use crate::storage::Flavor;
 
 /// Reading and writing recurse, so nesting has a bound.
 const MAX_DEPTH: usize = 128;

@@ -6,18 +6,18 @@ use std::hash::{BuildHasher, RandomState};
 
 use tensorferry_core::{Error, Result, Tensor, Wait};
 
-use crate::Arena;
-use crate::layout::block::Kind;
-use crate::member::hold::Hold;
-use crate::member::state::Members;
-use crate::message::builder::{Bytes, View, decode, encode};
-use crate::sys::futex::Futex;
+use super::Arena;
+use crate::layout::Kind;
+use crate::member::{Hold, Members};
+use crate::message::View;
+use crate::storage::{hold_of, into_storage};
+use crate::sys::{Bytes, Futex, decode, encode};
 
 impl Arena {
     /// The bytes for [`upgrade`].
     #[doc(hidden)]
     pub fn downgrade(&self, tensor: &Tensor) -> Result<Vec<u8>> {
-        let found = Hold::of(&self.member, tensor).filter(|_| tensor.device().is_host());
+        let found = hold_of(&self.member, tensor).filter(|_| tensor.device().is_host());
         let (hold, offset) =
             found.ok_or_else(|| Error::Invalid(format!("{tensor:?} is not in the arena")))?;
         let block = self.member.region.block(hold.block)?;
@@ -40,9 +40,9 @@ pub fn upgrade(mut bytes: &[u8], wait: Wait) -> Result<Option<Tensor>> {
         if let Ok(block) = member.region.block(view.block.unwrap_or(0))
             && (block.kind(), block.start.get(), block.stamp.get()) == (Kind::Data, start, mark)
         {
-            let hold = Hold::new(member, block, || block.hold(guard.slot));
+            let hold = Hold::acquire(member, &guard, block);
             drop(guard);
-            return view.over(hold.into_storage()?).map(Some);
+            return view.over(into_storage(hold)?).map(Some);
         }
     }
     Ok(None)

@@ -12,8 +12,8 @@ use rustix::process::getpid;
 use rustix::thread::gettid;
 use tensorferry_core::Result;
 
-use crate::Queue;
-use crate::heap::guard::now;
+use super::Queue;
+use crate::sys::now;
 
 /// A sender counts as stalled once its queue has not been read for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -52,7 +52,7 @@ impl Stall {
         let (member, head) = (queue.member(), queue.state().head.get());
         let (_, since) =
             *self.0.insert(self.0.filter(|it| it.0 == head).unwrap_or((head, Instant::now())));
-        let (Some(ours), None) = (member.slot(), member.region.listener.get()) else {
+        let (Some(ours), None) = (member.slot(), member.listener.get()) else {
             return Ok(false);
         };
         if since.elapsed() < STALL_TIMEOUT || !is_the_only_reader() {

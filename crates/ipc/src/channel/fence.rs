@@ -1,6 +1,6 @@
 //! Holding a message back until its sender's streams have written it.
 //!
-//! The fence is one word of the entry's record: the sender's name, until a callback on each busy
+//! The fence is one word of the entry's record: the sender's id, until a callback on each busy
 //! stream has run. No reader takes the entry before then unless the sender is dead, so the sender
 //! may write that word without holding the entry. It needs nothing of a backend but callbacks, and
 //! nothing on the receiver's device ever waits for a process that may die.
@@ -12,12 +12,10 @@ use std::sync::{Arc, Condvar, Mutex, Once};
 use tensorferry_core::process::{PerProcess, locked};
 use tensorferry_core::{Error, Result, Stream, Wait};
 
-use crate::Queue;
-use crate::layout::block::Block;
-use crate::layout::member_table::{MemberId, MemberTable};
-use crate::layout::region::Region;
+use super::Queue;
+use crate::layout::{Block, MemberId, MemberTable, Region};
 
-// A name has 31 bits, and is never zero.
+// A member's id has 31 bits, and is never zero.
 const PASSED: u32 = 0;
 const FAILED: u32 = u32::MAX;
 const WITHDRAWN: u32 = u32::MAX - 1;
@@ -89,7 +87,7 @@ impl Drop for Fence {
     }
 }
 
-/// Lets an entry that was linked with our name for its fence pass once `streams` have. If this
+/// Lets an entry that was linked with our id for its fence pass once `streams` have. If this
 /// fails, no reader gets the message.
 pub fn signal_after(streams: &[Stream], queue: &Queue, entry: u32) -> Result<()> {
     *locked(&OUTSTANDING.get().count) += 1;

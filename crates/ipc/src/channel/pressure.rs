@@ -7,12 +7,9 @@ use std::time::Instant;
 
 use tensorferry_core::{Result, Wait};
 
-use crate::Queue;
-use crate::heap::guard::ArenaGuard;
-use crate::member::hold::Hold;
-use crate::member::reserve::{PoolId, Request};
-use crate::member::shortage::Shortage;
-use crate::member::state::Member;
+use super::Queue;
+use crate::heap::{ArenaGuard, PoolId, Request};
+use crate::member::{Hold, Member, Shortage};
 
 /// A queue's unread messages may take this many times what is left free.
 const BACKLOG_PER_FREE_BYTE: u64 = 3;
@@ -49,7 +46,7 @@ impl Queue {
     }
 
     fn take_allowance(&self, bytes: u64) -> bool {
-        self.allowance().fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
+        self.0.allowance.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
     }
 
     /// This walks the queue, so it also notes how much may be sent before the next walk.
@@ -63,7 +60,7 @@ impl Queue {
         let free = pool.limit.get().saturating_sub(pool.used.get()).saturating_sub(asked);
         drop(guard);
         let spare = (BACKLOG_PER_FREE_BYTE * free).checked_sub(unread);
-        self.allowance().store(spare.unwrap_or(0) / 16, Relaxed);
+        self.0.allowance.store(spare.unwrap_or(0) / 16, Relaxed);
         if spare.is_none() && wait.next_sleep().is_some() {
             // Or the writers of a very long queue would keep the lock from its readers.
             wait.sleep(|| thread::sleep(walk * 8))?;
@@ -82,7 +79,7 @@ impl Queue {
         let mut bytes = 0;
         for step in guard.region.chain(&self.state().head) {
             let (_, entry) = step?;
-            for block in entry.references()?.chain([Ok(entry)]) {
+            for block in entry.with_references()? {
                 let block = block?;
                 if block.pool()? == pool && !block.is_held() {
                     bytes += block.len() / u64::from(block.queued.get().max(1));
@@ -93,26 +90,24 @@ impl Queue {
     }
 }
 
-impl Member {
-    /// Whether a message that was just taken is better copied out of the arena: little room is left
-    /// there, and the message is large or this process keeps what it receives.
-    #[inline]
-    pub fn should_spill(&self, holds: &[Hold], wait: Wait) -> bool {
-        let pool = &self.region.header().pools[0];
-        let limit = pool.limit.get();
-        // `reserved` is read_mostly written, so this costs a stream no cache line.
-        if pool.reserved.get() <= limit / 2 {
-            return false;
-        }
-        let on_host = holds.iter().filter(|hold| !hold.is_on_device());
-        let bytes: u64 = on_host.map(|hold| hold.len() as u64).sum();
-        let wanted_free = (3 * bytes).clamp(limit / 4, limit / 2);
-        let is_crowded = || limit.saturating_sub(pool.used.get()) < wanted_free;
-        // A loop still has the message before this one, and holds its queues.
-        let keeps_messages = self.held_bytes.load(Relaxed) > bytes * 5 / 2 + limit / 1024;
-        (keeps_messages || bytes > limit / 4)
-            && is_crowded()
-            && self.lock(wait).and_then(|guard| guard.collect()).is_ok()
-            && is_crowded()
+/// Whether a message that was just taken is better copied out of the arena: little room is left
+/// there, and the message is large or this process keeps what it receives.
+#[inline]
+pub fn should_spill(member: &Member, holds: &[Hold], wait: Wait) -> bool {
+    let pool = &member.region.header().pools[0];
+    let limit = pool.limit.get();
+    // `reserved` is read_mostly written, so this costs a stream no cache line.
+    if pool.reserved.get() <= limit / 2 {
+        return false;
     }
+    let on_host = holds.iter().filter(|hold| !hold.is_on_device());
+    let bytes: u64 = on_host.map(|hold| hold.len() as u64).sum();
+    let wanted_free = (3 * bytes).clamp(limit / 4, limit / 2);
+    let is_crowded = || limit.saturating_sub(pool.used.get()) < wanted_free;
+    // A loop still has the message before this one, and holds its queues.
+    let keeps_messages = member.held_bytes.load(Relaxed) > bytes * 5 / 2 + limit / 1024;
+    (keeps_messages || bytes > limit / 4)
+        && is_crowded()
+        && member.lock(wait).and_then(|guard| guard.collect()).is_ok()
+        && is_crowded()
 }

@@ -4,15 +4,11 @@
 //! blocks and are recovered in the same way. Such an entry ends in a label: the key, its length,
 //! and a version. Once listed it never changes; one store puts another in its place.
 
-use std::slice;
-
 use tensorferry_core::{Error, Result};
 
-use crate::heap::guard::ArenaGuard;
-use crate::layout::block::{Block, Kind};
-use crate::layout::region::{Region, corrupt};
-use crate::layout::schema::BUCKETS;
-use crate::sys::word::Word32;
+use super::ArenaGuard;
+use crate::layout::{BUCKETS, Block, Kind};
+use crate::sys::{Word32, corrupt};
 
 const MAX_KEY_LEN: usize = 1024;
 
@@ -60,9 +56,8 @@ pub struct Label<'a> {
 impl<'a> Label<'a> {
     /// The caller has the arena's lock.
     pub fn of(entry: Block<'a>) -> Result<Self> {
-        let (address, len) = entry.expect(Kind::Entry)?.bytes()?;
         // SAFETY: a listed entry is not written, and is not freed while we have the lock.
-        let bytes = unsafe { slice::from_raw_parts(address as *const u8, len) };
+        let bytes = unsafe { entry.expect(Kind::Entry)?.contents()? };
         let read = || {
             let (rest, &[low, high, space, version @ ..]) = bytes.split_last_chunk::<TAIL>()?;
             let text = &rest[rest.len().checked_sub(u16::from_le_bytes([low, high]).into())?..];
@@ -77,10 +72,10 @@ impl<'a> Label<'a> {
         let Key { space, text } = self.key;
         let (text_len, version) = ((text.len() as u16).to_le_bytes(), self.version.to_le_bytes());
         let label = [text.as_bytes(), &text_len, &[space as u8], &version].concat();
-        let (address, len) = entry.bytes()?;
         // SAFETY: the block is ours alone until it is listed.
-        let bytes = unsafe { slice::from_raw_parts_mut(address as *mut u8, len) };
-        let start = len.checked_sub(label.len()).ok_or_else(|| corrupt("an entry that shrank"))?;
+        let bytes = unsafe { entry.contents_mut()? };
+        let start =
+            bytes.len().checked_sub(label.len()).ok_or_else(|| corrupt("an entry that shrank"))?;
         bytes[start..].copy_from_slice(&label);
         Ok(())
     }
@@ -88,31 +83,6 @@ impl<'a> Label<'a> {
 
 /// A listed entry and its version.
 pub type Listed<'a> = (Block<'a>, u64);
-
-impl Region {
-    /// The entries of one chain, each with the word that names it.
-    pub fn chain<'a>(
-        &'a self,
-        head: &'a Word32,
-    ) -> impl Iterator<Item = Result<(&'a Word32, Block<'a>)>> {
-        let (mut link, mut steps_left) = (Some(head), self.header().read_mostly.blocks.get());
-        std::iter::from_fn(move || {
-            let from = link.take()?;
-            Some(self.follow(from).transpose()?.and_then(|entry| {
-                let left = steps_left.checked_sub(1);
-                steps_left = left.ok_or_else(|| corrupt("entries that run in a circle"))?;
-                link = Some(&self.records()[entry.id as usize].next_entry);
-                Ok((from, entry))
-            }))
-        })
-    }
-
-    /// Every listed entry.
-    pub fn listed(&self) -> impl Iterator<Item = Result<Block<'_>>> {
-        let buckets = self.header().directory.buckets.iter();
-        buckets.flat_map(|bucket| self.chain(bucket)).map(|step| Ok(step?.1))
-    }
-}
 
 impl<'a> ArenaGuard<'a> {
     /// The key's entry and the word that names it; or else the key's bucket.
@@ -138,7 +108,7 @@ impl<'a> ArenaGuard<'a> {
         let last_deleted = &self.region.header().directory.last_deleted;
         let version = old.map_or(last_deleted.get(), |(_, version)| version).wrapping_add(1);
         Label { key, version }.write(entry)?;
-        for block in entry.references()?.chain([Ok(entry)]) {
+        for block in entry.with_references()? {
             block?.queued.add(1);
         }
         entry.next_entry.set(old.map_or(link.get(), |(old, _)| old.next_entry.get()));
@@ -160,7 +130,7 @@ impl<'a> ArenaGuard<'a> {
     /// Frees what only an entry that is no longer listed kept.
     fn discard(&self, entry: Block<'a>) -> Result<()> {
         let mut unnamed = Vec::new();
-        for block in entry.references()?.chain([Ok(entry)]) {
+        for block in entry.with_references()? {
             let block = block?;
             block.queued.sub(1);
             unnamed.push(block.id);

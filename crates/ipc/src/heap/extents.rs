@@ -6,10 +6,9 @@
 
 use tensorferry_core::Result;
 
-use crate::layout::block::{Block, Kind};
-use crate::layout::region::{ALIGNMENT, Region, corrupt, page_size};
-use crate::layout::schema::{FreeLists, Pool};
-use crate::sys::word::Word64;
+use super::FreeList;
+use crate::layout::{ALIGNMENT, Block, Kind, Pool, Region, page_size};
+use crate::sys::{Word64, corrupt};
 
 /// The least that is turned warm at a time, where the limit allows.
 const GROWTH: u64 = 64 << 10;
@@ -41,6 +40,14 @@ impl<'a> Heap<'a> {
         Self::new(region, block.pool()?)
     }
 
+    pub fn warm(&self) -> FreeList<'a> {
+        FreeList { region: self.region, lists: &self.pool.warm }
+    }
+
+    pub fn cold(&self) -> FreeList<'a> {
+        FreeList { region: self.region, lists: &self.pool.cold }
+    }
+
     /// How much more the limit lets it take from the system.
     pub fn allowance(&self) -> u64 {
         self.pool.limit.get().saturating_sub(self.pool.reserved.get())
@@ -62,13 +69,13 @@ impl<'a> Heap<'a> {
 
     /// A warm extent with room for `payload`.
     pub fn find(&self, payload: u64) -> Result<Option<Block<'a>>> {
-        self.pool.warm.find(self.region, self.footprint(payload))
+        self.warm().find(self.footprint(payload))
     }
 
     /// Turns cold space warm, to make an extent with room for `payload`.
     pub fn grow(&self, payload: u64) -> Result<Option<Block<'a>>> {
         let (len, page) = (self.footprint(payload), page_size());
-        let Some(cold) = self.pool.cold.find(self.region, len)? else { return Ok(None) };
+        let Some(cold) = self.cold().find(len)? else { return Ok(None) };
         let before = self.region.follow(&cold.before)?;
         let adjoining = before.filter(|it| it.kind() == Kind::Warm).map_or(0, |it| it.len());
         let needed = len.saturating_sub(adjoining).max(1).next_multiple_of(page);
@@ -147,7 +154,7 @@ impl<'a> Heap<'a> {
     fn claim(&self, smallest: u64, mut budget: u64) -> Result<Vec<Block<'a>>> {
         let page = page_size();
         let mut claimed = Vec::new();
-        for extent in self.pool.warm.at_least(self.region, smallest)? {
+        for extent in self.warm().at_least(smallest)? {
             // Blocks are carved from the front, so the back is what has been idle.
             let end = extent.end.get() / page * page;
             let start = end.saturating_sub(budget).max(extent.start.get()).next_multiple_of(page);
@@ -237,24 +244,24 @@ impl<'a> Heap<'a> {
         right.inspect(|right| right.before.set(id(left)));
     }
 
-    fn lists_of(&self, extent: Block) -> (&'a FreeLists, u64) {
+    fn lists_of(&self, extent: Block) -> (FreeList<'a>, u64) {
         match extent.kind() {
-            Kind::Cold => (&self.pool.cold, 0),
-            _ if extent.len() < TRIM_THRESHOLD => (&self.pool.warm, 0),
-            _ => (&self.pool.warm, extent.len()),
+            Kind::Cold => (self.cold(), 0),
+            _ if extent.len() < TRIM_THRESHOLD => (self.warm(), 0),
+            _ => (self.warm(), extent.len()),
         }
     }
 
     pub fn list(&self, extent: Block) -> Result<()> {
         let (lists, trimmable) = self.lists_of(extent);
         self.pool.trimmable.add(trimmable);
-        lists.insert(self.region, extent)
+        lists.insert(extent)
     }
 
     pub fn unlist(&self, extent: Block) -> Result<()> {
         let (lists, trimmable) = self.lists_of(extent);
         self.pool.trimmable.sub(trimmable);
-        lists.remove(self.region, extent)
+        lists.remove(extent)
     }
 
     /// A record for a warm extent, in no list yet. `None` if the block table is full.

@@ -1,6 +1,21 @@
-pub mod directory;
-pub mod extents;
-pub mod free_list;
-pub mod guard;
-pub mod rebuild;
-pub mod segments;
+//! All that happens under the arena's lock. Nothing here copies a payload, calls a driver or
+//! blocks.
+
+mod allocate;
+mod collect;
+mod directory;
+mod extents;
+mod files;
+mod free_list;
+mod guard;
+mod queue;
+mod rebuild;
+mod segments;
+
+pub use allocate::{Allocated, PoolId, Request};
+pub use directory::{Key, Label, Listed, Space};
+pub use extents::Heap;
+pub use files::file_tag;
+pub use free_list::FreeList;
+pub use guard::ArenaGuard;
+pub use rebuild::rebuild;

@@ -2,22 +2,21 @@
 
 use tensorferry_core::Result;
 
-use crate::heap::extents::Heap;
-use crate::layout::block::{Block, Kind};
-use crate::layout::region::{Region, corrupt};
-use crate::layout::schema::SEGMENT_SHIFT;
-use crate::sys::word::Word64;
+use super::Heap;
+use crate::layout::{Block, Kind, Region, SEGMENT_SHIFT};
+use crate::sys::{Word64, corrupt};
 
 pub fn rebuild(region: &Region) -> Result<()> {
     let (header, host) = (region.header(), Heap::host(region));
-    for pool in header.pools.iter().take_while(|pool| pool.limit.get() != 0) {
-        pool.warm.clear();
-        pool.cold.clear();
+    let pools = header.pools.iter().take_while(|pool| pool.limit.get() != 0);
+    for (number, pool) in pools.enumerate() {
+        let heap = Heap::new(region, number)?;
+        heap.warm().clear();
+        heap.cold().clear();
         let sizes = [&*pool.reserved, &pool.used, &pool.live_bytes, &pool.quarantined];
-        sizes
-            .into_iter()
-            .chain([&pool.trimmable, &pool.idle, &pool.trimming])
-            .for_each(|it| it.set(0));
+        for size in sizes.into_iter().chain([&pool.trimmable, &pool.idle, &pool.trimming]) {
+            size.set(0);
+        }
     }
     header.table.spare.set(0);
     let (mut known, unknown): (Vec<_>, Vec<_>) =

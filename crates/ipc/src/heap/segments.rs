@@ -8,26 +8,8 @@ use std::os::fd::BorrowedFd;
 
 use tensorferry_core::{Error, Result};
 
-use crate::heap::extents::Heap;
-use crate::heap::guard::ArenaGuard;
-use crate::layout::block::{Block, Kind};
-use crate::layout::identity::Identity;
-use crate::layout::region::Region;
-use crate::layout::schema::{POOLS, SEGMENT_SHIFT, SEGMENTS, Segment};
-
-impl Region {
-    /// The device segments that exist, with their numbers.
-    pub fn segments(&self) -> impl Iterator<Item = (usize, &Segment)> {
-        let all = self.header().segments.iter().enumerate();
-        all.skip(1).filter(|(_, segment)| segment.len.get() != 0)
-    }
-
-    /// The number of a device's pool, if it has one. It needs no lock.
-    pub fn pool_of(&self, identity: &Identity) -> Option<usize> {
-        let mut pools = self.header().pools.iter().skip(1).take_while(|pool| pool.limit.get() != 0);
-        pools.position(|pool| Identity::load(&pool.identity) == *identity).map(|at| at + 1)
-    }
-}
+use super::{ArenaGuard, Heap};
+use crate::layout::{Block, Identity, Kind, POOLS, SEGMENT_SHIFT, SEGMENTS, Segment};
 
 impl<'a> ArenaGuard<'a> {
     /// The number of a device's pool, made with this limit if there is none.

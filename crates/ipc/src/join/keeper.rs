@@ -15,13 +15,11 @@ use std::{env, io, mem};
 use rustix::net::{SocketFlags, accept_with};
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::heap::directory::{Label, Space};
-use crate::layout::block::Kind;
-use crate::layout::member_table::{MemberId, MemberTable, Role};
-use crate::member::listener::{answer, poll_readable};
-use crate::member::state::Member;
-use crate::sys::futex::Futex;
-use crate::{Arena, RedeemedTicket, Ticket};
+use super::{RedeemedTicket, Ticket, answer_client};
+use crate::heap::{Label, Space};
+use crate::layout::{Kind, MemberTable, Role};
+use crate::member::Member;
+use crate::sys::{Futex, poll_readable};
 
 /// How long what was queued or stored waits for a second program, unless a time was given.
 const DEFAULT_LINGER: Duration = Duration::from_secs(600);
@@ -43,73 +41,61 @@ pub enum Linger {
     Always,
 }
 
-impl Member {
-    fn linger(&self) -> Linger {
-        use Linger::*;
-        let state = self.region.header().read_mostly.linger.get() as usize;
-        [Never, UntilRead, Always].get(state).copied().unwrap_or(Never)
-    }
+fn linger(member: &Member) -> Linger {
+    use Linger::*;
+    let state = member.region.header().read_mostly.linger.get() as usize;
+    [Never, UntilRead, Always].get(state).copied().unwrap_or(Never)
+}
 
-    pub fn change_linger(&self, from: Linger, to: Linger) {
-        self.region.header().read_mostly.linger.replace(from as u32, to as u32);
-    }
+pub fn change_linger(member: &Member, from: Linger, to: Linger) {
+    member.region.header().read_mostly.linger.replace(from as u32, to as u32);
+}
 
-    pub fn set_linger(self: &Arc<Self>, time: Duration, wait: Wait) -> Result<()> {
-        let read_mostly = &self.region.header().read_mostly;
-        read_mostly.linger_ms.set(time.as_millis().try_into().unwrap_or(u64::MAX));
-        read_mostly.linger.set(if time.is_zero() { Linger::Never } else { Linger::Always } as u32);
-        self.ensure_keeper(wait)
-    }
+pub fn set_linger(member: &Arc<Member>, time: Duration, wait: Wait) -> Result<()> {
+    let read_mostly = &member.region.header().read_mostly;
+    read_mostly.linger_ms.set(time.as_millis().try_into().unwrap_or(u64::MAX));
+    read_mostly.linger.set(if time.is_zero() { Linger::Never } else { Linger::Always } as u32);
+    ensure_keeper(member, wait)
+}
 
-    #[inline]
-    pub fn note_read(&self) {
-        if self.joined_by_name.load(Relaxed) && matches!(self.linger(), Linger::UntilRead) {
-            self.change_linger(Linger::UntilRead, Linger::Never);
+#[inline]
+pub fn note_read(member: &Member) {
+    if member.joined_by_name.load(Relaxed) && matches!(linger(member), Linger::UntilRead) {
+        change_linger(member, Linger::UntilRead, Linger::Never);
+    }
+}
+
+/// Called before anything is queued or stored.
+#[inline]
+pub fn ensure_keeper(member: &Arc<Member>, wait: Wait) -> Result<()> {
+    let has_keeper = member.region.header().read_mostly.keeper.get() != 0;
+    if has_keeper || matches!(linger(member), Linger::Never) {
+        return Ok(());
+    }
+    wait.run(|| start_keeper(member))
+}
+
+/// How long the arena is to outlive its members, as things stand.
+fn time_to_linger(member: &Member, has_members: bool) -> Result<Option<Duration>> {
+    let given = Duration::from_millis(member.region.header().read_mostly.linger_ms.get());
+    Ok(match linger(member) {
+        Linger::Never => None,
+        Linger::Always => Some(given),
+        _ => (has_members || has_contents(member)?).then_some(DEFAULT_LINGER),
+    })
+}
+
+/// Whether a later program could find a version or a message.
+fn has_contents(member: &Member) -> Result<bool> {
+    let guard = member.lock(Wait::FOREVER)?;
+    guard.reap()?;
+    for entry in member.region.listed() {
+        if Label::of(entry?)?.key.space == Space::Store {
+            return Ok(true);
         }
     }
-
-    /// Called before anything is queued or stored.
-    #[inline]
-    pub fn ensure_keeper(self: &Arc<Self>, wait: Wait) -> Result<()> {
-        let has_keeper = self.region.header().read_mostly.keeper.get() != 0;
-        if has_keeper || matches!(self.linger(), Linger::Never) {
-            return Ok(());
-        }
-        let arena = Arena { member: self.clone() };
-        wait.run(|| start_keeper(&arena))
-    }
-
-    /// Lets a keeper that was killed be replaced.
-    pub fn forget_dead_keeper(&self) {
-        let keeper = &self.region.header().read_mostly.keeper;
-        let id = keeper.get();
-        if id != 0 && !MemberTable(&self.region).lives(MemberId(id)) {
-            keeper.replace(id, 0);
-        }
-    }
-
-    /// How long the arena is to outlive its members, as things stand.
-    fn time_to_linger(&self, has_members: bool) -> Result<Option<Duration>> {
-        let given = Duration::from_millis(self.region.header().read_mostly.linger_ms.get());
-        Ok(match self.linger() {
-            Linger::Never => None,
-            Linger::Always => Some(given),
-            _ => (has_members || self.has_contents()?).then_some(DEFAULT_LINGER),
-        })
-    }
-
-    /// Whether a later program could find a version or a message.
-    fn has_contents(&self) -> Result<bool> {
-        let guard = self.lock(Wait::FOREVER)?;
-        guard.reap()?;
-        for entry in self.region.listed() {
-            if Label::of(entry?)?.key.space == Space::Store {
-                return Ok(true);
-            }
-        }
-        let mut queues = self.region.blocks().filter(|block| block.kind() == Kind::Queue);
-        Ok(queues.any(|queue| queue.queue_state().is_ok_and(|it| it.head.get() != 0)))
-    }
+    let mut queues = member.region.blocks().filter(|block| block.kind() == Kind::Queue);
+    Ok(queues.any(|queue| queue.queue_state().is_ok_and(|it| it.head.get() != 0)))
 }
 
 /// For a shared library, which cannot be run: a command line that calls [`run_keeper`].
@@ -118,7 +104,7 @@ pub fn set_keeper_command(command: Vec<OsString>) {
 }
 
 #[cold]
-fn start_keeper(arena: &Arena) -> Result<()> {
+fn start_keeper(member: &Arc<Member>) -> Result<()> {
     let failed = |reason: &dyn std::fmt::Display| {
         Error::Arena(format!(
             "cannot start the process that keeps a named arena for its readers: {reason}; open \
@@ -134,7 +120,7 @@ fn start_keeper(arena: &Arena) -> Result<()> {
         None if is_in_the_executable() => Command::new("/proc/self/exe"),
         None => return Err(failed(&"tensorferry is in a shared library")),
     };
-    let ticket = Ticket::new(arena)?;
+    let ticket = Ticket::issue(member)?;
     let input = ticket.fd().try_clone_to_owned().map_err(|error| failed(&error))?;
     command.env(VARIABLE, ticket.number().to_string()).current_dir("/");
     command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::null());
@@ -142,8 +128,8 @@ fn start_keeper(arena: &Arena) -> Result<()> {
     let mut child = command.spawn().map_err(|error| failed(&error))?;
     let _ = child.stdout.take().map(|mut output| io::copy(&mut output, &mut io::sink()));
     let _ = child.wait();
-    let has_keeper = arena.member.region.header().read_mostly.keeper.get() != 0;
-    match has_keeper || matches!(arena.member.linger(), Linger::Never) {
+    let has_keeper = member.region.header().read_mostly.keeper.get() != 0;
+    match has_keeper || matches!(linger(member), Linger::Never) {
         true => Ok(()),
         false => Err(failed(&format_args!("{:?} ended at once", command.get_program()))),
     }
@@ -196,36 +182,36 @@ pub fn run_keeper() -> ! {
 
 fn keep(ticket: OwnedFd) -> Result<()> {
     let number = env::var(VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(0);
-    let arena = RedeemedTicket::without_acceptor(ticket, number)?.arena().clone();
-    let (member, header) = (&arena.member, arena.member.region.header());
+    let member = &RedeemedTicket::redeem(ticket, number, None)?.member.clone();
+    let header = member.region.header();
     let (id, table) = (member.id()?, MemberTable(&member.region));
     // Two members may each have started one.
     let (Some(slot), Some(listener), true) =
-        (id.slot(), member.region.listener.get(), header.read_mostly.keeper.replace(0, id.0))
+        (id.slot(), member.listener.get(), header.read_mostly.keeper.replace(0, id.0))
     else {
         return Ok(());
     };
     header.slots[slot].role.atomically(|role| role.store(Role::Keeper as u32, SeqCst));
     // SAFETY: it tells the starter that we have joined, and leaves the number taken.
     unsafe { libc::dup2(2, 1) };
-    let (listener, mut last_seen) = (listener.get()?, Instant::now());
+    let (listener, mut last_seen) = (listener.socket.get()?, Instant::now());
     loop {
-        let is_called = poll_readable([listener.as_raw_fd()], CHECK_INTERVAL);
+        let has_client = poll_readable([listener.as_raw_fd()], CHECK_INTERVAL);
         let has_members = table.has_living_besides(slot);
         if has_members {
             last_seen = Instant::now();
         }
-        // Before any answer: whoever calls too late must find the name free.
-        if member.time_to_linger(has_members)?.is_none_or(|time| last_seen.elapsed() > time) {
+        // Before any answer: whoever connects too late must find the name free.
+        if time_to_linger(member, has_members)?.is_none_or(|time| last_seen.elapsed() > time) {
             header.read_mostly.keeper.replace(id.0, 0);
             // A member may have asked for a keeper, and found us, since we looked.
-            let is_wanted = has_members && member.time_to_linger(true)?.is_some();
+            let is_wanted = has_members && time_to_linger(member, true)?.is_some();
             if !is_wanted || !header.read_mostly.keeper.replace(0, id.0) {
                 return Ok(());
             }
         }
-        if is_called && let Ok(caller) = accept_with(listener, SocketFlags::NONBLOCK) {
-            answer(&arena, caller.as_fd());
+        if has_client && let Ok(client) = accept_with(listener, SocketFlags::NONBLOCK) {
+            answer_client(member, client.as_fd());
             last_seen = Instant::now();
         } else if !has_members {
             let _ = member.clean_up(Wait::at_most(Duration::ZERO));

@@ -2,7 +2,7 @@
 //!
 //! A ticket is a slot leased in advance. It holds the blocks while they travel, and its locked
 //! descriptor travels with them: whoever dies on the way, the slot is reaped like any other. That
-//! descriptor, the descriptor store's and the listener's wait in a socket, so that there is only one to pass on.
+//! descriptor and the arena's sockets wait in a new socket, so that there is only one to pass on.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -11,39 +11,33 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tensorferry_core::{Error, Result, Tensor, Wait};
 
-use crate::layout::block::Kind;
-use crate::layout::fd_store::FdStore;
-use crate::layout::member_table::{MemberId, MemberTable, Role};
-use crate::layout::region::Region;
-use crate::member::hold::Hold;
-use crate::member::state::{Member, Members};
-use crate::message::builder::{Bytes, View};
-use crate::sys::descriptor::Descriptor;
-use crate::sys::fd_passing;
-use crate::sys::file_lock::FileDescription;
-use crate::{Arena, Queue};
+use super::answer_client;
+use crate::layout::{Block, FdStore, Kind, MemberId, MemberTable, Region, Role};
+use crate::member::{Answer, Hold, Member, Members};
+use crate::message::View;
+use crate::storage::{hold_of, into_storage, offer_loan};
+use crate::sys::{Bytes, FileDescription, fd_passing};
 
 /// The sending side. Drop it once the descriptor has been passed on.
 pub struct Ticket {
-    arena: Arena,
+    member: Arc<Member>,
     socket: OwnedFd,
     id: MemberId,
 }
 
 impl Ticket {
-    /// Leases a slot.
-    pub fn new(arena: &Arena) -> Result<Self> {
-        arena.member.id()?;
-        let (description, region) = (arena.member.reopen_file()?, &arena.member.region);
-        let (fd_store, listener) = (&region.fd_store, region.listener.get());
+    pub(crate) fn issue(member: &Arc<Member>) -> Result<Self> {
+        member.id()?;
+        let description = member.reopen_file()?;
+        let (FdStore { reader, writer }, listener) =
+            (&member.region.fd_store, member.listener.get());
         let failed = Error::os("make a ticket to an arena");
         let (socket, sender) = fd_passing::pair().map_err(&failed)?;
-        let id = arena.member.lease_for_child(&description, Role::Proxy)?;
-        let mut contents =
-            vec![description.0.as_fd(), fd_store.reader.get()?, fd_store.writer.get()?];
-        contents.extend(listener.map(Descriptor::get).transpose()?);
+        let id = member.lease_for_child(&description, Role::Proxy)?;
+        let mut contents = vec![description.0.as_fd(), reader.get()?, writer.get()?];
+        contents.extend(listener.map(|listener| listener.socket.get()).transpose()?);
         fd_passing::send(sender, &[listener.is_some().into()], &contents).map_err(failed)?;
-        Ok(Self { arena: arena.clone(), socket, id })
+        Ok(Self { member: member.clone(), socket, id })
     }
 
     /// The descriptor for [`RedeemedTicket::new`].
@@ -56,34 +50,30 @@ impl Ticket {
         self.id.0
     }
 
-    /// Holds a queue of the ticket's arena, and returns the number for [`RedeemedTicket::queue`].
-    pub fn carry_queue(&self, queue: &Queue) -> Result<u32> {
-        self.arena.check_owns(&queue.arena())?;
-        self.carry(queue.hold())
-    }
-
     /// Holds a loan, or a tensor of the ticket's arena, and returns the bytes for
-    /// [`RedeemedTicket::tensor`]. A ticket has no fence: the caller first waits for it to be written.
+    /// [`RedeemedTicket::tensor`]. A ticket has no fence: the caller first waits for it to be
+    /// written.
     pub fn carry_tensor(&self, tensor: &Tensor) -> Result<Vec<u8>> {
-        let member = &self.arena.member;
-        let (hold, offset) = (member.offer(tensor, Wait::FOREVER)?)
-            .or_else(|| Hold::of(member, tensor))
+        let member = &self.member;
+        let (hold, offset) = (offer_loan(member, tensor, Wait::FOREVER)?)
+            .or_else(|| hold_of(member, tensor))
             .ok_or_else(|| Error::Invalid(format!("{tensor:?} is not in the ticket's arena")))?;
         let mut bytes = Bytes::new();
         View::within(self.carry(&hold)?, offset, tensor).write(&mut bytes);
         Ok(bytes.into_vec())
     }
 
-    fn carry(&self, hold: &Hold) -> Result<u32> {
+    pub(crate) fn carry(&self, hold: &Hold) -> Result<u32> {
+        self.member.check_same(&hold.member)?;
         let block = hold.member.region.block(hold.block)?;
-        self.id.slot().into_iter().for_each(|slot| block.grant(slot));
+        grant(block, self.id);
         Ok(hold.block)
     }
 }
 
 /// The receiving side. Dropping it ends the ticket, and its holds, for everyone.
 pub struct RedeemedTicket {
-    arena: Arena,
+    pub(crate) member: Arc<Member>,
     description: FileDescription,
     slot: usize,
 }
@@ -91,22 +81,11 @@ pub struct RedeemedTicket {
 impl RedeemedTicket {
     /// Joins the ticket's arena.
     pub fn new(socket: OwnedFd, number: u32) -> Result<Self> {
-        Self::join(socket, number, Member::listen_on)
+        Self::redeem(socket, number, Some(answer_client))
     }
 
-    /// For a process that answers to the arena's name by itself.
-    pub(crate) fn without_acceptor(socket: OwnedFd, number: u32) -> Result<Self> {
-        Self::join(socket, number, |member, listener| {
-            let _ = member.region.listener.set(Descriptor::new(listener)?);
-            Ok(())
-        })
-    }
-
-    fn join(
-        socket: OwnedFd,
-        number: u32,
-        listen_on: impl FnOnce(&Arc<Member>, OwnedFd) -> Result<()>,
-    ) -> Result<Self> {
+    /// With no `answer`, the caller must accept at the arena's name by itself.
+    pub(super) fn redeem(socket: OwnedFd, number: u32, answer: Option<Answer>) -> Result<Self> {
         // A child forked meanwhile would keep the arena's name, and not answer to it.
         let mut members = Members::lock();
         let datagram = fd_passing::receive(socket, RecvFlags::empty()).ok();
@@ -119,34 +98,24 @@ impl RedeemedTicket {
         let id = MemberId(number);
         let slot = id.slot().filter(|_| MemberTable(&region).lives(id)).ok_or_else(used_up)?;
         let member = members.join(region, id)?;
-        listener.map(|listener| listen_on(&member, listener)).transpose()?;
-        Ok(Self { arena: Arena { member }, description: FileDescription(ticket), slot })
-    }
-
-    /// The arena.
-    pub fn arena(&self) -> &Arena {
-        &self.arena
-    }
-
-    /// A queue that the ticket carries.
-    pub fn queue(&self, number: u32) -> Result<Queue> {
-        Queue::from_hold(self.take(number, &[Kind::Queue])?)
+        listener.map(|listener| member.listen_on(listener, answer)).transpose()?;
+        Ok(Self { member, description: FileDescription(ticket), slot })
     }
 
     /// A tensor that the ticket carries.
     pub fn tensor(&self, mut bytes: &[u8]) -> Result<Tensor> {
         let view = View::read(&mut bytes)?;
         let hold = self.take(view.block.unwrap_or(0), &[Kind::Data, Kind::Loan])?;
-        view.over(hold.into_storage()?)
+        view.over(into_storage(hold)?)
     }
 
-    fn take(&self, id: u32, kinds: &[Kind]) -> Result<Hold> {
-        let member = &self.arena.member;
-        let (block, slot) = (member.region.block(id)?, member.id()?.slot());
+    pub(crate) fn take(&self, id: u32, kinds: &[Kind]) -> Result<Hold> {
+        let member = &self.member;
+        let (block, ours) = (member.region.block(id)?, member.id()?);
         if !block.is_held_by(self.slot) || !kinds.contains(&block.kind()) {
             return Err(used_up());
         }
-        Ok(Hold::new(member, block, || slot.into_iter().for_each(|it| block.grant(it))))
+        Ok(Hold::new(member, block, || grant(block, ours)))
     }
 }
 
@@ -154,6 +123,12 @@ impl Drop for RedeemedTicket {
     fn drop(&mut self) {
         // Closing would not do: a process that was forked meanwhile has the description too.
         self.description.unlock(self.slot);
+    }
+}
+
+fn grant(block: Block, id: MemberId) {
+    if let Some(slot) = id.slot() {
+        block.grant(slot);
     }
 }
 

@@ -1,15 +1,14 @@
 //! One record of the block table, and who holds it.
 
 use std::ops::Deref;
+use std::slice;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tensorferry_core::{Address, Result};
 
-use crate::heap::guard::now;
-use crate::layout::region::{Region, corrupt};
-use crate::layout::schema::{HOLDER_WORDS, QueueState, Record, SEGMENT_SHIFT, Segment};
-use crate::sys::word::{Word32, Word64, bits};
+use super::{QueueState, Record, Region, SEGMENT_SHIFT, Segment};
+use crate::sys::{Word32, Word64, bits, corrupt, now};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -34,6 +33,19 @@ pub enum Kind {
     File,
 }
 
+/// What holding a block of tensor data means.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharing {
+    /// The program asked for it: every holder sees every write.
+    Explicit,
+    /// Shared for torch's tensors and ours, as torch has it. A NumPy array over it is copied.
+    Implicit,
+    /// It has one holder, which writes it in place.
+    Owned,
+    /// It never changes. Each holder sees it copy-on-write.
+    Frozen,
+}
+
 /// How long a dead member's kernels are given to end.
 pub const QUARANTINE: Duration = Duration::from_secs(2);
 
@@ -47,8 +59,8 @@ impl Kind {
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     pub id: u32,
-    record: &'a Record,
-    region: &'a Region,
+    pub(super) record: &'a Record,
+    pub(super) region: &'a Region,
 }
 
 impl Deref for Block<'_> {
@@ -56,66 +68,6 @@ impl Deref for Block<'_> {
 
     fn deref(&self) -> &Record {
         self.record
-    }
-}
-
-impl Region {
-    pub fn block(&self, id: u32) -> Result<Block<'_>> {
-        match self.records().get(id as usize) {
-            Some(record) if id != 0 => Ok(Block { id, record, region: self }),
-            _ => Err(corrupt(format_args!("block number {id}"))),
-        }
-    }
-
-    /// The block that `link` names, if any.
-    pub fn follow(&self, link: &Word32) -> Result<Option<Block<'_>>> {
-        match link.get() {
-            0 => Ok(None),
-            id => self.block(id).map(Some),
-        }
-    }
-
-    /// Every record that was ever used.
-    pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
-        let records = (0..=self.header().read_mostly.blocks.get()).zip(self.records()).skip(1);
-        records.map(|(id, record)| Block { id, record, region: self })
-    }
-
-    pub fn holder_words(&self) -> usize {
-        (self.header().read_mostly.holder_words.observe() as usize).clamp(1, HOLDER_WORDS)
-    }
-
-    fn hint_summary_in_use(&self) -> impl Iterator<Item = (usize, &Word64)> {
-        let in_use = self.header().read_mostly.blocks.get() as usize / 64 / 64 + 1;
-        self.hint_summary().iter().take(in_use).enumerate()
-    }
-
-    /// The numbers of the blocks that have a release hint. The hints stay.
-    pub fn hinted(&self) -> impl Iterator<Item = u32> {
-        let positions =
-            |(index, word): (usize, &Word64)| bits(word.get()).map(move |bit| index * 64 + bit);
-        let words = self.hint_summary_in_use().flat_map(positions);
-        words.flat_map(move |word| positions((word, &self.hints()[word]))).map(|id| id as u32)
-    }
-
-    /// Wakes the senders that wait for room, if any do.
-    #[inline]
-    pub fn announce_room(&self) {
-        if self.header().read_mostly.room_wanted.take() != 0 {
-            self.header().room.notify_all();
-        }
-    }
-
-    /// Takes the release hints: calls `visit` with each block that lost a holder since last time.
-    pub fn drain_hints(&self, mut visit: impl FnMut(Block<'_>) -> Result<()>) -> Result<()> {
-        for (index, summary) in self.hint_summary_in_use() {
-            for word in bits(summary.take()).map(|bit| index * 64 + bit) {
-                for id in bits(self.hints()[word].take()).map(|bit| word * 64 + bit) {
-                    visit(self.block(id as u32)?)?;
-                }
-            }
-        }
-        Ok(())
     }
 }
 
@@ -128,6 +80,17 @@ impl<'a> Block<'a> {
 
     pub fn set_kind(&self, kind: Kind) {
         self.record.kind.set(kind as u32);
+    }
+
+    pub fn sharing(&self) -> Sharing {
+        use Sharing::*;
+        let all = [Explicit, Implicit, Owned, Frozen];
+        let found = all.get(self.next_entry.get() as usize).filter(|_| self.kind() == Kind::Data);
+        found.copied().unwrap_or(Explicit)
+    }
+
+    pub fn set_sharing(&self, sharing: Sharing) {
+        self.next_entry.set(sharing as u32);
     }
 
     pub fn len(&self) -> u64 {
@@ -176,6 +139,26 @@ impl<'a> Block<'a> {
         Ok((self.region.heap_address(self.start.get(), len)?, len as usize))
     }
 
+    /// The payload, in the host's heap.
+    ///
+    /// # Safety
+    /// Nobody writes or frees the block while the slice is in use.
+    pub unsafe fn contents(&self) -> Result<&'a [u8]> {
+        let (address, len) = self.bytes()?;
+        // SAFETY: the range lies in the region, and the caller rules out writers.
+        Ok(unsafe { slice::from_raw_parts(address as *const u8, len) })
+    }
+
+    /// The payload, in the host's heap, for writing.
+    ///
+    /// # Safety
+    /// The caller holds the block, and nobody else can reach it yet.
+    pub unsafe fn contents_mut(&self) -> Result<&'a mut [u8]> {
+        let (address, len) = self.bytes()?;
+        // SAFETY: the range lies in the region, and the caller is its only user.
+        Ok(unsafe { slice::from_raw_parts_mut(address as *mut u8, len) })
+    }
+
     pub fn expect(self, kind: Kind) -> Result<Self> {
         match self.kind() {
             found if found == kind => Ok(self),
@@ -196,6 +179,11 @@ impl<'a> Block<'a> {
         }
         let ids = &region.heap_slice::<Word32>(start, count + 1)?[1..];
         Ok(ids.iter().map(|id| region.block(id.get())))
+    }
+
+    /// The blocks that an entry names, and then the entry itself.
+    pub fn with_references(self) -> Result<impl Iterator<Item = Result<Block<'a>>>> {
+        Ok(self.references()?.chain([Ok(self)]))
     }
 
     fn holder_word(&self, word: usize) -> &'a Word64 {

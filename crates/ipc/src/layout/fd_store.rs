@@ -1,7 +1,7 @@
 //! Where the descriptors of an arena's device segments are kept, for any member to map, after the
 //! member that made them has gone.
 //!
-//! The descriptor store is a socket that all members have. Peeking shows only its oldest datagram, so that
+//! The store is a socket that all members have. Peeking shows only its oldest datagram, so that
 //! one lists everything: its revision, then the serial number of each descriptor. A new revision is
 //! sent before the old is taken out, and the segment table changes only after that. Whenever a
 //! writer is killed, the oldest datagram therefore has every segment of the table.
@@ -12,9 +12,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tensorferry_core::{Error, Result};
 
-use crate::layout::region::corrupt;
-use crate::sys::descriptor::Descriptor;
-use crate::sys::fd_passing::{self, Datagram};
+use crate::sys::{Descriptor, corrupt, fd_passing};
 
 pub struct FdStore {
     pub reader: Descriptor,
@@ -34,7 +32,7 @@ impl FdStore {
     /// The descriptor of each segment in `serials`. It needs no lock.
     pub fn fetch(&self, serials: &[u64]) -> Result<Vec<OwnedFd>> {
         let failed = Error::os("fetch the descriptor of a device segment");
-        let Datagram { numbers, descriptors } =
+        let fd_passing::Datagram { numbers, descriptors } =
             fd_passing::receive(self.reader.get()?, RecvFlags::PEEK).map_err(&failed)?;
         let mut descriptors: Vec<_> = descriptors.into_iter().map(Some).collect();
         let take = |serial: &u64| {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tensorferry_core::{Device, Error, Result, backend};
 
-use crate::sys::word::Word64;
+use crate::sys::Word64;
 
 /// The backend's name, padded with zeroes to 32 bytes, and then the UUID.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

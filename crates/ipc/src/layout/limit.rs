@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::{Resource, getrlimit};
 use tensorferry_core::host::total_memory;
 
-use crate::layout::region::ADDRESSES_PER_BYTE;
+use super::ADDRESSES_PER_BYTE;
 
 /// Half the lesser of the machine's memory and the limit of any control group that we are in;
 /// or less, if `ulimit` would not allow that.

@@ -2,10 +2,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::layout::region::Region;
-use crate::layout::schema::{SLOTS, Slot};
-use crate::sys::file_lock::{FileDescription, is_locked};
-use crate::sys::futex::Futex;
+use super::{Region, SLOTS, Slot};
+use crate::sys::{FileDescription, Futex, is_locked};
 
 /// Shared by all children that were forked while the table was full. It holds what they inherited.
 pub const OVERFLOW_SLOT: usize = SLOTS - 1;
@@ -31,14 +29,14 @@ pub struct MemberId(pub u32);
 impl MemberId {
     const SLOT_BITS: u32 = 11;
 
-    /// The name of no slot, which is therefore always dead.
+    /// The id of no slot, which is therefore always dead.
     pub const NOBODY: Self = Self(1 << Self::SLOT_BITS);
 
     fn new(slot: usize, generation: u32) -> Self {
         Self((generation << Self::SLOT_BITS | (slot as u32 + 1)) & u32::MAX >> 1)
     }
 
-    /// `None` for a number that is no name.
+    /// `None` for a number that is no id.
     pub fn slot(self) -> Option<usize> {
         (self.0 as usize % (1 << Self::SLOT_BITS)).checked_sub(1).filter(|&slot| slot < SLOTS)
     }
@@ -77,7 +75,7 @@ impl<'a> MemberTable<'a> {
         None
     }
 
-    /// Gives the stray slot a role, unless it has a stronger one.
+    /// Gives the overflow slot a role, unless it has a stronger one.
     pub fn open_overflow_slot(&self, role: Role) {
         self.widen(OVERFLOW_SLOT);
         let slot = &self.0.header().slots[OVERFLOW_SLOT];

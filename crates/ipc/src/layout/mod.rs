@@ -1,7 +1,21 @@
-pub mod block;
-pub mod fd_store;
-pub mod identity;
-pub mod limit;
-pub mod member_table;
-pub mod region;
-pub mod schema;
+//! What is in an arena's file, and checked access to it.
+
+mod block;
+mod fd_store;
+mod identity;
+mod limit;
+mod lookup;
+mod member_table;
+mod region;
+mod schema;
+
+pub use block::{Block, Kind, QUARANTINE, Sharing};
+pub use fd_store::FdStore;
+pub use identity::Identity;
+pub use limit::default_limit;
+pub use member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
+pub use region::{ADDRESSES_PER_BYTE, ALIGNMENT, Region, check_layout, check_limit, page_size};
+pub use schema::{
+    BUCKETS, CLASSES, FreeLists, HOLDER_WORDS, Header, LAYOUT_VERSION, POOLS, Pool, QueueState,
+    Record, SEGMENT_SHIFT, SEGMENTS, SLOTS, Segment, Slot,
+};

@@ -3,20 +3,17 @@
 //! The file holds, in order: the header, the block records, the other holder words, two levels of
 //! release hints, and the heap. It is sparse, so a part costs memory only once it is used.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::slice;
-use std::sync::OnceLock;
+use std::{ptr, slice};
 
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use tensorferry_core::host::Host;
 use tensorferry_core::{Address, Backend, Error, Result, size};
 
-use crate::layout::fd_store::FdStore;
-use crate::layout::schema::{HOLDER_WORDS, Header, LAYOUT_VERSION, Record};
-use crate::sys::descriptor::Descriptor;
-use crate::sys::word::{Shared, Word64};
+use super::{FdStore, HOLDER_WORDS, Header, LAYOUT_VERSION, Record};
+use crate::sys::{Descriptor, Shared, Word64, corrupt};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tnsferry");
 const MAX_LIMIT: u64 = 1 << 43;
@@ -33,10 +30,6 @@ pub const ALIGNMENT: u64 = 64;
 
 pub fn page_size() -> u64 {
     rustix::param::page_size() as u64
-}
-
-pub fn corrupt(what: impl Display) -> Error {
-    Error::Arena(format!("the arena's bookkeeping was overwritten: {what}"))
 }
 
 pub fn check_limit(limit: u64) -> Result<()> {
@@ -103,8 +96,6 @@ impl Parts {
 pub struct Region {
     pub file: Descriptor,
     pub fd_store: FdStore,
-    /// For an arena with a name, the socket that listens there. Set with the members locked.
-    pub listener: OnceLock<Descriptor>,
     base: Address,
     limit: u64,
     parts: Parts,
@@ -142,17 +133,30 @@ impl Region {
         }
         let descriptor = Descriptor::new(file.into())?;
         let base = Host.map_segment(0, descriptor.get()?, parts.end).map_err(too_large(limit))?;
-        Ok(Self { file: descriptor, fd_store, listener: OnceLock::new(), base, limit, parts })
+        Ok(Self { file: descriptor, fd_store, base, limit, parts })
     }
 
-    /// The place in the host's heap that an address is, if it is one.
+    /// The position in the host's heap that an address is, if it is one.
     pub fn position_in_heap(&self, address: Address) -> Option<u64> {
-        let place = address.checked_sub(self.base + self.parts.heap)? as u64;
-        (place < self.heap_len()).then_some(place)
+        let position = address.checked_sub(self.base + self.parts.heap)? as u64;
+        (position < self.heap_len()).then_some(position)
     }
 
     pub fn offset_in_file(&self, address: Address) -> usize {
         address - self.base
+    }
+
+    /// Maps whole pages of the file a second time, for reading and writing.
+    pub fn map_again(&self, offset: usize, len: usize, flags: MapFlags) -> Result<Address> {
+        let (file, access) = (self.file.get()?, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks an unused range, and the advice changes no contents.
+        unsafe {
+            let start = mm::mmap(ptr::null_mut(), len, access, flags, file, offset as u64)
+                .map_err(Error::os("map a part of the arena"))?;
+            // A core dump would touch every page. This is only a hint.
+            let _ = mm::madvise(start, len, Advice::LinuxDontDump);
+            Ok(start as Address)
+        }
     }
 
     pub fn limit(&self) -> u64 {

@@ -3,10 +3,7 @@
 //! Fields marked *truth* are what recovery starts from; each changes by a single store. The other
 //! fields are caches, which recovery rebuilds.
 
-use crate::sys::fd_passing::MAX_DESCRIPTORS;
-use crate::sys::lock::Lock;
-use crate::sys::signal::Signal;
-use crate::sys::word::{CachePadded, Shared, Word32, Word64};
+use crate::sys::{CachePadded, Lock, Shared, Signal, Word32, Word64, fd_passing};
 
 pub const LAYOUT_VERSION: u64 = 3;
 
@@ -21,12 +18,12 @@ pub const CLASSES: usize = 640;
 pub const POOLS: usize = 33;
 
 /// The host's heap is segment zero.
-pub const SEGMENTS: usize = MAX_DESCRIPTORS + 1;
+pub const SEGMENTS: usize = fd_passing::MAX_DESCRIPTORS + 1;
 
 /// Chains of keys.
 pub const BUCKETS: usize = 4096;
 
-/// A place in the heap is a segment's number, shifted by this, plus an offset in the segment.
+/// A position in the heap is a segment's number, shifted by this, plus an offset in the segment.
 pub const SEGMENT_SHIFT: u32 = 46;
 
 #[repr(C)]
@@ -69,10 +66,10 @@ pub struct ReadMostly {
     pub fd_store_is_stale: Word32,
     /// *Truth.* The descriptor of a `File` block may be waiting in the arena's socket.
     pub has_files: Word32,
-    /// *Truth.* A [`Linger`](crate::join::keeper::Linger), and the time that the arena was given.
+    /// *Truth.* A `Linger`, and the time that the arena was given.
     pub linger: Word32,
     pub linger_ms: Word64,
-    /// *Truth.* The name of the process that keeps the arena, or zero.
+    /// *Truth.* The id of the member that keeps the arena, or zero.
     pub keeper: Word32,
 }
 
@@ -85,7 +82,7 @@ pub struct Table {
 /// The entries that are kept under keys.
 #[repr(C, align(64))]
 pub struct Directory {
-    /// Notified when a version is published, or a claim ends.
+    /// Notified when a version is published, or an `InitGuard` ends.
     pub changed: Signal<Word32>,
     /// *Truth.* The highest version that was ever deleted. A new key starts above it.
     pub last_deleted: Word64,
@@ -98,7 +95,7 @@ pub struct Directory {
 pub struct Pool {
     /// *Truth.* Zero until the pool is in use.
     pub limit: Word64,
-    /// *Truth.* An [`Identity`](crate::layout::identity::Identity).
+    /// *Truth.* An `Identity`.
     pub identity: [Word64; 6],
     /// Bytes that are not cold. The limit bounds this.
     pub reserved: CachePadded<Word64>,
@@ -137,7 +134,7 @@ pub struct FreeLists {
 
 #[repr(C, align(64))]
 pub struct Slot {
-    /// *Truth.* A [`Role`](crate::layout::member_table::Role).
+    /// *Truth.* A `Role`.
     pub role: Word32,
     pub generation: Word32,
     /// For messages only: it means nothing in another PID namespace.
@@ -151,7 +148,7 @@ pub struct Slot {
 /// One extent of the heap. Records refer to each other by number; zero is none.
 #[repr(C, align(64))]
 pub struct Record {
-    /// *Truth.* A [`Kind`](crate::layout::block::Kind).
+    /// *Truth.* A `Kind`.
     pub kind: Word32,
     /// How often queued messages and stored versions name this block.
     pub queued: Word32,
@@ -168,7 +165,7 @@ pub struct Record {
     pub previous_free: Word32,
     pub next_free: Word32,
     /// *Truth.* For an entry, the next one in its queue or its chain of keys. For data, its
-    /// [`Sharing`](crate::Sharing). For a file, its serial number. For a loan, whether its
+    /// `Sharing`. For a file, its serial number. For a loan, whether its
     /// lender has closed it.
     pub next_entry: Word32,
     /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in

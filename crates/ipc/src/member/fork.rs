@@ -1,8 +1,8 @@
 //! Making a forked child a member, with a hold on all that it inherits.
 //!
 //! The parent leases the slot and copies its holder bits *before* the fork. Done in the child, it
-//! would race with the parent dropping those very tensors. It freezes its mappings then too, so that
-//! neither sees the other's writes to what they did not ask to share.
+//! would race with the parent dropping those very tensors. It freezes its mappings then too, so
+//! that neither sees the other's writes to what they did not ask to share.
 
 use std::cell::Cell;
 use std::mem;
@@ -13,18 +13,15 @@ use std::time::Duration;
 use tensorferry_core::Wait;
 use tensorferry_core::process::locked;
 
-use crate::layout::member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
-use crate::member::heap_mapping::{HeapMapping, HeapMappings};
-use crate::member::hold::Holds;
-use crate::member::state::{Member, Members};
-use crate::sys::descriptor::Descriptor;
-use crate::sys::file_lock::FileDescription;
+use super::{HeapMapping, HeapMappings, Holds, Member, Members};
+use crate::layout::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
+use crate::sys::{Descriptor, FileDescription};
 
-/// The child's position in one arena.
+/// The child's slot in one arena.
 struct Lease {
     member: Arc<Member>,
     description: Option<FileDescription>,
-    /// `None` makes the child a stray: it keeps what it inherited and can do nothing else.
+    /// `None` means the overflow slot: the child keeps what it inherited and can do nothing else.
     id: Option<MemberId>,
 }
 
@@ -32,7 +29,7 @@ struct Lease {
 struct Forking {
     holds: MutexGuard<'static, Holds>,
     mappings: MutexGuard<'static, HeapMappings>,
-    /// HeapMappings in use that could not be frozen, as when the arena's descriptor was closed.
+    /// Mappings in use that could not be frozen, as when the arena's descriptor was closed.
     unfrozen: Vec<Arc<HeapMapping>>,
     leases: Vec<Lease>,
     _members: MutexGuard<'static, Members>,
@@ -44,7 +41,7 @@ thread_local! {
         const { Cell::new(mem::ManuallyDrop::new(None)) };
 }
 
-pub fn install_handlers() {
+pub fn install_fork_handlers() {
     static INSTALLED: Once = Once::new();
     // SAFETY: the handlers are plain functions that stay loaded.
     INSTALLED.call_once(|| unsafe {
@@ -125,11 +122,12 @@ impl Lease {
     }
 }
 
-/// Strays share one slot by a shared lock, so it is reaped with the last of them.
+/// Children with no slot of their own share this one by a shared lock, so it is reaped with the
+/// last of them.
 fn use_overflow_slot(member: &Member, description: Option<&FileDescription>) {
     let table = MemberTable(&member.region);
     if description.is_some_and(|description| description.try_lock_shared(OVERFLOW_SLOT)) {
-        // A stray's own child joins a slot that its parent keeps alive. Anyone else needs the
+        // A parent that is in the slot keeps it alive for its child. Anyone else needs the
         // lock, to outwait a reaper that found the slot dead just before.
         if member.slot().is_none() {
             return;

@@ -6,12 +6,9 @@ use std::sync::{Arc, Mutex};
 use tensorferry_core::process::{PerProcess, locked};
 use tensorferry_core::{Abilities, Device, Error, Result, Wait};
 
-use crate::heap::extents::Heap;
-use crate::layout::identity::Identity;
-use crate::layout::region::page_size;
-use crate::layout::schema::SEGMENT_SHIFT;
-use crate::member::reserve::PoolId;
-use crate::member::state::Member;
+use super::Member;
+use crate::heap::{Heap, PoolId};
+use crate::layout::{Identity, SEGMENT_SHIFT, page_size};
 
 /// A new segment has at least this much, or a sixteenth of a small limit, and half of what its pool
 /// has already: each costs every member a mapping, and an arena has room for only so many.

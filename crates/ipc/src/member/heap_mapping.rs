@@ -1,9 +1,9 @@
-//! HeapMappings: second mappings of the heap, for memory that must behave as this process's own.
+//! Second mappings of the heap, for memory that must behave as this process's own.
 //!
-//! A mapping starts *open*: it maps the arena's pages shared, so the only holder of a block writes it
-//! in place for nothing. Before anyone else gets such a block, by a send or a fork, the mapping is
-//! *frozen*: mapped again at the same address, copy-on-write. From then on the block never changes,
-//! and each holder's writes go to pages of its own.
+//! A mapping starts *shared*, so the only holder of a block writes it in place at no cost. Before
+//! anyone else gets such a block, by a send or a fork, the mapping is *frozen*: replaced at the
+//! same address by a copy-on-write one. From then on the block never changes, and each holder's
+//! writes go to pages of its own.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,13 +19,13 @@ use tensorferry_core::host::unmap_pages;
 use tensorferry_core::process::locked;
 use tensorferry_core::{Address, Error, Result};
 
-use crate::layout::region::{Region, page_size};
-use crate::member::state::Member;
+use super::Member;
+use crate::layout::{Region, page_size};
 
-/// Open mappings start and end on multiples of this, so that a stream of blocks reuses a few.
+/// Shared mappings start and end on multiples of this, so that a stream of blocks reuses a few.
 const CHUNK: u64 = 32 << 20;
 
-/// Open mappings are kept for their page tables. Past this many, the unused ones are closed.
+/// Shared mappings are kept for their page tables. Past this many, the unused ones are closed.
 const MAX_CACHED: usize = 64;
 
 /// A process may have 65,530 mappings in all. Past the first number of ours, blocks below
@@ -61,7 +61,7 @@ impl HeapMappings {
         locked(&MAPPINGS)
     }
 
-    /// An open mapping on some range. `None` if this process cannot have another mapping.
+    /// A shared mapping of a range of the heap. `None` if this process cannot have another mapping.
     pub fn shared(&mut self, member: &Member, range: Range<u64>) -> Option<Arc<HeapMapping>> {
         let end = range.end.next_multiple_of(CHUNK).min(member.region.heap_len());
         let key = (member.key(), range.start / CHUNK * CHUNK, end);
@@ -129,7 +129,7 @@ impl HeapMappings {
         Ok(())
     }
 
-    /// Freezes the member's open mappings that are in use. Returns those that stay open.
+    /// Freezes the member's shared mappings that are in use. Returns those that stay shared.
     pub fn freeze_used(&mut self, member: &Member) -> Vec<Arc<HeapMapping>> {
         let is_used =
             |it: &&Arc<HeapMapping>| it.member == member.key() && Arc::strong_count(it) > 1;
@@ -166,16 +166,8 @@ impl HeapMappings {
 
 fn map_range(region: &Region, range: &Range<u64>, flags: MapFlags) -> Result<Address> {
     let len = range.end - range.start;
-    let offset = region.offset_in_file(region.heap_address(range.start, len)?) as u64;
-    // SAFETY: the kernel picks an unused range, and the advice changes no contents.
-    unsafe {
-        let start =
-            mm::mmap(ptr::null_mut(), len as usize, ACCESS, flags, region.file.get()?, offset)
-                .map_err(Error::os("map a part of the arena"))?;
-        // As for the arena itself, and only a hint.
-        let _ = mm::madvise(start, len as usize, Advice::LinuxDontDump);
-        Ok(start as Address)
-    }
+    let offset = region.offset_in_file(region.heap_address(range.start, len)?);
+    region.map_again(offset, len as usize, flags)
 }
 
 impl HeapMapping {
@@ -191,10 +183,10 @@ impl HeapMapping {
         self.address + (position - self.range.start) as usize
     }
 
-    /// Moves a mapping over the mapping. Unlike `MAP_FIXED`, a refusal then leaves no hole.
+    /// Moves a new mapping over this one. Unlike `MAP_FIXED`, a refusal then leaves no hole.
     fn replace_with(&self, new: Address) -> Result<()> {
         let (len, target) = (self.len(), self.address as *mut _);
-        // SAFETY: the mapping is ours, is as long as the mapping, and shows the same bytes.
+        // SAFETY: the new mapping is ours, is as long as this one, and shows the same bytes.
         unsafe {
             mm::mremap_fixed(new as *mut _, len, len, MremapFlags::MAYMOVE, target)
                 .inspect_err(|_| unmap_pages(new, len))
@@ -203,7 +195,7 @@ impl HeapMapping {
         }
     }
 
-    /// Whether a frozen mapping still shows just what the arena has at some range that we hold.
+    /// Whether a frozen mapping still shows just what the arena has in a range that we hold.
     pub fn is_unchanged(&self, region: &Region, range: Range<u64>) -> Result<bool> {
         let (page, heap) = (page_size(), region.heap_address(0, range.end)?);
         let pages = range.start / page..range.end.div_ceil(page);
@@ -219,10 +211,10 @@ impl HeapMapping {
         }))
     }
 
-    /// Frees the private pages that lie wholly within some range.
+    /// Frees the private pages that lie wholly within a range.
     ///
     /// # Safety
-    /// Nothing reads those range through this mapping again.
+    /// Nothing reads that range through this mapping again.
     pub unsafe fn discard(&self, range: Range<u64>) {
         let page = page_size();
         let (start, end) = (range.start.next_multiple_of(page), range.end / page * page);

@@ -1,20 +1,25 @@
 //! The blocks that this process holds. Views are counted here, and only the first and the last
 //! touch the holder bit.
 //!
-//! The table is ordered by position, because a tensor that went through NumPy or torch comes back as a
-//! bare pointer.
+//! The table is ordered by position, because a tensor that went through NumPy or torch comes back
+//! as a bare pointer.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
+use tensorferry_core::Wait;
 use tensorferry_core::process::{generation, locked};
-use tensorferry_core::{Address, Device, Result, Storage, Tensor};
 
-use crate::layout::block::{Block, Kind};
-use crate::member::state::Member;
+use super::Member;
+use crate::heap::ArenaGuard;
+use crate::layout::Block;
+
+/// For the arena's lock, whose owner may be stopped.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 struct Held {
@@ -80,28 +85,19 @@ impl Hold {
         held.add(member, start)
     }
 
-    /// Holds once more the block that has `len` bytes from this position in the heap, if we hold it.
+    /// Holds any live block, which the arena's lock keeps from being freed meanwhile.
+    #[inline]
+    pub fn acquire(member: &Arc<Member>, guard: &ArenaGuard, block: Block) -> Self {
+        Self::new(member, block, || block.hold(guard.slot))
+    }
+
+    /// Holds once more the block that has `len` bytes from this position in the heap, if we hold
+    /// it.
     pub fn covering(member: &Arc<Member>, position: u64, len: usize) -> Option<Self> {
         let mut holds = Holds::lock();
         let (&(key, start), held) = holds.0.range_mut(..=(member.key(), position)).next_back()?;
         let covers = key == member.key() && (position - start) as usize + len <= held.len;
         covers.then(|| held.add(member, start))
-    }
-
-    /// Holds the block of `member`'s arena that has all of `tensor`, if there is one, and gives the
-    /// offset of the tensor's first element in it.
-    pub fn of(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
-        let span = Some(tensor.span()).filter(|span| !span.is_empty())?;
-        let position = match tensor.device().is_host() {
-            true => member.region.position_in_heap(span.start)?,
-            false => match member.position_in_segment(tensor) {
-                Some(position) => position,
-                None => return member.loan_of(tensor),
-            },
-        };
-        let hold = Self::covering(member, position, span.len())?;
-        let offset = (position - hold.start) as usize + (tensor.data_ptr() as Address - span.start);
-        Some((hold, offset))
     }
 
     pub fn len(&self) -> usize {
@@ -117,32 +113,27 @@ impl Hold {
         Holds::lock().0.get(&(self.member.key(), self.start)).is_some_and(|held| held.count == 1)
     }
 
-    /// Whether [`Self::into_storage`] may call a driver.
+    /// Whether the block is device memory or a loan, so that using it may call a driver.
     pub fn is_on_device(&self) -> bool {
         self.only_in.is_some()
     }
 
-    /// The block's bytes, or those that it is a loan of, for use on the current stream.
-    pub fn into_storage(self) -> Result<Arc<Storage>> {
-        if self.is_on_device() {
-            return self.into_device_storage();
-        }
-        let address = self.member.region.heap_address(self.start, self.len as u64)?;
-        // SAFETY: a held block is not reused, and the member keeps it mapped.
-        Ok(unsafe { Storage::wrap(Device::cpu(), address, self.len, self) })
+    /// Whether nothing else, in any process, holds or names the block.
+    pub fn is_unique(&self) -> bool {
+        self.is_held_only_here() && self.is_last_in_process()
     }
 
-    fn into_device_storage(self) -> Result<Arc<Storage>> {
-        let member = self.member.clone();
-        let block = member.region.block(self.block)?;
-        if block.kind() == Kind::Loan {
-            return member.borrow(self);
-        }
-        let (device, address) = member.map(block)?;
-        // SAFETY: a held block is not reused, and its segment stays mapped.
-        let storage = unsafe { Storage::wrap(device, address, self.len, self) };
-        storage.record_stream(&device.current_stream());
-        Ok(storage)
+    /// Whether no other process holds the block, and no message or version names it.
+    pub fn is_held_only_here(&self) -> bool {
+        let member = &self.member;
+        let Ok(block) = member.region.block(self.block) else { return false };
+        // Under the lock, the block cannot pass from a queue to a holder between the two looks.
+        let Ok(guard) = member.lock(Wait::at_most(LOCK_TIMEOUT)) else {
+            return false;
+        };
+        let grants = &member.region.header().read_mostly.grants;
+        let before = grants.observe();
+        block.queued.get() == 0 && block.holders().eq([guard.slot]) && grants.observe() == before
     }
 }
 

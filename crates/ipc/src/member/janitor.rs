@@ -11,11 +11,10 @@ use std::time::Duration;
 use tensorferry_core::process::spawn_quiet;
 use tensorferry_core::{Result, Wait, host, registered};
 
-use crate::heap::extents::Heap;
-use crate::heap::guard::{ArenaGuard, is_due};
-use crate::layout::block::Block;
-use crate::member::reserve::Reservation;
-use crate::member::state::Member;
+use super::{Member, Reservation};
+use crate::heap::{ArenaGuard, Heap};
+use crate::layout::{Block, MemberId, MemberTable};
+use crate::sys::{Futex, is_due};
 
 const JANITOR_THRESHOLD: u64 = 8 << 20;
 const JANITOR_INTERVAL: Duration = Duration::from_millis(500);
@@ -40,6 +39,15 @@ impl Member {
         self.unmap(false);
         self.unpin(false);
         Ok(())
+    }
+
+    /// Lets a keeper that was killed be replaced.
+    pub fn forget_dead_keeper(&self) {
+        let keeper = &self.region.header().read_mostly.keeper;
+        let id = keeper.get();
+        if id != 0 && !MemberTable(&self.region).lives(MemberId(id)) {
+            keeper.replace(id, 0);
+        }
     }
 
     /// Turns `Trimming` blocks cold. Freeing pages is slow, so it happens without the lock. A
@@ -77,7 +85,7 @@ impl Member {
         }
     }
 
-    /// Starts it, however small the arena is.
+    /// Starts the janitor thread, however small the arena is.
     pub fn start_janitor(self: &Arc<Self>) {
         if !self.has_janitor.load(Relaxed) && !self.has_janitor.swap(true, Relaxed) {
             let member = Arc::downgrade(self);

@@ -7,14 +7,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tensorferry_core::{Device, Result, Wait, host};
 
-use crate::heap::extents::Heap;
-use crate::heap::guard::{Allocated, ArenaGuard};
-use crate::layout::block::{Block, Kind, QUARANTINE};
-use crate::layout::schema::Segment;
-use crate::member::hold::Hold;
-use crate::member::janitor::settle_devices;
-use crate::member::shortage::Shortage;
-use crate::member::state::Member;
+use super::{Hold, Member, Shortage, settle_devices};
+use crate::heap::{Allocated, ArenaGuard, Heap, PoolId, Request};
+use crate::layout::{Block, QUARANTINE, Segment};
 
 /// From this size on, work on a block's bytes is worth letting other threads run for.
 pub const LARGE: usize = 64 << 10;
@@ -24,30 +19,6 @@ const TRIM_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long to wait for a device to finish with blocks that this process has dropped.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// A pool, and for any but the host's, its device.
-#[derive(Clone, Copy, PartialEq)]
-pub struct PoolId {
-    pub index: usize,
-    pub device: Option<Device>,
-}
-
-impl PoolId {
-    pub const HOST: Self = Self { index: 0, device: None };
-}
-
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub kind: Kind,
-    pub payload: u64,
-    pub pool_id: PoolId,
-}
-
-impl Request {
-    pub fn host(kind: Kind, payload: usize) -> Self {
-        Self { kind, payload: payload as u64, pool_id: PoolId::HOST }
-    }
-}
 
 /// Blocks that one call has in flight. They are not in the table of holds, so a child that another
 /// thread forks meanwhile does not inherit them.
@@ -63,8 +34,8 @@ impl<'a> Reservation<'a> {
         Self { member, blocks: SmallVec::new(), fresh: Vec::new() }
     }
 
-    /// Fills an empty `Reservation` with one block for each request. Or leaves it empty, and returns
-    /// the requests from the first that found no room.
+    /// Fills an empty `Reservation` with one block for each request. Or leaves it empty, and
+    /// returns the requests from the first that found no room.
     fn allocate<'r>(
         &mut self,
         guard: &ArenaGuard<'a>,
@@ -111,7 +82,7 @@ impl Drop for Reservation<'_> {
     }
 }
 
-/// The bytes that the requests for one place take.
+/// The bytes that the requests for one pool take.
 fn footprint(heap: &Heap, pool_id: PoolId, requests: &[Request]) -> u64 {
     let there = requests.iter().filter(|request| request.pool_id == pool_id);
     there.fold(0, |sum, request| sum.saturating_add(heap.footprint(request.payload)))
@@ -238,7 +209,7 @@ impl Member {
     }
 }
 
-/// Sleeps a little if there is hope, and time. Returns whether it did.
+/// Sleeps a little if that may help and there is time. Returns whether it did.
 fn sleep_if(may_help: bool, wait: Wait) -> Result<bool> {
     if !may_help || wait.next_sleep().is_none() {
         return Ok(false);

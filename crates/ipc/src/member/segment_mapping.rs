@@ -6,11 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tensorferry_core::process::{PerProcess, locked};
 use tensorferry_core::{Address, Device, Result, Tensor};
 
-use crate::heap::extents::Heap;
-use crate::layout::block::Block;
-use crate::layout::identity::Identity;
-use crate::layout::schema::SEGMENT_SHIFT;
-use crate::member::state::Member;
+use super::Member;
+use crate::heap::Heap;
+use crate::layout::{Block, Identity, SEGMENT_SHIFT};
 
 struct SegmentMapping {
     member: usize,

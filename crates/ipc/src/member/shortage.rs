@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use tensorferry_core::{Error, size};
+use tensorferry_core::{Error, Result, size};
 
-use crate::layout::member_table::MemberTable;
-use crate::layout::region::Region;
-use crate::member::reserve::PoolId;
+use crate::heap::PoolId;
+use crate::layout::{MemberTable, Region};
 
 /// The pool that could not serve a message, and the bytes that the message needs of it.
 pub struct Shortage {

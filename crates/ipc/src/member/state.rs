@@ -1,22 +1,18 @@
 //! This process's membership of one arena.
 
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use std::time::Duration;
 
 use tensorferry_core::process::locked;
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::heap::extents::Heap;
-use crate::heap::guard::ArenaGuard;
-use crate::layout::member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
-use crate::layout::region::Region;
-use crate::member::fork;
-use crate::member::heap_mapping::HeapMappings;
-use crate::member::listener::Acceptor;
-use crate::sys::descriptor::Descriptor;
-use crate::sys::file_lock::{FileDescription, LockAnchor};
+use super::{Acceptor, HeapMappings, Listener, install_fork_handlers};
+use crate::heap::{ArenaGuard, Heap};
+use crate::layout::{MemberId, MemberTable, OVERFLOW_SLOT, Region, Role, default_limit};
+use crate::sys::{Descriptor, FileDescription, LockAnchor};
 
 /// The arenas of this process.
 pub struct Members {
@@ -28,6 +24,8 @@ static MEMBERS: Mutex<Members> = Mutex::new(Members { all: Vec::new(), default: 
 
 pub struct Member {
     pub region: Region,
+    /// Only an arena with a name has one. It is set with the members locked.
+    pub listener: OnceLock<Listener>,
     /// Zero in a child that was forked when no slot was to be had.
     id: AtomicU32,
     /// Locked only while the list of members is.
@@ -39,6 +37,7 @@ pub struct Member {
     pub held_bytes: AtomicU64,
 }
 
+/// What a forked child must replace, since it cannot use its parent's.
 pub struct Resources {
     pub anchor: Option<LockAnchor>,
     /// Opened ahead for the next forked child, since `fork` cannot fail for want of descriptors.
@@ -47,9 +46,10 @@ pub struct Resources {
 }
 
 impl Members {
-    /// A `fork` waits for this guard, so it never copies a description that is about to be anchored.
+    /// A `fork` waits for this guard, so it never copies a description that is about to be
+    /// anchored.
     pub fn lock() -> MutexGuard<'static, Self> {
-        fork::install_handlers();
+        install_fork_handlers();
         locked(&MEMBERS)
     }
 
@@ -58,14 +58,16 @@ impl Members {
         self.all.iter().filter_map(Weak::upgrade).collect()
     }
 
-    pub fn create(&mut self, limit: u64) -> Result<Arc<Member>> {
-        let region = Region::create(limit)?;
+    /// Makes an arena. A limit that is given holds for each device too.
+    pub fn create(&mut self, limit: Option<u64>) -> Result<Arc<Member>> {
+        let region = Region::create(limit.unwrap_or_else(default_limit))?;
+        region.header().read_mostly.stated_limit.set(limit.unwrap_or(0));
         Heap::host(&region).format()?;
         self.admit(region, None)
     }
 
-    /// Joins an arena, unless this process is in it already. `sponsor` is a living slot in whose
-    /// name the dead may be reaped to make room.
+    /// Joins an arena, unless this process is in it already. `sponsor` is a living slot on whose
+    /// behalf the dead may be reaped to make room.
     pub fn join(&mut self, region: Region, sponsor: MemberId) -> Result<Arc<Member>> {
         match self.living().into_iter().find(|member| member.region.file.is_same_file(&region.file))
         {
@@ -87,6 +89,7 @@ impl Members {
         let spare = Some(Descriptor::new(FileDescription::reopen(region.file.get()?)?.0)?);
         let member = Arc::new(Member {
             region,
+            listener: OnceLock::new(),
             id: id.0.into(),
             resources: Mutex::new(Resources { anchor, spare, acceptor: None }),
             has_janitor: false.into(),
@@ -110,7 +113,7 @@ impl Drop for Member {
 impl Member {
     /// Tells this member from the others of this process, for as long as it lives.
     pub fn key(&self) -> usize {
-        std::ptr::from_ref(self) as usize
+        ptr::from_ref(self) as usize
     }
 
     /// A description of the arena's file that shares its locks with no other.
@@ -142,6 +145,22 @@ impl Member {
 
     pub fn lock(&self, wait: Wait) -> Result<ArenaGuard<'_>> {
         ArenaGuard::acquire(&self.region, self.id()?, wait)
+    }
+
+    /// Fails unless `other` is the member of the same arena.
+    pub fn check_same(&self, other: &Self) -> Result<()> {
+        let text = "a queue or an arena can travel only through a queue of that same arena";
+        if ptr::eq(self, other) { Ok(()) } else { Err(Error::Invalid(text.into())) }
+    }
+
+    pub fn count_copy(&self, pool: usize, bytes: usize) {
+        let header = self.region.header();
+        // The host's count is kept by slot, so that no two members write one cache line.
+        let counter = match (pool, self.slot()) {
+            (0, Some(slot)) => &header.slots[slot].copied_bytes,
+            _ => &header.pools[pool].copied_bytes,
+        };
+        counter.atomically(|counter| counter.fetch_add(bytes as u64, Relaxed));
     }
 
     /// Leases a slot for a child, preferring a dead member's to one that was never used.

@@ -11,17 +11,12 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 use tensorferry_core::{Abilities, Device, Error, Layout, Result, Tensor, Wait};
 
-use crate::layout::block::Kind;
-use crate::layout::identity::Identity;
-use crate::layout::region::ALIGNMENT;
-use crate::member::growth::can_share;
-use crate::member::hold::Hold;
-use crate::member::reserve::{LARGE, PoolId, Request};
-use crate::member::state::Member;
-use crate::message::builder::{Bytes, Flavor, MessageBuilder, View};
-use crate::message::copy::HostStaging;
-use crate::message::repitch::repitch;
-use crate::storage::sharing::Sharing;
+use super::{HostStaging, MessageBuilder, View, repitch};
+use crate::heap::{PoolId, Request};
+use crate::layout::{ALIGNMENT, Identity, Kind, Sharing};
+use crate::member::{Hold, LARGE, Member, can_share};
+use crate::storage::{Flavor, freeze_block, hold_of, offer_loan};
+use crate::sys::Bytes;
 
 /// Whether sending may copy a tensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,27 +37,27 @@ pub enum Copying {
 
 /// What a message's tensors are placed for.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
+pub enum Purpose {
     Send,
     Share,
     Store,
 }
 
 /// The contents of one new block.
-pub(crate) struct CopyPlan {
+pub struct CopyPlan {
     pub len: usize,
     /// Where the tensors are.
     pub device: Device,
     /// That device's pool, or the host's if the device cannot share its memory.
     pub pool_id: PoolId,
     pub sharing: Sharing,
-    /// The tensors to copy, by their place in the message. Each goes where its view says.
+    /// The tensors to copy, by their index in the message. Each goes where its view says.
     pub sources: SmallVec<[usize; 1]>,
 }
 
 /// Each tensor has a view. Views number the shared blocks first, then the new ones, and then the
-/// storages that detours add.
-pub(crate) struct Placement<'a> {
+/// storages that staging adds.
+pub struct Placement<'a> {
     pub tensors: &'a [Tensor],
     pub views: SmallVec<[View; 1]>,
     pub shared: SmallVec<[Hold; 1]>,
@@ -74,7 +69,7 @@ pub(crate) struct Placement<'a> {
     sharing: Sharing,
 }
 
-/// Tensors, each with its place in the message.
+/// Tensors, each with its index in the message.
 type Group<'a> = [(usize, &'a Tensor)];
 
 impl<'a> Placement<'a> {
@@ -84,7 +79,7 @@ impl<'a> Placement<'a> {
         copying: Copying,
         wait: Wait,
     ) -> Result<Self> {
-        let (member, tensors) = (&builder.arena.member, &builder.tensors[..]);
+        let (member, tensors) = (builder.member, &builder.tensors[..]);
         let (views, shared, copies) = (smallvec![], smallvec![], smallvec![]);
         let sharing = match purpose {
             Purpose::Send => Sharing::Implicit,
@@ -142,7 +137,7 @@ impl<'a> Placement<'a> {
         Ok(plan)
     }
 
-    /// Finds the pool of each device's copies, and a detour for what has none.
+    /// Finds the pool of each copy on a device, and stages on the host those that have none.
     fn route(&mut self, member: &Member, wait: Wait) -> Result<()> {
         for (block, copy_plan) in (self.shared.len() as u32..).zip(&mut self.copies) {
             if can_share(copy_plan.device) {
@@ -302,8 +297,8 @@ fn block_of(
 ) -> Result<Option<(Hold, usize)>> {
     let found = match copying {
         Copying::Always => return Ok(None),
-        _ if tensor.device().is_host() => Hold::of(member, tensor),
-        _ => member.offer(tensor, wait)?.or_else(|| Hold::of(member, tensor)),
+        _ if tensor.device().is_host() => hold_of(member, tensor),
+        _ => offer_loan(member, tensor, wait)?.or_else(|| hold_of(member, tensor)),
     };
     let Some((hold, offset)) = found else {
         // Views of one block each get a mapping of their own, which would untie writable tensors.
@@ -316,7 +311,7 @@ fn block_of(
                 Purpose::Store => true,
                 Purpose::Share => false,
             };
-        return Ok(may_freeze.then(|| Hold::freeze(member, tensor)).flatten());
+        return Ok(may_freeze.then(|| freeze_block(member, tensor)).flatten());
     };
     let block = member.region.block(hold.block)?;
     let is_fit = match purpose {

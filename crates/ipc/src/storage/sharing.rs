@@ -9,37 +9,9 @@ use std::sync::Arc;
 
 use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
 
-use crate::layout::block::{Block, Kind};
-use crate::member::heap_mapping::{HeapMapping, HeapMappings};
-use crate::member::hold::Hold;
-use crate::member::reserve::LARGE;
-use crate::member::state::Member;
-
-/// What holding a block of tensor data means.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sharing {
-    /// The program asked for it: every holder sees every write.
-    Explicit,
-    /// The same for torch's tensors and ours, as torch has it. A NumPy array over it is copied.
-    Implicit,
-    /// It has one holder, which writes it in place.
-    Owned,
-    /// It never changes. Each holder sees it copy-on-write.
-    Frozen,
-}
-
-impl Block<'_> {
-    pub fn sharing(&self) -> Sharing {
-        use Sharing::*;
-        let all = [Explicit, Implicit, Owned, Frozen];
-        let found = all.get(self.next_entry.get() as usize).filter(|_| self.kind() == Kind::Data);
-        found.copied().unwrap_or(Explicit)
-    }
-
-    pub fn set_sharing(&self, sharing: Sharing) {
-        self.next_entry.set(sharing as u32);
-    }
-}
+use super::into_storage;
+use crate::layout::{Kind, Sharing};
+use crate::member::{HeapMapping, HeapMappings, Hold, LARGE, Member};
 
 /// What a receiver moves to its own memory rather than keep in a crowded arena.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,106 +49,98 @@ impl Drop for MappedBlock {
 /// The storage is leaked, so its addresses stay mapped. They show whatever the block holds next.
 #[doc(hidden)]
 pub fn abandon(storage: Arc<Storage>) {
-    let hold = storage.owner::<Hold>().or_else(|| storage.owner::<Windowed>().map(|it| &it.hold));
-    if let Some(hold) = hold.filter(|hold| !hold.is_of_a_device()) {
+    let hold = storage.owner::<Hold>().or_else(|| Some(&storage.owner::<MappedBlock>()?.hold));
+    if let Some(hold) = hold.filter(|hold| !hold.is_on_device()) {
         hold.uncount();
         std::mem::forget(storage);
     }
 }
 
-impl Hold {
-    /// A host block's bytes as its receiver is to see them. `spill` is for a crowded arena. A block
-    /// that is copied out goes to `copies`, which keeps it held and its views tied.
-    #[inline]
-    pub fn into_received(
-        self,
-        spill: Option<Spill>,
-        copies: &mut Copies,
-        wait: Wait,
-    ) -> Result<Arc<Storage>> {
-        let mapping = match self.member.region.block(self.block)?.sharing() {
-            Sharing::Implicit if spill == Some(Spill::Implicit) => {
-                if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == self.block) {
-                    return Ok(copy.clone());
-                }
-                // A copy would free nothing, and would part it from its other holders.
-                if !self.is_held_only_here() {
-                    return self.into_storage();
-                }
-                None
+/// A host block's bytes as its receiver is to see them. `spill` is for a crowded arena. A block
+/// that is copied out goes to `copies`, which keeps it held and its views tied.
+#[inline]
+pub fn into_received(
+    hold: Hold,
+    spill: Option<Spill>,
+    copies: &mut Copies,
+    wait: Wait,
+) -> Result<Arc<Storage>> {
+    let mapping = match hold.member.region.block(hold.block)?.sharing() {
+        Sharing::Implicit if spill == Some(Spill::Implicit) => {
+            if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == hold.block) {
+                return Ok(copy.clone());
             }
-            Sharing::Explicit | Sharing::Implicit => return self.into_storage(),
-            _ if spill.is_some() => None,
-            Sharing::Frozen if !self.is_unique() => {
-                HeapMappings::lock().frozen(&self.member, self.range())
+            // A copy would free nothing, and would part it from its other holders.
+            if !hold.is_held_only_here() {
+                return into_storage(hold);
             }
-            _ => HeapMappings::lock().shared(&self.member, self.range()),
-        };
-        if let Some(mapping) = mapping {
-            return self.into_mapped(mapping);
+            None
         }
-        let copy = self.clone().into_copy(wait)?;
-        copies.push((self, copy.clone()));
-        Ok(copy)
-    }
-
-    fn into_mapped(self, mapping: Arc<HeapMapping>) -> Result<Arc<Storage>> {
-        let (start, len) = (self.start, self.len());
-        self.member.region.heap_address(start, len as u64)?;
-        let address = mapping.address_of(start);
-        // SAFETY: the mapping shows the block, and the owner keeps both.
-        Ok(unsafe {
-            Storage::wrap(Device::cpu(), address, len, MappedBlock { mapping, hold: self })
-        })
-    }
-
-    #[cold]
-    fn into_copy(self, wait: Wait) -> Result<Arc<Storage>> {
-        let (member, len) = (self.member.clone(), self.len());
-        let layout = Layout::contiguous(&[len], DType::UInt8)?;
-        let source = Tensor::new(self.into_storage()?, 0, layout)?;
-        let copy = || {
-            let copy = source.empty_like(Device::cpu())?;
-            copy.copy_from(&source).map(|()| copy.storage().clone())
-        };
-        member.count_copy(0, len);
-        if len < LARGE { copy() } else { wait.run(copy) }
-    }
-
-    /// Holds the block that a mapping shows at `tensor`, if one does. Gives the mapping too, and the
-    /// range of the tensor's elements.
-    fn behind(
-        member: &Arc<Member>,
-        tensor: &Tensor,
-    ) -> Option<(Self, Arc<HeapMapping>, Range<u64>)> {
-        let span = Some(tensor.span()).filter(|it| tensor.device().is_host() && !it.is_empty())?;
-        let (mapping, position) = HeapMappings::lock().find(member, span.start)?;
-        Some((
-            Self::covering(member, position, span.len())?,
-            mapping,
-            position..position + span.len() as u64,
-        ))
-    }
-
-    pub fn is_behind(member: &Arc<Member>, tensor: &Tensor) -> bool {
-        Self::behind(member, tensor).is_some()
-    }
-
-    /// Freezes the block behind a tensor in a mapping, so that it can be sent in place of a copy.
-    /// Gives the offset of the tensor's first element too. `None` if the tensor was written since
-    /// an earlier freeze, or would keep a block of more than twice its size.
-    pub fn freeze(member: &Arc<Member>, tensor: &Tensor) -> Option<(Self, usize)> {
-        let (hold, mapping, range) = Self::behind(member, tensor)?;
-        let (region, block) = (&member.region, member.region.block(hold.block).ok()?);
-        let is_private = matches!(block.sharing(), Sharing::Owned | Sharing::Frozen);
-        if !is_private || hold.len() / 2 > tensor.nbytes() {
-            return None;
+        Sharing::Explicit | Sharing::Implicit => return into_storage(hold),
+        _ if spill.is_some() => None,
+        Sharing::Frozen if !hold.is_unique() => {
+            HeapMappings::lock().frozen(&hold.member, hold.range())
         }
-        HeapMappings::lock().freeze(region, &mapping).ok()?;
-        block.set_sharing(Sharing::Frozen);
-        let offset = tensor.data_ptr() as usize - mapping.address_of(hold.start);
-        mapping.is_unchanged(region, range).ok()?.then_some((hold, offset))
+        _ => HeapMappings::lock().shared(&hold.member, hold.range()),
+    };
+    if let Some(mapping) = mapping {
+        return into_mapped(hold, mapping);
     }
+    let copy = into_copy(hold.clone(), wait)?;
+    copies.push((hold, copy.clone()));
+    Ok(copy)
+}
+
+fn into_mapped(hold: Hold, mapping: Arc<HeapMapping>) -> Result<Arc<Storage>> {
+    let (start, len) = (hold.start, hold.len());
+    hold.member.region.heap_address(start, len as u64)?;
+    let address = mapping.address_of(start);
+    // SAFETY: the mapping shows the block, and the owner keeps both.
+    Ok(unsafe { Storage::wrap(Device::cpu(), address, len, MappedBlock { mapping, hold }) })
+}
+
+#[cold]
+fn into_copy(hold: Hold, wait: Wait) -> Result<Arc<Storage>> {
+    let (member, len) = (hold.member.clone(), hold.len());
+    let layout = Layout::contiguous(&[len], DType::UInt8)?;
+    let source = Tensor::new(into_storage(hold)?, 0, layout)?;
+    let copy = || {
+        let copy = source.empty_like(Device::cpu())?;
+        copy.copy_from(&source).map(|()| copy.storage().clone())
+    };
+    member.count_copy(0, len);
+    if len < LARGE { copy() } else { wait.run(copy) }
+}
+
+/// Holds the block that a mapping shows at `tensor`, if one does. Gives the mapping too, and the
+/// range of the tensor's elements.
+pub fn hold_behind_mapping(
+    member: &Arc<Member>,
+    tensor: &Tensor,
+) -> Option<(Hold, Arc<HeapMapping>, Range<u64>)> {
+    let span = Some(tensor.span()).filter(|it| tensor.device().is_host() && !it.is_empty())?;
+    let (mapping, position) = HeapMappings::lock().find(member, span.start)?;
+    Some((
+        Hold::covering(member, position, span.len())?,
+        mapping,
+        position..position + span.len() as u64,
+    ))
+}
+
+/// Freezes the block behind a tensor in a mapping, so that it can be sent in place of a copy.
+/// Gives the offset of the tensor's first element too. `None` if the tensor was written since
+/// an earlier freeze, or would keep a block of more than twice its size.
+pub fn freeze_block(member: &Arc<Member>, tensor: &Tensor) -> Option<(Hold, usize)> {
+    let (hold, mapping, range) = hold_behind_mapping(member, tensor)?;
+    let (region, block) = (&member.region, member.region.block(hold.block).ok()?);
+    let is_private = matches!(block.sharing(), Sharing::Owned | Sharing::Frozen);
+    if !is_private || hold.len() / 2 > tensor.nbytes() {
+        return None;
+    }
+    HeapMappings::lock().freeze(region, &mapping).ok()?;
+    block.set_sharing(Sharing::Frozen);
+    let offset = tensor.data_ptr() as usize - mapping.address_of(hold.start);
+    mapping.is_unchanged(region, range).ok()?.then_some((hold, offset))
 }
 
 /// One reader's private view of one stored version: a single mapping on all its host blocks.
@@ -204,8 +168,8 @@ impl VersionView {
             return Ok(known.clone());
         }
         let storage = match &self.mapping {
-            Some(mapping) => hold.into_mapped(mapping.clone())?,
-            None => hold.into_copy(wait)?,
+            Some(mapping) => into_mapped(hold, mapping.clone())?,
+            None => into_copy(hold, wait)?,
         };
         self.storages.insert(start, storage.clone());
         Ok(storage)

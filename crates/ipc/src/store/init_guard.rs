@@ -1,6 +1,6 @@
-//! Being the one who makes a key's first version.
+//! Letting only one caller at a time make a key's first version.
 //!
-//! A claim is a lock on a byte of the arena's file, as membership is. The kernel ends it with its
+//! The guard is a lock on a byte of the arena's file, as membership is. The kernel ends it with its
 //! process, so the arena records nothing and has nothing to recover.
 
 use std::cell::RefCell;
@@ -10,11 +10,12 @@ use std::mem;
 use tensorferry_core::process::generation;
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::heap::directory::Key;
-use crate::layout::schema::SLOTS;
-use crate::member::state::Members;
-use crate::sys::file_lock::LockAnchor;
-use crate::{Arena, Copying, MessageBuilder, VersionRef};
+use super::{VersionRef, publish_first};
+use crate::heap::Key;
+use crate::layout::SLOTS;
+use crate::member::{Member, Members};
+use crate::message::{Copying, MessageBuilder};
+use crate::sys::LockAnchor;
 
 /// A process, a member and a byte.
 type LockId = (u32, usize, usize);
@@ -23,9 +24,9 @@ thread_local! {
     static HELD_BY_THREAD: RefCell<Vec<LockId>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The turn to make a key's first version. Dropping it gives the turn to the next.
+/// The right to make a key's first version. Dropping it lets the next caller try.
 pub struct InitGuard<'a> {
-    arena: &'a Arena,
+    member: &'a Member,
     key: Key<'a>,
     anchor: Option<LockAnchor>,
     lock_id: LockId,
@@ -34,34 +35,34 @@ pub struct InitGuard<'a> {
 
 impl<'a> InitGuard<'a> {
     /// `None` if another thread or process has it.
-    pub(crate) fn try_new(arena: &'a Arena, key: Key<'a>) -> Result<Option<Self>> {
-        // Two keys with one byte would only take turns.
+    pub(crate) fn try_new(member: &'a Member, key: Key<'a>) -> Result<Option<Self>> {
+        // Two keys with one byte would only wait for each other.
         let byte = SLOTS + (key.hash() >> 2) as usize;
-        let lock_id = (generation(), arena.identity(), byte);
+        let lock_id = (generation(), member.key(), byte);
         if HELD_BY_THREAD.with_borrow(|ours| ours.contains(&lock_id)) {
             let text = format!("the function that creates {:?} asks for that same key", key.text);
             return Err(Error::Invalid(text));
         }
-        // No forked child may get the description, or the claim would outlive us.
+        // No forked child may get the description, or the lock would outlive us.
         let _members = Members::lock();
-        let description = arena.member.reopen_file()?;
+        let description = member.reopen_file()?;
         if !description.try_lock(byte) {
             return Ok(None);
         }
         let anchor = Some(description.anchor()?);
         HELD_BY_THREAD.with_borrow_mut(|ours| ours.push(lock_id));
-        Ok(Some(Self { arena, key, anchor, lock_id, _stays_on_its_thread: PhantomData }))
+        Ok(Some(Self { member, key, anchor, lock_id, _stays_on_its_thread: PhantomData }))
     }
 
-    /// Stores the builder, unless a plain `put` came first. Returns what the key then has.
+    /// Stores the message, unless a plain `put` came first. Returns what the key then has.
     pub fn publish(
         self,
         builder: &MessageBuilder,
         copying: Copying,
         wait: Wait,
     ) -> Result<VersionRef> {
-        self.arena.check_owns(builder.arena)?;
-        builder.publish_first(self.key, copying, wait)
+        self.member.check_same(builder.member)?;
+        publish_first(builder, self.key, copying, wait)
     }
 }
 
@@ -73,6 +74,6 @@ impl Drop for InitGuard<'_> {
             // A forked child has no such mapping, and its address may be another's by now.
             anchor => mem::forget(anchor),
         }
-        self.arena.member.region.header().directory.changed.notify_all();
+        self.member.region.header().directory.changed.notify_all();
     }
 }

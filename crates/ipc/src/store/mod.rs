@@ -1,2 +1,7 @@
-pub mod init_guard;
-pub mod version;
+//! Versions under keys.
+
+mod init_guard;
+mod version;
+
+pub use init_guard::InitGuard;
+pub use version::{VersionRef, find_version, publish_first, publish_next};

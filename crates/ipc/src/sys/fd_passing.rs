@@ -45,7 +45,7 @@ pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<Datagram> {
     receive_into(socket, flags, &mut [MaybeUninit::uninit(); ROOM])
 }
 
-/// The same without its descriptors.
+/// Like [`receive`], but opens none of the descriptors.
 pub fn receive_numbers(socket: impl AsFd, flags: RecvFlags) -> Result<Vec<u64>> {
     receive_into(socket, flags, &mut []).map(|datagram| datagram.numbers)
 }

@@ -10,7 +10,7 @@ use std::{io, ptr};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use tensorferry_core::{Address, Error, Result};
 
-use crate::sys::descriptor::Descriptor;
+use super::Descriptor;
 
 /// An open file description that shares its locks with no other.
 pub struct FileDescription(pub OwnedFd);
@@ -58,7 +58,7 @@ pub struct LockAnchor(Address);
 
 impl Drop for LockAnchor {
     fn drop(&mut self) {
-        // SAFETY: this is the only reference to the page that `anchor` mapped.
+        // SAFETY: this is the only reference to the page that was mapped.
         let _ = unsafe { mm::munmap(self.0 as *mut _, 1) };
     }
 }

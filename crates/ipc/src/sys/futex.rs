@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
-use crate::sys::word::Word32;
+use super::Word32;
 
 /// What the lock and the signal need of a word. It is a trait so that loom can stand in for the
 /// kernel. Every operation is sequentially consistent.

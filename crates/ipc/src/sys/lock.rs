@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tensorferry_core::{Result, Wait};
 
-use crate::sys::futex::{Futex, WAKE_ALL};
+use super::{Futex, WAKE_ALL};
 
 const FREE: u32 = 0;
 const SLEEPERS: u32 = 1 << 31;
@@ -17,7 +17,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(10);
 /// processor would make a queue with messages look empty.
 const MIN_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// Zero, or the owner's name (31 bits) and a flag for sleepers.
+/// Zero, or the owner's id (31 bits) and a flag for sleepers.
 #[repr(transparent)]
 pub struct Lock<F>(pub F);
 

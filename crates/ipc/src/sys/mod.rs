@@ -1,8 +1,24 @@
-pub mod descriptor;
+//! Building blocks that know nothing of an arena.
+
+mod clock;
+mod codec;
+mod descriptor;
 pub mod fd_passing;
-pub mod file_lock;
-pub mod futex;
-pub mod lock;
-pub mod signal;
-pub mod socket_name;
-pub mod word;
+mod file_lock;
+mod futex;
+mod lock;
+mod peer;
+mod signal;
+mod socket_name;
+mod word;
+
+pub use clock::{is_due, now};
+pub use codec::{Bytes, corrupt, decode, decode_all, encode};
+pub use descriptor::Descriptor;
+pub use file_lock::{FileDescription, LockAnchor, is_locked};
+pub use futex::{Futex, WAKE_ALL};
+pub use lock::{Attempt, Lock};
+pub use peer::{check_user, poll_readable};
+pub use signal::Signal;
+pub use socket_name::{Connection, SocketName, name_of};
+pub use word::{CachePadded, Shared, Word32, Word64, bits};

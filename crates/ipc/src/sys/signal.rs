@@ -3,11 +3,15 @@
 //! A waiter reads the [`Signal::epoch`], tests its condition, and sleeps on that epoch.
 
 use std::hint;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::sys::futex::{Futex, WAKE_ALL};
+use tensorferry_core::Backoff;
+
+use super::{Futex, WAKE_ALL};
+
+/// Longer than it takes to wake a peer, or two sleepers would never start spinning again.
+const MAX_SPIN: Duration = Duration::from_micros(50);
+const MAX_SKIPPED_SPINS: u32 = 256;
 
 #[repr(C)]
 pub struct Signal<F> {
@@ -49,40 +53,23 @@ impl<F: Futex> Signal<F> {
         self.epoch.increment();
         self.epoch.wake(WAKE_ALL);
     }
-}
 
-/// Spins before sleeping, but only while that has lately paid off: on a busy machine a spinner
-/// takes the processor from the very process that it waits for.
-#[derive(Default)]
-pub struct Spinner {
-    /// How many waits the last failure sat out. It doubles with each failure in a row.
-    penalty: AtomicU32,
-    sit_out: AtomicU32,
-}
-
-impl Spinner {
-    /// Longer than it takes to wake a peer, or two sleepers would never start spinning again.
-    const MAX_SPIN: Duration = Duration::from_micros(50);
-    const LARGEST_PENALTY: u32 = 256;
-
-    pub fn wait(&self, signal: &Signal<impl Futex>, seen: u32, timeout: Duration) {
-        if let Some(left) = self.sit_out.load(Relaxed).checked_sub(1) {
-            self.sit_out.store(left, Relaxed);
-        } else if Self::spin(signal, seen, timeout.min(Self::MAX_SPIN)) {
-            return self.penalty.store(self.penalty.load(Relaxed) / 2, Relaxed);
-        } else {
-            let penalty = (self.penalty.load(Relaxed) * 2 + 1).min(Self::LARGEST_PENALTY);
-            self.penalty.store(penalty, Relaxed);
-            self.sit_out.store(penalty, Relaxed);
+    /// Like [`Self::sleep`], but spins first if that has lately paid off.
+    pub fn spin_then_sleep(&self, backoff: &Backoff, seen: u32, timeout: Duration) {
+        if backoff.should_spin() {
+            if self.spin(seen, timeout.min(MAX_SPIN)) {
+                return backoff.succeeded();
+            }
+            backoff.failed(1..=MAX_SKIPPED_SPINS);
         }
-        signal.sleep(seen, timeout);
+        self.sleep(seen, timeout);
     }
 
-    fn spin(signal: &Signal<impl Futex>, seen: u32, limit: Duration) -> bool {
+    fn spin(&self, seen: u32, limit: Duration) -> bool {
         let mut started = None;
         loop {
             for _ in 0..32 {
-                if signal.epoch() != seen {
+                if self.epoch() != seen {
                     return true;
                 }
                 hint::spin_loop();

@@ -25,10 +25,10 @@ pub struct SocketName<'a> {
     file: Option<(File, &'a str)>,
 }
 
-/// How a connection fared.
+/// The outcome of connecting.
 pub enum Connection {
     Connected(OwnedFd),
-    /// Too many are waiting to be let in.
+    /// The listener's backlog is full.
     Busy,
     NoListener,
 }

@@ -3,7 +3,9 @@
 use tensorferry_core::{Tensor, Wait};
 
 use super::{Child, Counters, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
-use crate::{Arena, Queue, RedeemedTicket, Ticket, Value};
+use crate::api::{Arena, Value};
+use crate::channel::Queue;
+use crate::join::{RedeemedTicket, Ticket};
 
 const LIMIT: u64 = 1 << 20;
 const KEPT: u64 = 100;

@@ -9,7 +9,10 @@ use tensorferry_core::{DType, Device, DeviceType, Error, Tensor, Wait, register_
 use tensorferry_sim::{Options, Sim};
 
 use super::{Child, Counters, die_after_store, invariants, pattern, poll, seed_of};
-use crate::{Arena, Queue, lend};
+use crate::api::Arena;
+use crate::channel::{Queue, drain_fences};
+use crate::layout::QUARANTINE;
+use crate::storage::lend;
 
 static SIM: LazyLock<(Sim, DeviceType)> = LazyLock::new(|| {
     let sim = Sim::new(Options::named("sim"));
@@ -33,7 +36,7 @@ fn at_every_store(work: impl Fn(&Arena, &Queue)) {
         let queue = Queue::new(&arena, 0).unwrap();
         let first = Child::fork(|| {
             queue.put(uploaded(0, 100, 0)).unwrap();
-            crate::drain_fences(Wait::FOREVER).unwrap();
+            drain_fences(Wait::FOREVER).unwrap();
         });
         assert!(first.finished());
         let victim = Child::fork(|| {
@@ -66,7 +69,7 @@ fn at_every_store(work: impl Fn(&Arena, &Queue)) {
 fn a_sender_may_die_at_any_store_while_it_adds_a_pool_and_a_segment() {
     at_every_store(|_, queue| {
         queue.put(uploaded(1, 50_000, 1)).unwrap();
-        crate::drain_fences(Wait::FOREVER).unwrap();
+        drain_fences(Wait::FOREVER).unwrap();
     });
 }
 
@@ -120,7 +123,7 @@ fn a_dead_members_device_block_is_not_reused_at_once() {
     assert_eq!(arena.stats().unwrap().live_bytes, 0);
     assert!(Child::fork(|| counters.set(0, whole().nbytes() as u64)).finished());
     assert_eq!(counters.get(0), 1 << 20);
-    assert!(died.elapsed() > crate::layout::block::QUARANTINE - Duration::from_millis(5));
+    assert!(died.elapsed() > QUARANTINE - Duration::from_millis(5));
 }
 
 #[test]

@@ -11,9 +11,7 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread;
 use tensorferry_core::Wait;
 
-use crate::sys::futex::Futex;
-use crate::sys::lock::{Attempt, Lock};
-use crate::sys::signal::Signal;
+use crate::sys::{Attempt, Futex, Lock, Signal};
 
 /// A futex as the kernel keeps it.
 #[derive(Default)]

@@ -6,14 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustix::net::RecvFlags;
 use tensorferry_core::Wait;
 
-use crate::Arena;
-use crate::heap::directory::Label;
-use crate::layout::block::{Block, Kind};
-use crate::layout::member_table::Role;
-use crate::layout::region::{ALIGNMENT, Region, page_size};
-use crate::layout::schema::{BUCKETS, SEGMENT_SHIFT};
-use crate::sys::fd_passing;
-use crate::sys::word::Word32;
+use crate::api::Arena;
+use crate::heap::Label;
+use crate::layout::{ALIGNMENT, BUCKETS, Block, Kind, Region, Role, SEGMENT_SHIFT, page_size};
+use crate::sys::{Word32, fd_passing};
 
 /// Reaps, then checks. No other member may be running.
 pub fn check(arena: &Arena) {

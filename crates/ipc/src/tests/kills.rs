@@ -9,7 +9,8 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use tensorferry_core::{Error, Tensor};
 
 use super::{Child, Counters, invariants, pattern, poll, seed_of, shared_pattern};
-use crate::{Arena, Queue};
+use crate::api::Arena;
+use crate::channel::Queue;
 
 const KILLS: usize = 1000;
 const WRITERS: usize = 3;

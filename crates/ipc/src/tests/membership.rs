@@ -5,9 +5,10 @@ use std::thread;
 use tensorferry_core::{DType, Device, Error};
 
 use super::{Child, Counters, invariants, seed_of, shared_pattern};
-use crate::layout::member_table::{MemberTable, Role};
-use crate::sys::file_lock::FileDescription;
-use crate::{Arena, Ticket};
+use crate::api::Arena;
+use crate::join::Ticket;
+use crate::layout::{MemberTable, Role};
+use crate::sys::FileDescription;
 
 /// Takes `count` slots, or all that are left, until the description is dropped.
 fn occupy(arena: &Arena, count: usize) -> (FileDescription, usize) {

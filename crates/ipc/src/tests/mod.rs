@@ -21,7 +21,8 @@ use rustix::process::{
 };
 use tensorferry_core::{DType, Device, Error, Tensor};
 
-use crate::{Arena, Queue, Value};
+use crate::api::{Arena, Value};
+use crate::channel::Queue;
 
 /// Counts down with each store to shared metadata. The process is killed at zero.
 static STORES_TO_LIVE: AtomicI64 = AtomicI64::new(-1);

@@ -11,8 +11,10 @@ use proptest::test_runner::RngSeed;
 use tensorferry_core::{Error, Tensor, Wait};
 
 use super::{invariants, pattern, poll, seed_of};
-use crate::heap::extents::Heap;
-use crate::{Arena, Copying, Queue, Value};
+use crate::api::{Arena, Value};
+use crate::channel::Queue;
+use crate::heap::Heap;
+use crate::message::Copying;
 
 const LIMIT: u64 = 1 << 20;
 

@@ -15,8 +15,9 @@ use tensorferry_core::Wait;
 use tensorferry_core::process::locked;
 
 use super::{Child, die_after_store, invariants, pattern, poll, seed_of};
-use crate::channel::get_future::WATCHERS;
-use crate::{Arena, Copying, Queue, Token};
+use crate::api::Arena;
+use crate::channel::{Queue, WATCHERS};
+use crate::message::{Copying, Token};
 
 #[test]
 fn the_next_holder_repairs_after_a_panic_under_the_lock() {

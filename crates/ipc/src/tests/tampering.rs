@@ -3,8 +3,10 @@
 use tensorferry_core::Error;
 
 use super::{pattern, poll};
-use crate::layout::block::{Block, Kind};
-use crate::{Arena, Queue, RedeemedTicket, Ticket};
+use crate::api::Arena;
+use crate::channel::Queue;
+use crate::join::{RedeemedTicket, Ticket};
+use crate::layout::{Block, Kind};
 
 #[test]
 fn another_layout_version_is_refused_by_name() {

@@ -10,9 +10,10 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use tensorferry_core::{Error, Tensor};
 
 use super::{Child, Counters, die_after_store, invariants, pattern, poll, seed_of, shared_pattern};
-use crate::heap::directory::{Key, Space};
-use crate::layout::schema::BUCKETS;
-use crate::{Arena, Copying, Store, Value};
+use crate::api::{Arena, Store, Value};
+use crate::heap::{Key, Space};
+use crate::layout::BUCKETS;
+use crate::message::Copying;
 
 /// Two tensors with one seed, so that a mix of versions shows.
 fn pair(seed: u64) -> Value {

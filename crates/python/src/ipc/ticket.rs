@@ -93,7 +93,7 @@ impl PyRedeemedTicket {
     }
 
     fn arena<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArena>> {
-        PyArena::object(py, self.0.arena().clone())
+        PyArena::object(py, self.0.arena())
     }
 
     fn queue(&self, py: Python, number: u32) -> PyResult<PyQueue> {

@@ -1,50 +1,37 @@
-//! Receiving without blocking a thread.
+//! Waking the futures of `get_async`, which receives without blocking a thread.
 //!
 //! A message is taken only inside `poll`, which returns it. A future that is dropped therefore has
 //! nothing to lose. One thread for each queue sleeps on it and wakes the futures.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::sync::{Arc, Condvar, Mutex, Weak};
-use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::task::Waker;
 use std::{mem, ptr};
 
 use tensorferry_core::process::{PerProcess, locked, spawn_quiet};
 use tensorferry_core::{Error, Result, Wait};
 
-use crate::{Queue, Value};
+use super::Queue;
 
 /// The wakers of each queue that has a thread. A forked child has none of those threads, and one
 /// of them may have had the lock, so it starts afresh.
 #[derive(Default)]
-pub(crate) struct Watchers {
+pub struct Watchers {
     pub wakers: Mutex<Wakers>,
     wanted: Condvar,
 }
 
 type Wakers = BTreeMap<usize, Vec<Weak<Waker>>>;
 
-pub(crate) static WATCHERS: PerProcess<Watchers> = PerProcess::new();
+pub static WATCHERS: PerProcess<Watchers> = PerProcess::new();
 
 impl Queue {
-    /// Takes the oldest message, once there is one. Dropping the future loses no message.
-    pub fn get_async(&self) -> impl Future<Output = Result<Value>> + Send + use<> {
-        let (queue, mut registered) = (self.clone(), None);
-        poll_fn(move |context| match queue.get_timeout(Duration::ZERO) {
-            Err(Error::Timeout(_)) => {
-                queue.wake_on_message(registered.insert(Arc::new(context.waker().clone())))?;
-                Poll::Pending
-            }
-            outcome => Poll::Ready(outcome),
-        })
-    }
-
     fn key(&self) -> usize {
         ptr::from_ref(self.state()) as usize
     }
 
-    fn wake_on_message(&self, waker: &Arc<Waker>) -> Result<()> {
+    /// Wakes `waker` once there is a message, unless it has been dropped by then.
+    pub(crate) fn wake_on_message(&self, waker: &Arc<Waker>) -> Result<()> {
         let mut wakers = locked(&WATCHERS.get().wakers);
         if !wakers.contains_key(&self.key()) {
             let queue = self.clone();

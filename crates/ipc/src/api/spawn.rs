@@ -1,4 +1,4 @@
-//! Passing a queue to another program.
+//! Passing an arena and its queues to another program.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -10,9 +10,36 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use tensorferry_core::process::locked;
 use tensorferry_core::{Error, Result};
 
-use crate::{Queue, RedeemedTicket, Ticket};
+use super::Arena;
+use crate::channel::Queue;
+use crate::join::{RedeemedTicket, Ticket};
+use crate::layout::Kind;
 
 const VARIABLE: &str = "TENSORFERRY_QUEUE";
+
+impl Ticket {
+    /// Leases a slot.
+    pub fn new(arena: &Arena) -> Result<Self> {
+        Self::issue(&arena.member)
+    }
+
+    /// Holds a queue of the ticket's arena, and returns the number for [`RedeemedTicket::queue`].
+    pub fn carry_queue(&self, queue: &Queue) -> Result<u32> {
+        self.carry(queue.hold())
+    }
+}
+
+impl RedeemedTicket {
+    /// The arena.
+    pub fn arena(&self) -> Arena {
+        Arena { member: self.member.clone() }
+    }
+
+    /// A queue that the ticket carries.
+    pub fn queue(&self, number: u32) -> Result<Queue> {
+        Queue::from_hold(self.take(number, &[Kind::Queue])?)
+    }
+}
 
 impl Queue {
     /// Starts a program, in Rust or Python, that gets this queue from [`Queue::inherited`].

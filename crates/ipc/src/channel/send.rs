@@ -1,0 +1,123 @@
+//! Putting a message into a queue, and waiting for room to do so.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tensorferry_core::{Result, Wait, release_parked};
+
+use super::{Queue, Stall, signal_after};
+use crate::heap::{ArenaGuard, Request};
+use crate::join::ensure_keeper;
+use crate::member::{Hold, Reservation};
+use crate::message::{Copying, MessageBuilder, Purpose, Written};
+
+/// After its queue has emptied, a sender waits this much longer for room: the receiver is
+/// probably about to drop what it took last.
+const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+
+impl Queue {
+    /// Returns whether a device has yet to write the message.
+    #[doc(hidden)]
+    pub fn send(&self, builder: &MessageBuilder, copying: Copying, wait: Wait) -> Result<bool> {
+        let (member, state) = (self.member(), self.state());
+        member.check_same(builder.member)?;
+        ensure_keeper(member, wait)?;
+        let written =
+            Written::new(builder, (Purpose::Send, copying), 0, wait, |requests, shared| {
+                release_parked(false, wait);
+                // Writers that wait for a full queue must not fill the arena with copies meanwhile.
+                if self.maxsize() != 0 && self.is_full() {
+                    self.lock_when_not_full(wait)?;
+                }
+                self.reserve(requests, shared, builder.room_timeout, wait)
+            })?;
+        let (entry, busy) = (written.entry(), &written.busy);
+        if !busy.is_empty() {
+            entry.stamp.set(member.id()?.0);
+        }
+
+        let guard = self.lock_when_not_full(wait)?;
+        guard.link(state, entry)?;
+        written.reservation.hand_over(&guard);
+        drop(guard);
+        if busy.is_empty() {
+            state.readable.notify_one();
+            return Ok(false);
+        }
+        // Only now: a callback may write the entry only while it is queued.
+        wait.run(|| signal_after(busy, self, entry.id)).map(|()| true)
+    }
+
+    fn lock_when_not_full(&self, wait: Wait) -> Result<ArenaGuard<'_>> {
+        let writable = &self.state().writable;
+        loop {
+            let seen = writable.epoch();
+            let guard = self.member().lock(wait)?;
+            if !self.is_full() {
+                return Ok(guard);
+            }
+            drop(guard);
+            self.pause(&self.0.writing, writable, seen, wait, "the queue is full")?;
+        }
+    }
+
+    /// Waits for room as long as reading this queue could make some.
+    fn reserve(
+        &self,
+        requests: &[Request],
+        shared: &[Hold],
+        room_timeout: Duration,
+        wait: Wait,
+    ) -> Result<Reservation<'_>> {
+        let member = self.member();
+        let (region, header) = (&member.region, member.region.header());
+        let (mut room_wait, mut had_backlog, mut stall) = (None, false, Stall::default());
+        // Once the room signal is armed, the epoch from before the last attempt.
+        let mut armed = None;
+        loop {
+            // Look first, or a receiver could empty the queue between the failure and the look.
+            let backlog = !self.is_empty();
+            let mut excess =
+                if backlog { self.check_backlog(requests, shared, wait)? } else { None };
+            let is_deadlock =
+                backlog && armed.is_some() && wait.is_endless() && stall.is_deadlock(self)?;
+            if is_deadlock {
+                // Nobody else could use the room that was kept for them.
+                self.0.allowance.store(region.limit(), SeqCst);
+                excess = None;
+            }
+            let shortage = match excess {
+                Some(shortage) => shortage,
+                None => match member.try_reserve(requests, wait)? {
+                    Ok(reservation) => return Ok(reservation),
+                    Err(shortage) => shortage,
+                },
+            };
+            if shortage.exceeds_limit(region) || is_deadlock {
+                return Err(shortage.into_error(region, false));
+            }
+            if backlog {
+                room_wait = Some(Wait::at_most(ROOM_TIMEOUT));
+            } else if room_wait.is_none() {
+                // What a receiver has dropped on a device comes back a little later.
+                room_wait = Some(Wait::at_most(
+                    shortage
+                        .pool_id
+                        .device
+                        .map_or(room_timeout, |_| room_timeout.max(ROOM_TIMEOUT)),
+                ));
+            }
+            had_backlog |= backlog;
+            if let Some(seen) = armed {
+                let Some(timeout) = room_wait.and_then(|room_wait| room_wait.next_sleep()) else {
+                    return Err(shortage.into_error(region, false));
+                };
+                let left =
+                    wait.next_sleep().ok_or_else(|| shortage.into_error(region, had_backlog))?;
+                wait.sleep(|| header.room.sleep(seen, timeout.min(left)))?;
+            }
+            armed = Some(header.room.epoch());
+            header.read_mostly.room_wanted.atomically(|it| it.store(1, SeqCst));
+        }
+    }
+}

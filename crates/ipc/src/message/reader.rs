@@ -1,0 +1,167 @@
+//! Reading a message: its tokens, and storages over its blocks.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
+
+use super::{HostStaging, Token, View};
+use crate::layout::Block;
+use crate::member::{Hold, Member};
+use crate::storage::into_storage;
+use crate::sys::{corrupt, decode};
+
+type Storages = SmallVec<[Arc<Storage>; 1]>;
+
+/// A message being read.
+pub struct Reader<'a> {
+    pub(crate) member: &'a Arc<Member>,
+    tokens: &'a [u8],
+    /// One [`View`] for each tensor, over these storages.
+    views: &'a [u8],
+    storages: Storages,
+    queues: Vec<Hold>,
+    queues_read: usize,
+    /// Those that are still to be read, last first.
+    files: Vec<OwnedFd>,
+    /// Keeps the files' blocks, as the storages and queues keep theirs.
+    file_holds: Vec<Hold>,
+    /// A stored version's tensors are read-only.
+    is_stored: bool,
+}
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub(super) fn new(
+        member: &'a Arc<Member>,
+        tokens: &'a [u8],
+        views: &'a [u8],
+        storages: Storages,
+        queues: Vec<Hold>,
+    ) -> Self {
+        let (queues_read, files, file_holds, is_stored) = Default::default();
+        Self { member, tokens, views, storages, queues, queues_read, files, file_holds, is_stored }
+    }
+
+    /// Opens an entry that the caller holds. `holds` are the blocks that it names, and `storage`
+    /// makes a storage of each that has host tensors. A stored version ends in a label.
+    #[inline]
+    pub(crate) fn open(
+        member: &'a Arc<Member>,
+        entry: Block<'a>,
+        label_len: usize,
+        mut holds: SmallVec<[Hold; 1]>,
+        storage: impl FnMut(Hold) -> Result<Arc<Storage>>,
+        wait: Wait,
+    ) -> Result<Self> {
+        // SAFETY: the caller holds the entry, and nobody writes it once it is sent.
+        let bytes = unsafe { entry.contents()? };
+        let body = 4 * (1 + holds.len())..bytes.len().saturating_sub(label_len);
+        let mut rest = bytes.get(body).unwrap_or_default();
+        let ((queues, files, tokens), staging): ((usize, usize, usize), Vec<HostStaging>) =
+            decode(&mut rest)?;
+        let (tokens, views) =
+            rest.split_at_checked(tokens).ok_or_else(|| corrupt("an entry's tokens"))?;
+        let blocks = holds.len().checked_sub(queues.saturating_add(files));
+        let blocks = blocks.ok_or_else(|| corrupt("an entry's queues"))?;
+        let (mut file_holds, mut open_files) = (Vec::new(), Vec::new());
+        if files > 0 {
+            file_holds.extend(holds.drain(blocks + queues..).rev());
+            open_files = member.open_files(&file_holds, wait.with_timeout(None))?;
+        }
+        let queues = if queues == 0 { Vec::new() } else { holds.drain(blocks..).collect() };
+        let storages = open_blocks(member, holds, &staging, storage, wait)?;
+        let mut reader = Self::new(member, tokens, views, storages, queues);
+        (reader.files, reader.file_holds, reader.is_stored) =
+            (open_files, file_holds, label_len > 0);
+        Ok(reader)
+    }
+
+    /// The next token.
+    pub fn token(&mut self) -> Result<Token<'a>> {
+        decode(&mut self.tokens)
+    }
+
+    /// What a [`Token::Tensor`] stands for.
+    #[inline]
+    pub fn tensor(&mut self) -> Result<Tensor> {
+        Ok(self.writable_tensor()?.with_read_only(self.is_stored))
+    }
+
+    /// Like [`Self::tensor`], for a library that has no read-only tensors.
+    #[inline]
+    pub fn writable_tensor(&mut self) -> Result<Tensor> {
+        let view = View::read(&mut self.views)?;
+        let storage = match view.block {
+            None => Some(Storage::empty(Device::cpu())),
+            Some(index) => self.storages.get(index as usize).cloned(),
+        };
+        view.over(storage.ok_or_else(|| corrupt("a tensor in a block that its message lacks"))?)
+    }
+
+    /// What a [`Token::File`] stands for.
+    pub fn file(&mut self) -> Result<OwnedFd> {
+        self.files.pop().ok_or_else(|| corrupt("a message that lacks a file"))
+    }
+
+    /// Whether a tensor is still to be read.
+    pub fn has_more_tensors(&self) -> bool {
+        !self.views.is_empty()
+    }
+
+    pub(crate) fn has_files(&self) -> bool {
+        !self.file_holds.is_empty()
+    }
+
+    /// The block that a [`Token::Queue`] stands for.
+    pub(crate) fn queue_hold(&mut self) -> Result<Hold> {
+        let hold = self.queues.get(self.queues_read).cloned();
+        self.queues_read += 1;
+        hold.ok_or_else(|| corrupt("a message that lacks a queue"))
+    }
+}
+
+/// The storages that a message's views number. `storage` makes those of the host's blocks.
+#[inline]
+pub fn open_blocks(
+    member: &Member,
+    holds: SmallVec<[Hold; 1]>,
+    staging: &[HostStaging],
+    mut storage: impl FnMut(Hold) -> Result<Arc<Storage>>,
+    wait: Wait,
+) -> Result<Storages> {
+    if staging.is_empty() && !holds.iter().any(Hold::is_on_device) {
+        let mut storages = Storages::new();
+        for hold in holds {
+            storages.push(storage(hold)?);
+        }
+        return Ok(storages);
+    }
+    // Only the devices' blocks call a driver, and so must not have Python's lock.
+    let mut parts = Vec::new();
+    for hold in holds {
+        parts.push(if hold.is_on_device() { Err(hold) } else { Ok(storage(hold)?) });
+    }
+    wait.run(|| {
+        let parts = parts.into_iter().map(|part| part.or_else(into_storage));
+        let mut storages = parts.collect::<Result<_>>()?;
+        staging.iter().try_for_each(|staged| upload_staged(member, staged, &mut storages))?;
+        Ok(storages)
+    })
+}
+
+fn upload_staged(member: &Member, staged: &HostStaging, storages: &mut Storages) -> Result<()> {
+    let device = staged.device.find()?;
+    let Some(block) = staged.block else {
+        storages.push(Storage::empty(device));
+        return Ok(());
+    };
+    let storage = storages.get_mut(block as usize).ok_or_else(|| corrupt("a staged block"))?;
+    let layout = Layout::contiguous(&[storage.nbytes()], DType::UInt8)?;
+    let uploaded = Tensor::new(storage.clone(), 0, layout)?.to(device)?.storage().clone();
+    member.count_copy(0, uploaded.nbytes());
+    let carrier = std::mem::replace(storage, uploaded);
+    storages.push(carrier);
+    Ok(())
+}
