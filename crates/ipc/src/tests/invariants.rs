@@ -2,6 +2,7 @@
 //! recovery: each cache is recomputed here the slow and obvious way.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsFd;
 
 use rustix::net::RecvFlags;
 use tensorferry_core::Wait;
@@ -72,13 +73,16 @@ fn extents_tile_the_heap(region: &Region) {
 }
 
 fn the_fd_store_has_just_the_segments(region: &Region) {
-    let fd_store =
-        fd_passing::receive(region.fd_store.reader.get().unwrap(), RecvFlags::PEEK).unwrap();
+    let next = || fd_passing::receive(region.fd_store.reader.get().unwrap(), RecvFlags::empty());
+    let list = next().unwrap();
+    assert!(next().unwrap().numbers.is_empty(), "an old list remains");
     let serials: BTreeSet<_> = region.segments().map(|(_, it)| it.serial.get()).collect();
-    assert_eq!(fd_store.descriptors.len(), serials.len());
-    assert_eq!(fd_store.numbers.iter().skip(1).copied().collect::<BTreeSet<_>>(), serials);
-    let newest = region.header().read_mostly.last_serial.get();
-    assert_eq!(fd_store.numbers.first().copied().unwrap_or(0), newest, "an old list remains");
+    assert_eq!(list.descriptors.len(), serials.len());
+    assert_eq!(list.numbers.iter().skip(1).copied().collect::<BTreeSet<_>>(), serials);
+    if !list.numbers.is_empty() {
+        let files: Vec<_> = list.descriptors.iter().map(AsFd::as_fd).collect();
+        fd_passing::send(region.fd_store.writer.get().unwrap(), &list.numbers, &files).unwrap();
+    }
 }
 
 fn lists_and_counters_agree(region: &Region) {
