@@ -15,7 +15,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use crate::process::{PerProcess, is_background_thread, locked, spawn_quiet};
+use crate::process::{PerProcess, at_exit, is_background_thread, locked, spawn_quiet};
 use crate::{Device, Error, Event, Result, Stream, Wait, registered};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(20);
@@ -172,8 +172,7 @@ impl Device {
         // With no thread to be had, the jobs wait for a later call to find one.
         if !state.has_thread && spawn_quiet(move || deferred.serve(self)).is_ok() {
             state.has_thread = true;
-            // SAFETY: the handler is a plain function. Added after the driver's, it runs before.
-            unsafe { libc::atexit(stop_threads) };
+            at_exit(stop_threads);
         }
         if !is_expected {
             deferred.arrived.notify_one();

@@ -89,3 +89,9 @@ pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     };
     with_signals_blocked(|| thread::Builder::new().name("tensorferry".into()).spawn(run)).map(drop)
 }
+
+/// Has `exit` call `handler`. Handlers run last first, so a started driver's own comes after it.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a plain function that stays loaded.
+    unsafe { libc::atexit(handler) };
+}

@@ -9,7 +9,7 @@ use tensorferry_core::{
 
 use super::Value;
 use crate::heap::Request;
-use crate::layout::{Kind, MemberId, MemberTable, Sharing};
+use crate::layout::{Kind, MemberId, Sharing};
 use crate::member::{Hold, Member, Members, can_share};
 use crate::message::{MessageBuilder, Reader, open_blocks};
 use crate::storage::{Flavor, find_hold, hold_behind_mapping, hold_of, into_received};
@@ -77,9 +77,7 @@ impl Arena {
 
     /// Returns the value with its tensors in the arena. Those already there are not copied.
     pub fn share(&self, value: impl Into<Value>) -> Result<Value> {
-        let mut builder = MessageBuilder::new(self);
-        value.into().write(&mut builder)?;
-        self.share_message(&builder, Wait::FOREVER, Value::read)?
+        value.into().into_message(&self.member)?.share(Wait::FOREVER, Value::read)?
     }
 
     #[doc(hidden)]
@@ -101,7 +99,7 @@ impl Arena {
                 let pool_id = self.member.pool_for(device, wait)?;
                 let request = Request { kind: Kind::Data, payload: len as u64, pool_id };
                 let hold = self.member.reserve(&[request], wait)?.into_hold();
-                self.member.region.block(hold.block)?.set_sharing(sharing);
+                hold.block()?.set_sharing(sharing);
                 let storage = |hold: Hold| into_received(hold, None, &mut Vec::new(), wait);
                 open_blocks(&self.member, [hold].into(), &[], storage, wait)?.remove(0)
             }
@@ -109,7 +107,7 @@ impl Arena {
         Tensor::new(storage, 0, layout)
     }
 
-    /// A finished, contiguous copy of `source` on `device`, counted in [`Stats::copied_bytes`].
+    /// A finished, contiguous copy of `source` on `device`, counted in the arena's `copied_bytes`.
     #[doc(hidden)]
     pub fn snapshot(&self, source: &Tensor, device: Device) -> Result<Tensor> {
         let copy = self.empty(source.shape(), source.dtype(), device)?;
@@ -147,7 +145,7 @@ impl Arena {
     #[doc(hidden)]
     pub fn sharing(tensor: &Tensor, flavor: Flavor) -> Option<Self> {
         let (hold, _) = find_hold(tensor)?;
-        let sharing = hold.member.region.block(hold.block).ok()?.sharing();
+        let sharing = hold.block().ok()?.sharing();
         let is_shared = !flavor.is_by_value() || sharing == Sharing::Explicit;
         is_shared.then(|| Self { member: hold.member.clone() })
     }
@@ -156,9 +154,8 @@ impl Arena {
     #[doc(hidden)]
     pub fn is_kept_by(tensor: &Tensor) -> bool {
         let members = Members::lock().living();
-        members
-            .iter()
-            .any(|it| hold_of(it, tensor).is_some() || hold_behind_mapping(it, tensor).is_some())
+        let is_mapped = |member| hold_behind_mapping(member, tensor).is_some();
+        members.iter().any(|member| hold_of(member, tensor).is_some() || is_mapped(member))
     }
 
     /// This process's slot in the member table, and a number that no other member has had lately.
@@ -169,7 +166,7 @@ impl Arena {
 
     #[doc(hidden)]
     pub fn member_lives(&self, id: u32) -> bool {
-        MemberTable(&self.member.region).lives(MemberId(id))
+        self.member.region.members().lives(MemberId(id))
     }
 
     #[doc(hidden)]

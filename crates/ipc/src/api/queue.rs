@@ -34,8 +34,7 @@ impl Queue {
         copying: Copying,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let mut builder = self.builder();
-        message.into().write(&mut builder)?;
+        let builder = message.into().into_message(self.member())?;
         if self.send(&builder, copying, Wait::FOREVER.with_timeout(timeout))? {
             drain_fences_at_exit();
         }

@@ -84,8 +84,7 @@ impl Store {
     /// Stores a snapshot of `value` as the key's next version, and returns its number. The numbers
     /// of a key only ever rise, even if it is deleted in between.
     ///
-    /// Device tensors are stored as the current streams will leave them, and the call waits for
-    /// that.
+    /// Device tensors are stored as the current streams will leave them. The call waits for that.
     pub fn put(&self, key: &str, value: impl Into<Value>) -> Result<u64> {
         self.put_with(key, value, Copying::Always)
     }
@@ -93,7 +92,7 @@ impl Store {
     /// Like [`Self::put`], but may store tensors of the arena without copying them. Nobody must
     /// write those again.
     pub fn put_with(&self, key: &str, value: impl Into<Value>, copying: Copying) -> Result<u64> {
-        self.publish(key, &self.builder_of(value.into())?, copying, Wait::FOREVER)
+        self.publish(key, &value.into().into_message(self.member())?, copying, Wait::FOREVER)
     }
 
     /// The key's newest version, or [`Error::NotFound`].
@@ -123,7 +122,8 @@ impl Store {
         let version = match self.get_or_lock(key, Wait::FOREVER)? {
             Lookup::Found(version) => version,
             Lookup::Missing(guard) => {
-                guard.publish(&self.builder_of(make()?.into())?, Copying::Always, Wait::FOREVER)?
+                let builder = make()?.into().into_message(self.member())?;
+                guard.publish(&builder, Copying::Always, Wait::FOREVER)?
             }
         };
         version.read(Wait::FOREVER, Value::read)?
@@ -152,11 +152,6 @@ impl Store {
 
     fn member(&self) -> &Arc<Member> {
         &self.arena.member
-    }
-
-    fn builder_of(&self, value: Value) -> Result<MessageBuilder<'_>> {
-        let mut builder = MessageBuilder::new(&self.arena);
-        value.write(&mut builder).map(|()| builder)
     }
 
     #[doc(hidden)]

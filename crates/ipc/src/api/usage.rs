@@ -7,7 +7,7 @@ use tensorferry_core::{Device, Error, Result, Wait};
 
 use super::Arena;
 use crate::heap::{ArenaGuard, Label, Space};
-use crate::layout::{Block, Identity, Kind, MemberTable, Role};
+use crate::layout::{Block, Identity, Kind, Role};
 use crate::member::settle_devices;
 
 /// What an arena holds, over all its members, on one device or on all.
@@ -51,15 +51,13 @@ impl Arena {
     pub fn count(&self, device: Option<Device>, wait: Wait) -> Result<Stats> {
         let region = &self.member.region;
         self.member.ensure_janitor();
-        let settle = || settle_devices(wait.with_timeout(Some(Duration::from_millis(250))));
-        match settle()
-            .and_then(|()| self.member.clean_up(wait.with_timeout(Some(Duration::from_secs(1)))))
-        {
+        let within = |milliseconds| wait.with_timeout(Some(Duration::from_millis(milliseconds)));
+        match settle_devices(within(250)).and_then(|()| self.member.clean_up(within(1000))) {
             // A member was stopped with the lock: just when one wants to look.
             Ok(()) | Err(Error::Timeout(_)) => {}
             Err(error) => return Err(error),
         }
-        let (all, table) = (&region.header().pools, MemberTable(region));
+        let (all, table) = (&region.header().pools, region.members());
         let pools = match device {
             None => &all[..],
             Some(device) if device.is_host() => &all[..1],
@@ -82,7 +80,7 @@ impl Arena {
     /// The bytes in use. It takes no lock, so blocks that were just released may still count.
     #[doc(hidden)]
     pub fn host_bytes_used(&self) -> u64 {
-        self.member.region.header().pools[0].used.get()
+        self.member.region.host_pool().used.get()
     }
 
     /// Frees what was released, and returns the bytes that each process holds.
@@ -93,7 +91,7 @@ impl Arena {
         let mut held = HashMap::new();
         for block in region.blocks().filter(|it| it.kind().is_live() && !it.is_on_device()) {
             for slot in block.holders() {
-                *held.entry(MemberTable(region).pid(slot)).or_default() += block.len();
+                *held.entry(region.members().pid(slot)).or_default() += block.len();
             }
         }
         Ok(held)
@@ -142,7 +140,7 @@ fn bytes_of<'a>(entries: impl IntoIterator<Item = Block<'a>>) -> Result<u64> {
 }
 
 fn members(guard: &ArenaGuard) -> Vec<(u32, u64, u64)> {
-    let slots = MemberTable(guard.region).slots().iter().enumerate();
+    let slots = guard.region.members().slots().iter().enumerate();
     let mut members: BTreeMap<_, _> = slots
         .filter(|(index, slot)| slot.role.get() == Role::Member as u32 && *index != guard.slot)
         .map(|(index, slot)| (index, (slot.pid.get(), 0, 0)))

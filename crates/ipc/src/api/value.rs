@@ -1,9 +1,12 @@
 //! Messages as Rust values.
 
+use std::sync::Arc;
+
 use tensorferry_core::{Error, HasTensors, Result, Tensor};
 
 use super::Arena;
 use crate::channel::Queue;
+use crate::member::Member;
 use crate::message::{MessageBuilder, Reader, Token};
 use crate::storage::Flavor;
 
@@ -52,32 +55,30 @@ impl Value {
     /// The value under a text key, if this is a dict that has one.
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Self::Dict(items) = self else { return None };
-        items
-            .iter()
-            .find(|(it, _)| matches!(it, Self::Str(it) if it == key))
-            .map(|(_, value)| value)
+        let found = items.iter().find(|(name, _)| matches!(name, Self::Str(text) if text == key));
+        found.map(|(_, value)| value)
     }
 
-    pub(crate) fn write(self, builder: &mut MessageBuilder) -> Result<()> {
-        self.write_at(builder, 0)
+    #[inline]
+    pub(crate) fn into_message(self, member: &Arc<Member>) -> Result<MessageBuilder<'_>> {
+        let mut builder = MessageBuilder::for_member(member);
+        self.write(&mut builder, 0)?;
+        Ok(builder)
     }
 
-    fn write_at(self, builder: &mut MessageBuilder, depth: usize) -> Result<()> {
+    fn write(self, builder: &mut MessageBuilder, depth: usize) -> Result<()> {
         check_depth(depth)?;
-        let mut container = |token, mut items: &mut dyn Iterator<Item = Self>| {
+        let mut container = |token, items: Vec<Self>| {
             builder.push(&token);
-            (&mut items).try_for_each(|item| item.write_at(builder, depth + 1))
+            items.into_iter().try_for_each(|item| item.write(builder, depth + 1))
         };
         match self {
-            Self::List(items) => {
-                return container(Token::List(items.len()), &mut items.into_iter());
-            }
-            Self::Tuple(items) => {
-                return container(Token::Tuple(items.len()), &mut items.into_iter());
-            }
+            Self::List(items) => container(Token::List(items.len()), items)?,
+            Self::Tuple(items) => container(Token::Tuple(items.len()), items)?,
             Self::Dict(items) => {
-                let token = Token::Dict(items.len());
-                return container(token, &mut items.into_iter().flat_map(<[Self; 2]>::from));
+                builder.push(&Token::Dict(items.len()));
+                let mut items = items.into_iter().flat_map(<[Self; 2]>::from);
+                items.try_for_each(|item| item.write(builder, depth + 1))?;
             }
             Self::None => builder.push(&Token::None),
             Self::Bool(value) => builder.push(&Token::Bool(value)),

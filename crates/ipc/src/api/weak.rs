@@ -20,12 +20,12 @@ impl Arena {
         let found = hold_of(&self.member, tensor).filter(|_| tensor.device().is_host());
         let (hold, offset) =
             found.ok_or_else(|| Error::Invalid(format!("{tensor:?} is not in the arena")))?;
-        let block = self.member.region.block(hold.block)?;
+        let block = hold.block()?;
         // The mark tells this block from a later one in its record, which starts with none.
-        block.stamp.replace(0, RandomState::new().hash_one(hold.block) as u32 | 1);
+        block.stamp.replace(0, RandomState::new().hash_one(hold.id) as u32 | 1);
         let mut bytes = Bytes::new();
         encode(&mut bytes, &(hold.start, block.stamp.get()));
-        View::within(hold.block, offset, tensor).write(&mut bytes);
+        View::within(hold.id, offset, tensor).write(&mut bytes);
         Ok(bytes.into_vec())
     }
 }

@@ -50,8 +50,8 @@ impl Stall {
     #[cold]
     pub fn is_deadlock(&mut self, queue: &Queue) -> Result<bool> {
         let (member, head) = (queue.member(), queue.state().head.get());
-        let (_, since) =
-            *self.0.insert(self.0.filter(|it| it.0 == head).unwrap_or((head, Instant::now())));
+        self.0.take_if(|(oldest, _)| *oldest != head);
+        let (_, since) = *self.0.get_or_insert_with(|| (head, Instant::now()));
         let (Some(ours), None) = (member.slot(), member.listener.get()) else {
             return Ok(false);
         };
@@ -63,7 +63,7 @@ impl Stall {
         let is_stalled = |slot: usize| {
             now.abs_diff(Duration::from_millis(slots[slot].stalled_at.get())) < STALL_MARK_LIFETIME
         };
-        let block = member.region.block(queue.hold().block)?;
+        let block = queue.hold().block()?;
         Ok(block.queued.get() == 0 && block.holders().all(is_stalled))
     }
 }

@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::AcqRel;
 use std::sync::{Arc, Condvar, Mutex, Once};
 
-use tensorferry_core::process::{PerProcess, locked};
+use tensorferry_core::process::{PerProcess, at_exit, locked};
 use tensorferry_core::{Error, Result, Stream, Wait};
 
 use super::Queue;
-use crate::layout::{Block, MemberId, MemberTable, Region};
+use crate::layout::{Block, MemberId, Region};
 
 // A member's id has 31 bits, and is never zero.
 const PASSED: u32 = 0;
@@ -36,7 +36,7 @@ pub fn fence_state(region: &Region, entry: Block) -> FenceState {
 
 #[cold]
 fn examine(region: &Region, entry: Block) -> FenceState {
-    let (table, sender) = (MemberTable(region), MemberId(entry.stamp.get()));
+    let (table, sender) = (region.members(), MemberId(entry.stamp.get()));
     let lives = table.lives(sender);
     // Read again: the sender may have signalled, and then died.
     match entry.stamp.get() {
@@ -115,14 +115,11 @@ pub fn drain_fences(wait: Wait) -> Result<()> {
     Ok(())
 }
 
-/// Has `exit` drain the fences. Handlers run last first, so a driver's own comes after this one.
+/// Has `exit` drain the fences.
 pub fn drain_fences_at_exit() {
     static REGISTERED: Once = Once::new();
     extern "C" fn drain() {
         let _ = drain_fences(Wait::FOREVER);
     }
-    // SAFETY: the handler is a plain function that stays loaded.
-    REGISTERED.call_once(|| unsafe {
-        libc::atexit(drain);
-    });
+    REGISTERED.call_once(|| at_exit(drain));
 }

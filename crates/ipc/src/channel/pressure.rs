@@ -26,13 +26,13 @@ impl Queue {
     ) -> Result<Option<Shortage>> {
         let region = &self.member().region;
         let named = shared.iter().filter_map(|hold| {
-            let block = region.block(hold.block).ok().filter(|it| it.queued.get() == 0)?;
+            let block = hold.block().ok().filter(|it| it.queued.get() == 0)?;
             Some((PoolId { index: block.pool().ok()?, device: None }, block.len()))
         });
         for (pool_id, added) in requests.iter().map(|it| (it.pool_id, it.payload)).chain(named) {
             let Some(pool) = region.header().pools.get(pool_id.index) else { continue };
             let here = requests.iter().filter(|it| it.pool_id.index == pool_id.index);
-            let room = pool.limit.get().saturating_sub(pool.used.get());
+            let room = pool.free_bytes();
             // Only a pool that is half full is worth adding up the message for.
             if room.saturating_sub(added) > pool.limit.get() / 2 || self.take_allowance(added) {
                 continue;
@@ -57,7 +57,7 @@ impl Queue {
         let started = Instant::now();
         let unread = self.unread_bytes(&guard, pool)?;
         let (walk, pool) = (started.elapsed(), &guard.region.header().pools[pool]);
-        let free = pool.limit.get().saturating_sub(pool.used.get()).saturating_sub(asked);
+        let free = pool.free_bytes().saturating_sub(asked);
         drop(guard);
         let spare = (BACKLOG_PER_FREE_BYTE * free).checked_sub(unread);
         self.0.allowance.store(spare.unwrap_or(0) / 16, Relaxed);
@@ -94,7 +94,7 @@ impl Queue {
 /// there, and the message is large or this process keeps what it receives.
 #[inline]
 pub fn should_spill(member: &Member, holds: &[Hold], wait: Wait) -> bool {
-    let pool = &member.region.header().pools[0];
+    let pool = member.region.host_pool();
     let limit = pool.limit.get();
     // `reserved` is read_mostly written, so this costs a stream no cache line.
     if pool.reserved.get() <= limit / 2 {
@@ -103,7 +103,7 @@ pub fn should_spill(member: &Member, holds: &[Hold], wait: Wait) -> bool {
     let on_host = holds.iter().filter(|hold| !hold.is_on_device());
     let bytes: u64 = on_host.map(|hold| hold.len() as u64).sum();
     let wanted_free = (3 * bytes).clamp(limit / 4, limit / 2);
-    let is_crowded = || limit.saturating_sub(pool.used.get()) < wanted_free;
+    let is_crowded = || pool.free_bytes() < wanted_free;
     // A loop still has the message before this one, and holds its queues.
     let keeps_messages = member.held_bytes.load(Relaxed) > bytes * 5 / 2 + limit / 1024;
     (keeps_messages || bytes > limit / 4)

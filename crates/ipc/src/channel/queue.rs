@@ -51,7 +51,7 @@ impl Queue {
     }
 
     pub(crate) fn from_hold(hold: Hold) -> Result<Self> {
-        let state = ptr::from_ref(hold.member.region.block(hold.block)?.queue_state()?) as Address;
+        let state = ptr::from_ref(hold.block()?.queue_state()?) as Address;
         let (reading, writing, allowance) = Default::default();
         Ok(Self(Arc::new(Handle { hold, state, reading, writing, allowance })))
     }

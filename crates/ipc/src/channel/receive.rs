@@ -37,7 +37,7 @@ impl Queue {
                 None => self.pause(&self.0.reading, readable, seen, wait, self.timeout_reason())?,
             }
             // Another thread may have begun a capture by now, so this takes a sender in need.
-            if self.member().region.header().read_mostly.room_wanted.get() != 0 {
+            if self.member().region.read_mostly().room_wanted.get() != 0 {
                 release_parked(true, wait);
             }
         };

@@ -22,15 +22,15 @@ impl Queue {
         let (member, state) = (self.member(), self.state());
         member.check_same(builder.member)?;
         ensure_keeper(member, wait)?;
-        let written =
-            Written::new(builder, (Purpose::Send, copying), 0, wait, |requests, shared| {
-                release_parked(false, wait);
-                // Writers that wait for a full queue must not fill the arena with copies meanwhile.
-                if self.maxsize() != 0 && self.is_full() {
-                    self.lock_when_not_full(wait)?;
-                }
-                self.reserve(requests, shared, builder.room_timeout, wait)
-            })?;
+        let reserve = |requests: &[Request], shared: &[Hold]| {
+            release_parked(false, wait);
+            // Writers that wait for a full queue must not fill the arena with copies meanwhile.
+            if self.maxsize() != 0 && self.is_full() {
+                self.lock_when_not_full(wait)?;
+            }
+            self.reserve(requests, shared, builder.room_timeout, wait)
+        };
+        let written = Written::new(builder, (Purpose::Send, copying), 0, wait, reserve)?;
         let (entry, busy) = (written.entry(), &written.busy);
         if !busy.is_empty() {
             entry.stamp.set(member.id()?.0);
@@ -100,12 +100,8 @@ impl Queue {
                 room_wait = Some(Wait::at_most(ROOM_TIMEOUT));
             } else if room_wait.is_none() {
                 // What a receiver has dropped on a device comes back a little later.
-                room_wait = Some(Wait::at_most(
-                    shortage
-                        .pool_id
-                        .device
-                        .map_or(room_timeout, |_| room_timeout.max(ROOM_TIMEOUT)),
-                ));
+                let least = shortage.pool_id.device.map_or(Duration::ZERO, |_| ROOM_TIMEOUT);
+                room_wait = Some(Wait::at_most(room_timeout.max(least)));
             }
             had_backlog |= backlog;
             if let Some(seen) = armed {

@@ -86,7 +86,7 @@ impl<'a> ArenaGuard<'a> {
         }
         self.collect()?;
         let mut extent = heap.find(payload)?;
-        if extent.is_none() && is_due(&self.region.header().read_mostly.reaped_at, REAP_INTERVAL) {
+        if extent.is_none() && is_due(&self.region.read_mostly().reaped_at, REAP_INTERVAL) {
             self.reap()?;
             extent = heap.find(payload)?;
         }

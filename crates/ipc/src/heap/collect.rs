@@ -6,7 +6,7 @@
 use tensorferry_core::Result;
 
 use super::{ArenaGuard, rebuild};
-use crate::layout::{Block, Kind, MemberTable};
+use crate::layout::{Block, Kind};
 use crate::sys::{Word32, corrupt};
 
 impl<'a> ArenaGuard<'a> {
@@ -20,14 +20,13 @@ impl<'a> ArenaGuard<'a> {
 
     /// Frees whatever only dead members, or only cycles of queues, kept.
     pub fn reap(&self) -> Result<()> {
-        if self.evict_dead() || self.region.header().read_mostly.cycles_suspected.get() != 0 {
+        if self.evict_dead() || self.region.read_mostly().cycles_suspected.get() != 0 {
             self.sweep()?;
         }
         self.prune_fd_store();
         self.collect()?;
         self.close_unused_files();
-        let mut pools = self.region.header().pools.iter().take_while(|it| it.limit.get() != 0);
-        if pools.any(|pool| pool.quarantined.get() != 0) {
+        if self.region.pools().any(|pool| pool.quarantined.get() != 0) {
             let waiting = self.region.blocks().filter(|it| it.kind() == Kind::Quarantined);
             waiting.filter(|it| !it.is_tainted()).try_for_each(|block| self.free(block))?;
         }
@@ -35,7 +34,7 @@ impl<'a> ArenaGuard<'a> {
     }
 
     fn evict_dead(&self) -> bool {
-        let table = MemberTable(self.region);
+        let table = self.region.members();
         let dead = table.dead();
         for &slot in &dead {
             for block in self.region.blocks().filter(|block| block.is_held_by(slot)) {
@@ -51,7 +50,7 @@ impl<'a> ArenaGuard<'a> {
 
     /// Recounts what the entries name, and frees every block that no holder or key can reach.
     fn sweep(&self) -> Result<()> {
-        self.region.header().read_mostly.cycles_suspected.set(0);
+        self.region.read_mostly().cycles_suspected.set(0);
         let live: Vec<_> = self.region.blocks().filter(|block| block.kind().is_live()).collect();
         live.iter().filter(|block| block.queued.get() != 0).for_each(|block| block.queued.set(0));
         let mut reached = vec![false; live.last().map_or(0, |last| last.id as usize + 1)];
@@ -127,7 +126,7 @@ impl<'a> ArenaGuard<'a> {
                 self.free(block)
             }
             (Kind::Queue, _) => {
-                self.region.header().read_mostly.cycles_suspected.set(1);
+                self.region.read_mostly().cycles_suspected.set(1);
                 Ok(())
             }
             (_, 0) => self.free(block),

@@ -7,6 +7,7 @@
 use tensorferry_core::{Error, Result};
 
 use super::ArenaGuard;
+use super::queue::count_as_queued;
 use crate::layout::{BUCKETS, Block, Kind};
 use crate::sys::{Word32, corrupt};
 
@@ -108,9 +109,7 @@ impl<'a> ArenaGuard<'a> {
         let last_deleted = &self.region.header().directory.last_deleted;
         let version = old.map_or(last_deleted.get(), |(_, version)| version).wrapping_add(1);
         Label { key, version }.write(entry)?;
-        for block in entry.with_references()? {
-            block?.queued.add(1);
-        }
+        count_as_queued(entry)?;
         entry.next_entry.set(old.map_or(link.get(), |(old, _)| old.next_entry.get()));
         // This one store publishes the version.
         link.set(entry.id);

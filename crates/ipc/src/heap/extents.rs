@@ -28,7 +28,7 @@ pub struct Heap<'a> {
 
 impl<'a> Heap<'a> {
     pub fn host(region: &'a Region) -> Self {
-        Self { region, pool: &region.header().pools[0], is_host: true }
+        Self { region, pool: region.host_pool(), is_host: true }
     }
 
     pub fn new(region: &'a Region, number: usize) -> Result<Self> {
@@ -177,7 +177,7 @@ impl<'a> Heap<'a> {
                 self.merge_and_list(back)?;
                 break;
             };
-            self.region.header().read_mostly.trims.add(1);
+            self.region.read_mostly().trims.add(1);
             budget -= end - start;
             claimed.push(block);
         }
@@ -240,8 +240,12 @@ impl<'a> Heap<'a> {
 
     pub fn chain(&self, left: Option<Block>, right: Option<Block>) {
         let id = |block: Option<Block>| block.map_or(0, |block| block.id);
-        left.inspect(|left| left.after.set(id(right)));
-        right.inspect(|right| right.before.set(id(left)));
+        if let Some(left) = left {
+            left.after.set(id(right));
+        }
+        if let Some(right) = right {
+            right.before.set(id(left));
+        }
     }
 
     fn lists_of(&self, extent: Block) -> (FreeList<'a>, u64) {
@@ -267,9 +271,9 @@ impl<'a> Heap<'a> {
     /// A record for a warm extent, in no list yet. `None` if the block table is full.
     pub fn new_extent(&self, start: u64, end: u64) -> Result<Option<Block<'a>>> {
         let header = self.region.header();
-        let extent = match self.region.follow(&header.table.spare)? {
+        let extent = match self.region.follow(&header.spare)? {
             Some(spare) => {
-                header.table.spare.set(spare.next_free.get());
+                header.spare.set(spare.next_free.get());
                 spare
             }
             None if header.read_mostly.blocks.get() as usize + 1 >= self.region.records().len() => {
@@ -287,7 +291,7 @@ impl<'a> Heap<'a> {
     }
 
     pub fn retire(&self, extent: Block) {
-        let spare = &self.region.header().table.spare;
+        let spare = &self.region.header().spare;
         extent.set_kind(Kind::Spare);
         extent.next_free.set(spare.get());
         spare.set(extent.id);

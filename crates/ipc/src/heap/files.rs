@@ -26,7 +26,7 @@ pub fn file_tag(block: Block) -> u64 {
 impl<'a> ArenaGuard<'a> {
     /// Closes the descriptors that no block stands for. After a failure, the next call tries.
     pub fn close_unused_files(&self) {
-        if self.region.header().read_mostly.has_files.get() != 0 {
+        if self.region.read_mostly().has_files.get() != 0 {
             let _ = self.rotate_files(&mut Vec::new(), |_, _| ());
         }
     }
@@ -78,7 +78,7 @@ impl<'a> ArenaGuard<'a> {
             first_try.or_else(|_| send(&batch)).map_err(&failed)?;
         }
         additions.chunks(BATCH).try_for_each(&mut send).map_err(&failed)?;
-        self.region.header().read_mostly.has_files.set((!is_empty).into());
+        self.region.read_mostly().has_files.set((!is_empty).into());
         Ok(())
     }
 }

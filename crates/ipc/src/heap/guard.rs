@@ -3,7 +3,7 @@
 use tensorferry_core::{Error, Result, Wait};
 
 use super::Heap;
-use crate::layout::{Block, MemberId, MemberTable, Region};
+use crate::layout::{Block, MemberId, Region};
 use crate::sys::{Attempt, corrupt};
 
 /// The arena's lock, held.
@@ -25,7 +25,7 @@ impl Drop for ArenaGuard<'_> {
 
 impl<'a> ArenaGuard<'a> {
     pub fn acquire(region: &'a Region, id: MemberId, wait: Wait) -> Result<Self> {
-        let table = MemberTable(region);
+        let table = region.members();
         let slot = id.slot().ok_or_else(|| corrupt("a member without a slot"))?;
         let attempt =
             region.header().lock.acquire(id.0, wait, |owner| table.lives(MemberId(owner)))?;
@@ -43,7 +43,7 @@ impl<'a> ArenaGuard<'a> {
 
     /// A number that the arena has not given out before.
     pub fn next_serial(&self) -> u64 {
-        let last = &self.region.header().read_mostly.last_serial;
+        let last = &self.region.read_mostly().last_serial;
         last.add(1);
         last.get()
     }

@@ -8,8 +8,7 @@ use crate::sys::{Word64, corrupt};
 
 pub fn rebuild(region: &Region) -> Result<()> {
     let (header, host) = (region.header(), Heap::host(region));
-    let pools = header.pools.iter().take_while(|pool| pool.limit.get() != 0);
-    for (number, pool) in pools.enumerate() {
+    for (number, pool) in region.pools().enumerate() {
         let heap = Heap::new(region, number)?;
         heap.warm().clear();
         heap.cold().clear();
@@ -18,7 +17,7 @@ pub fn rebuild(region: &Region) -> Result<()> {
             size.set(0);
         }
     }
-    header.table.spare.set(0);
+    header.spare.set(0);
     let (mut known, unknown): (Vec<_>, Vec<_>) =
         region.blocks().partition(|it| !matches!(it.kind(), Kind::Spare | Kind::Warm));
     unknown.into_iter().for_each(|extent| host.retire(extent));

@@ -79,7 +79,7 @@ impl<'a> ArenaGuard<'a> {
 
     /// Lets go of descriptors that the table does not name. After a failure, the next call tries.
     pub fn prune_fd_store(&self) {
-        let is_stale = &self.region.header().read_mostly.fd_store_is_stale;
+        let is_stale = &self.region.read_mostly().fd_store_is_stale;
         if is_stale.get() != 0 && self.rewrite(None).is_ok() {
             is_stale.set(0);
         }
@@ -87,7 +87,7 @@ impl<'a> ArenaGuard<'a> {
 
     /// Returns the revision, which is also the serial number of the new segment.
     fn rewrite(&self, new: Option<BorrowedFd<'_>>) -> Result<u64> {
-        self.region.header().read_mostly.fd_store_is_stale.set(1);
+        self.region.read_mostly().fd_store_is_stale.set(1);
         let revision = self.next_serial();
         let kept: Vec<_> = self.region.segments().map(|(_, it)| it.serial.get()).collect();
         self.region

@@ -17,7 +17,7 @@ use tensorferry_core::{Error, Result, Wait};
 
 use super::{RedeemedTicket, Ticket, answer_client};
 use crate::heap::{Label, Space};
-use crate::layout::{Kind, MemberTable, Role};
+use crate::layout::{Kind, Role};
 use crate::member::Member;
 use crate::sys::{Futex, poll_readable};
 
@@ -43,16 +43,16 @@ pub enum Linger {
 
 fn linger(member: &Member) -> Linger {
     use Linger::*;
-    let state = member.region.header().read_mostly.linger.get() as usize;
+    let state = member.region.read_mostly().linger.get() as usize;
     [Never, UntilRead, Always].get(state).copied().unwrap_or(Never)
 }
 
 pub fn change_linger(member: &Member, from: Linger, to: Linger) {
-    member.region.header().read_mostly.linger.replace(from as u32, to as u32);
+    member.region.read_mostly().linger.replace(from as u32, to as u32);
 }
 
 pub fn set_linger(member: &Arc<Member>, time: Duration, wait: Wait) -> Result<()> {
-    let read_mostly = &member.region.header().read_mostly;
+    let read_mostly = member.region.read_mostly();
     read_mostly.linger_ms.set(time.as_millis().try_into().unwrap_or(u64::MAX));
     read_mostly.linger.set(if time.is_zero() { Linger::Never } else { Linger::Always } as u32);
     ensure_keeper(member, wait)
@@ -68,7 +68,7 @@ pub fn note_read(member: &Member) {
 /// Called before anything is queued or stored.
 #[inline]
 pub fn ensure_keeper(member: &Arc<Member>, wait: Wait) -> Result<()> {
-    let has_keeper = member.region.header().read_mostly.keeper.get() != 0;
+    let has_keeper = member.region.read_mostly().keeper.get() != 0;
     if has_keeper || matches!(linger(member), Linger::Never) {
         return Ok(());
     }
@@ -77,7 +77,7 @@ pub fn ensure_keeper(member: &Arc<Member>, wait: Wait) -> Result<()> {
 
 /// How long the arena is to outlive its members, as things stand.
 fn time_to_linger(member: &Member, has_members: bool) -> Result<Option<Duration>> {
-    let given = Duration::from_millis(member.region.header().read_mostly.linger_ms.get());
+    let given = Duration::from_millis(member.region.read_mostly().linger_ms.get());
     Ok(match linger(member) {
         Linger::Never => None,
         Linger::Always => Some(given),
@@ -128,7 +128,7 @@ fn start_keeper(member: &Arc<Member>) -> Result<()> {
     let mut child = command.spawn().map_err(|error| failed(&error))?;
     let _ = child.stdout.take().map(|mut output| io::copy(&mut output, &mut io::sink()));
     let _ = child.wait();
-    let has_keeper = member.region.header().read_mostly.keeper.get() != 0;
+    let has_keeper = member.region.read_mostly().keeper.get() != 0;
     match has_keeper || matches!(linger(member), Linger::Never) {
         true => Ok(()),
         false => Err(failed(&format_args!("{:?} ended at once", command.get_program()))),
@@ -184,7 +184,7 @@ fn keep(ticket: OwnedFd) -> Result<()> {
     let number = env::var(VARIABLE).ok().and_then(|it| it.parse().ok()).unwrap_or(0);
     let member = &RedeemedTicket::redeem(ticket, number, None)?.member.clone();
     let header = member.region.header();
-    let (id, table) = (member.id()?, MemberTable(&member.region));
+    let (id, table) = (member.id()?, member.region.members());
     // Two members may each have started one.
     let (Some(slot), Some(listener), true) =
         (id.slot(), member.listener.get(), header.read_mostly.keeper.replace(0, id.0))

@@ -27,8 +27,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 /// Joins the arena that has this name. If there is none, it is made if `create` is set.
 pub fn open_named(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> Result<Arc<Member>> {
     limit.map(check_limit).transpose()?;
-    let (address, wait, mut answer_timeout) =
-        (SocketName::new(name)?, wait.capped(JOIN_TIMEOUT), FIRST_ANSWER_TIMEOUT);
+    let (address, wait) = (SocketName::new(name)?, wait.capped(JOIN_TIMEOUT));
+    let mut answer_timeout = FIRST_ANSWER_TIMEOUT;
     while wait.next_sleep().is_some() {
         let member = match address.connect()? {
             Connection::Connected(socket) => {

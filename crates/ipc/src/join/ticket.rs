@@ -12,7 +12,7 @@ use rustix::net::RecvFlags;
 use tensorferry_core::{Error, Result, Tensor, Wait};
 
 use super::answer_client;
-use crate::layout::{Block, FdStore, Kind, MemberId, MemberTable, Region, Role};
+use crate::layout::{Block, FdStore, Kind, MemberId, Region, Role};
 use crate::member::{Answer, Hold, Member, Members};
 use crate::message::View;
 use crate::storage::{hold_of, into_storage, offer_loan};
@@ -65,9 +65,9 @@ impl Ticket {
 
     pub(crate) fn carry(&self, hold: &Hold) -> Result<u32> {
         self.member.check_same(&hold.member)?;
-        let block = hold.member.region.block(hold.block)?;
+        let block = hold.block()?;
         grant(block, self.id);
-        Ok(hold.block)
+        Ok(hold.id)
     }
 }
 
@@ -96,7 +96,7 @@ impl RedeemedTicket {
         let fd_store = FdStore::from_ends(reader, writer)?;
         let region = Region::open(FileDescription::reopen(ticket.as_fd())?.0, fd_store)?;
         let id = MemberId(number);
-        let slot = id.slot().filter(|_| MemberTable(&region).lives(id)).ok_or_else(used_up)?;
+        let slot = id.slot().filter(|_| region.members().lives(id)).ok_or_else(used_up)?;
         let member = members.join(region, id)?;
         listener.map(|listener| member.listen_on(listener, answer)).transpose()?;
         Ok(Self { member, description: FileDescription(ticket), slot })

@@ -214,7 +214,7 @@ impl<'a> Block<'a> {
             _ => self.holder_word(word).observe(),
         };
         // A grant and then the granter's release could both slip between two of these reads.
-        let grants = &self.region.header().read_mostly.grants;
+        let grants = &self.region.read_mostly().grants;
         loop {
             let before = grants.observe();
             if (0..self.region.holder_words()).any(|word| others(word) != 0) {
@@ -234,7 +234,7 @@ impl<'a> Block<'a> {
     /// Adds a holder without the lock, to a block that stays held by another until this returns.
     pub fn grant(&self, slot: usize) {
         self.hold(slot);
-        self.region.header().read_mostly.grants.atomically(|grants| grants.fetch_add(1, SeqCst));
+        self.region.read_mostly().grants.atomically(|grants| grants.fetch_add(1, SeqCst));
     }
 
     /// Removes a holder. The caller has the arena's lock, and sees to the block's fate.

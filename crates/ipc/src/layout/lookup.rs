@@ -23,16 +23,16 @@ impl Region {
 
     /// Every record that was ever used.
     pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
-        let records = (0..=self.header().read_mostly.blocks.get()).zip(self.records()).skip(1);
+        let records = (0..=self.read_mostly().blocks.get()).zip(self.records()).skip(1);
         records.map(|(id, record)| Block { id, record, region: self })
     }
 
     pub fn holder_words(&self) -> usize {
-        (self.header().read_mostly.holder_words.observe() as usize).clamp(1, HOLDER_WORDS)
+        (self.read_mostly().holder_words.observe() as usize).clamp(1, HOLDER_WORDS)
     }
 
     fn hint_summary_in_use(&self) -> impl Iterator<Item = (usize, &Word64)> {
-        let in_use = self.header().read_mostly.blocks.get() as usize / 64 / 64 + 1;
+        let in_use = self.read_mostly().blocks.get() as usize / 64 / 64 + 1;
         self.hint_summary().iter().take(in_use).enumerate()
     }
 
@@ -47,7 +47,7 @@ impl Region {
     /// Wakes the senders that wait for room, if any do.
     #[inline]
     pub fn announce_room(&self) {
-        if self.header().read_mostly.room_wanted.take() != 0 {
+        if self.read_mostly().room_wanted.take() != 0 {
             self.header().room.notify_all();
         }
     }
@@ -69,7 +69,7 @@ impl Region {
         &'a self,
         head: &'a Word32,
     ) -> impl Iterator<Item = Result<(&'a Word32, Block<'a>)>> {
-        let (mut link, mut steps_left) = (Some(head), self.header().read_mostly.blocks.get());
+        let (mut link, mut steps_left) = (Some(head), self.read_mostly().blocks.get());
         std::iter::from_fn(move || {
             let from = link.take()?;
             Some(self.follow(from).transpose()?.and_then(|entry| {
@@ -95,7 +95,7 @@ impl Region {
 
     /// The number of a device's pool, if it has one. It needs no lock.
     pub fn pool_of(&self, identity: &Identity) -> Option<usize> {
-        let mut pools = self.header().pools.iter().skip(1).take_while(|pool| pool.limit.get() != 0);
-        pools.position(|pool| Identity::load(&pool.identity) == *identity).map(|at| at + 1)
+        let mut devices = self.pools().skip(1);
+        devices.position(|pool| Identity::load(&pool.identity) == *identity).map(|at| at + 1)
     }
 }

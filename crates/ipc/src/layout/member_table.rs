@@ -43,7 +43,7 @@ impl MemberId {
 }
 
 #[derive(Clone, Copy)]
-pub struct MemberTable<'a>(pub &'a Region);
+pub struct MemberTable<'a>(pub(super) &'a Region);
 
 impl<'a> MemberTable<'a> {
     /// The slots that may be in use.
@@ -83,7 +83,7 @@ impl<'a> MemberTable<'a> {
     }
 
     fn widen(&self, slot: usize) {
-        let words = &self.0.header().read_mostly.holder_words;
+        let words = &self.0.read_mostly().holder_words;
         words.atomically(|words| words.fetch_max(slot as u32 / 64 + 1, SeqCst));
     }
 

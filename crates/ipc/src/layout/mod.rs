@@ -17,5 +17,5 @@ pub use member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
 pub use region::{ADDRESSES_PER_BYTE, ALIGNMENT, Region, check_layout, check_limit, page_size};
 pub use schema::{
     BUCKETS, CLASSES, FreeLists, HOLDER_WORDS, Header, LAYOUT_VERSION, POOLS, Pool, QueueState,
-    Record, SEGMENT_SHIFT, SEGMENTS, SLOTS, Segment, Slot,
+    ReadMostly, Record, SEGMENT_SHIFT, SEGMENTS, SLOTS, Segment, Slot,
 };

@@ -12,7 +12,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use tensorferry_core::host::Host;
 use tensorferry_core::{Address, Backend, Error, Result, size};
 
-use super::{FdStore, HOLDER_WORDS, Header, LAYOUT_VERSION, Record};
+use super::{FdStore, HOLDER_WORDS, Header, LAYOUT_VERSION, MemberTable, Pool, ReadMostly, Record};
 use crate::sys::{Descriptor, Shared, Word64, corrupt};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tnsferry");
@@ -108,7 +108,7 @@ impl Region {
         let region = Self::map(segment.into(), FdStore::new()?, limit)?;
         let preamble = region.header().preamble.iter();
         preamble.zip([MAGIC, LAYOUT_VERSION, limit]).for_each(|(word, value)| word.set(value));
-        region.header().pools[0].limit.set(limit);
+        region.host_pool().limit.set(limit);
         Ok(region)
     }
 
@@ -173,6 +173,23 @@ impl Region {
     pub fn header(&self) -> &Header {
         // SAFETY: the file starts with the header.
         unsafe { &self.part(0, 1)[0] }
+    }
+
+    pub fn read_mostly(&self) -> &ReadMostly {
+        &self.header().read_mostly
+    }
+
+    pub fn host_pool(&self) -> &Pool {
+        &self.header().pools[0]
+    }
+
+    /// The pools that are in use, the host's first.
+    pub fn pools(&self) -> impl Iterator<Item = &Pool> {
+        self.header().pools.iter().take_while(|pool| pool.limit.get() != 0)
+    }
+
+    pub fn members(&self) -> MemberTable<'_> {
+        MemberTable(self)
     }
 
     pub fn records(&self) -> &[Record] {

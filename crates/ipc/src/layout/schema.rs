@@ -32,7 +32,8 @@ pub struct Header {
     pub preamble: CachePadded<[Word64; 3]>,
     pub lock: CachePadded<Lock<Word32>>,
     pub read_mostly: CachePadded<ReadMostly>,
-    pub table: CachePadded<Table>,
+    /// The first unused record, chained by `next_free`.
+    pub spare: CachePadded<Word32>,
     /// Notified on a release, if `room_wanted` is set.
     pub room: CachePadded<Signal<Word32>>,
     pub pools: [Pool; POOLS],
@@ -73,12 +74,6 @@ pub struct ReadMostly {
     pub keeper: Word32,
 }
 
-#[repr(C)]
-pub struct Table {
-    /// The first unused record, chained by `next_free`.
-    pub spare: Word32,
-}
-
 /// The entries that are kept under keys.
 #[repr(C, align(64))]
 pub struct Directory {
@@ -113,6 +108,13 @@ pub struct Pool {
     pub trimming: Word64,
     pub warm: FreeLists,
     pub cold: FreeLists,
+}
+
+impl Pool {
+    /// How much of the limit is in no block.
+    pub fn free_bytes(&self) -> u64 {
+        self.limit.get().saturating_sub(self.used.get())
+    }
 }
 
 /// A piece of a device's memory that the driver has exported.

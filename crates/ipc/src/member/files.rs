@@ -27,7 +27,8 @@ impl Member {
         let mut new: Vec<_> = files.iter().map(|file| Some(file.as_fd())).collect();
         let guard = self.lock(wait)?;
         guard.rotate_files(&mut Vec::new(), |block, file| {
-            let known = inode(file).and_then(|it| inodes.iter().position(|&ours| ours == Some(it)));
+            let known =
+                inode(file).and_then(|theirs| inodes.iter().position(|&it| it == Some(theirs)));
             if let Some(index) = known {
                 holds[index] = Hold::acquire(self, &guard, block);
                 new[index] = None;
@@ -35,11 +36,11 @@ impl Member {
         })?;
         let mut additions = Vec::new();
         for (hold, file) in holds.iter().zip(new).filter_map(|(hold, file)| Some((hold, file?))) {
-            let block = self.region.block(hold.block)?;
+            let block = hold.block()?;
             block.next_entry.set(guard.next_serial() as u32);
             additions.push((file_tag(block), file));
         }
-        self.region.header().read_mostly.has_files.set(1);
+        self.region.read_mostly().has_files.set(1);
         guard.rotate_files(&mut additions, |_, _| ())?;
         Ok(holds)
     }
@@ -48,7 +49,7 @@ impl Member {
     pub fn open_files(&self, holds: &[Hold], wait: Wait) -> Result<Vec<OwnedFd>> {
         let mut found: Vec<_> = holds.iter().map(|_| None).collect();
         self.lock(wait)?.rotate_files(&mut Vec::new(), |block, file| {
-            for (_, slot) in holds.iter().zip(&mut found).filter(|it| it.0.block == block.id) {
+            for (_, slot) in holds.iter().zip(&mut found).filter(|(hold, _)| hold.id == block.id) {
                 *slot = Some(file.try_clone_to_owned());
             }
         })?;

@@ -14,7 +14,7 @@ use tensorferry_core::Wait;
 use tensorferry_core::process::locked;
 
 use super::{HeapMapping, HeapMappings, Holds, Member, Members};
-use crate::layout::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
+use crate::layout::{MemberId, OVERFLOW_SLOT, Role};
 use crate::sys::{Descriptor, FileDescription};
 
 /// The child's slot in one arena.
@@ -49,7 +49,7 @@ pub fn install_fork_handlers() {
     });
 }
 
-fn exchange(forking: Option<Forking>) -> Option<Forking> {
+fn swap_forking(forking: Option<Forking>) -> Option<Forking> {
     mem::ManuallyDrop::into_inner(FORKING.replace(mem::ManuallyDrop::new(forking)))
 }
 
@@ -64,18 +64,20 @@ extern "C" fn prepare() {
     }
     let mut mappings = HeapMappings::lock();
     let unfrozen = leases.iter().flat_map(|it| mappings.freeze_used(&it.member)).collect();
-    exchange(Some(Forking { holds, mappings, unfrozen, leases, _members: members }));
+    swap_forking(Some(Forking { holds, mappings, unfrozen, leases, _members: members }));
 }
 
 /// Also runs if the fork failed. Closing the description then leaves a dead slot to be reaped.
 extern "C" fn in_parent() {
-    let Some(Forking { holds, mappings, leases, _members, .. }) = exchange(None) else { return };
+    let Some(Forking { holds, mappings, leases, _members, .. }) = swap_forking(None) else {
+        return;
+    };
     drop((holds, mappings));
     leases.into_iter().for_each(Lease::close);
 }
 
 extern "C" fn in_child() {
-    let Some(Forking { mut holds, mut mappings, unfrozen, leases, _members }) = exchange(None)
+    let Some(Forking { mut holds, mut mappings, unfrozen, leases, _members }) = swap_forking(None)
     else {
         return;
     };
@@ -125,7 +127,7 @@ impl Lease {
 /// Children with no slot of their own share this one by a shared lock, so it is reaped with the
 /// last of them.
 fn use_overflow_slot(member: &Member, description: Option<&FileDescription>) {
-    let table = MemberTable(&member.region);
+    let table = member.region.members();
     if description.is_some_and(|description| description.try_lock_shared(OVERFLOW_SLOT)) {
         // A parent that is in the slot keeps it alive for its child. Anyone else needs the
         // lock, to outwait a reaper that found the slot dead just before.

@@ -49,7 +49,7 @@ impl Member {
         let pool = match self.region.pool_of(&identity) {
             Some(pool) => pool,
             None => {
-                let stated = self.region.header().read_mostly.stated_limit.get();
+                let stated = self.region.read_mostly().stated_limit.get();
                 let limit =
                     if stated == 0 { device.properties()?.total_memory / 2 } else { stated };
                 self.lock(wait)?.open_pool(&identity, limit)?

@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use tensorferry_core::Wait;
 use tensorferry_core::process::{generation, locked};
+use tensorferry_core::{Result, Wait};
 
 use super::Member;
 use crate::heap::ArenaGuard;
@@ -39,7 +39,8 @@ static HOLDS: Mutex<Holds> = Mutex::new(Holds(BTreeMap::new()));
 /// Keeps one block alive. It must not be dropped while [`Holds`] is locked.
 pub struct Hold {
     pub member: Arc<Member>,
-    pub block: u32,
+    /// The block's number.
+    pub id: u32,
     pub start: u64,
     len: usize,
     only_in: Option<u32>,
@@ -66,7 +67,7 @@ impl Held {
     fn add(&mut self, member: &Arc<Member>, start: u64) -> Hold {
         self.count += 1;
         let Self { block, len, only_in, .. } = *self;
-        Hold { member: member.clone(), block, start, len, only_in }
+        Hold { member: member.clone(), id: block, start, len, only_in }
     }
 }
 
@@ -91,13 +92,16 @@ impl Hold {
         Self::new(member, block, || block.hold(guard.slot))
     }
 
-    /// Holds once more the block that has `len` bytes from this position in the heap, if we hold
-    /// it.
+    /// Holds once more the block that has `len` bytes from this position, if we hold it.
     pub fn covering(member: &Arc<Member>, position: u64, len: usize) -> Option<Self> {
         let mut holds = Holds::lock();
         let (&(key, start), held) = holds.0.range_mut(..=(member.key(), position)).next_back()?;
         let covers = key == member.key() && (position - start) as usize + len <= held.len;
         covers.then(|| held.add(member, start))
+    }
+
+    pub fn block(&self) -> Result<Block<'_>> {
+        self.member.region.block(self.id)
     }
 
     pub fn len(&self) -> usize {
@@ -126,14 +130,30 @@ impl Hold {
     /// Whether no other process holds the block, and no message or version names it.
     pub fn is_held_only_here(&self) -> bool {
         let member = &self.member;
-        let Ok(block) = member.region.block(self.block) else { return false };
+        let Ok(block) = self.block() else { return false };
         // Under the lock, the block cannot pass from a queue to a holder between the two looks.
-        let Ok(guard) = member.lock(Wait::at_most(LOCK_TIMEOUT)) else {
-            return false;
-        };
-        let grants = &member.region.header().read_mostly.grants;
+        let Ok(guard) = member.lock(Wait::at_most(LOCK_TIMEOUT)) else { return false };
+        let grants = &member.region.read_mostly().grants;
         let before = grants.observe();
         block.queued.get() == 0 && block.holders().eq([guard.slot]) && grants.observe() == before
+    }
+
+    /// Does what dropping does. It is called once, by `drop` or for a hold that is then leaked.
+    #[inline]
+    pub fn uncount(&self) {
+        if self.only_in.is_some_and(|process| process != generation()) {
+            return;
+        }
+        let mut holds = Holds::lock();
+        let Entry::Occupied(mut held) = holds.0.entry((self.member.key(), self.start)) else {
+            return;
+        };
+        held.get_mut().count -= 1;
+        if held.get().count == 0 {
+            held.remove();
+            self.member.count_held(self.only_in, -(self.len as i64));
+            self.member.release(self.id);
+        }
     }
 }
 
@@ -152,31 +172,11 @@ impl Drop for Hold {
     }
 }
 
-impl Hold {
-    /// Does what dropping does. It is called once, by `drop` or for a hold that is then leaked.
-    #[inline]
-    pub fn uncount(&self) {
-        if self.only_in.is_some_and(|process| process != generation()) {
-            return;
-        }
-        let mut holds = Holds::lock();
-        let Entry::Occupied(mut held) = holds.0.entry((self.member.key(), self.start)) else {
-            return;
-        };
-        held.get_mut().count -= 1;
-        if held.get().count == 0 {
-            held.remove();
-            self.member.count_held(self.only_in, -(self.len as i64));
-            self.member.release(self.block);
-        }
-    }
-}
-
 impl Member {
     fn count_held(&self, only_in: Option<u32>, change: i64) {
         if only_in.is_none() {
-            self.held_bytes
-                .store(self.held_bytes.load(Relaxed).wrapping_add_signed(change), Relaxed);
+            let bytes = self.held_bytes.load(Relaxed);
+            self.held_bytes.store(bytes.wrapping_add_signed(change), Relaxed);
         }
     }
 

@@ -13,7 +13,7 @@ use tensorferry_core::{Result, Wait, host, registered};
 
 use super::{Member, Reservation};
 use crate::heap::{ArenaGuard, Heap};
-use crate::layout::{Block, MemberId, MemberTable};
+use crate::layout::{Block, MemberId};
 use crate::sys::{Futex, is_due};
 
 const JANITOR_THRESHOLD: u64 = 8 << 20;
@@ -30,7 +30,7 @@ impl Member {
         self.reclaim_loans(wait)?;
         let guard = self.lock(wait)?;
         let mut idle = Vec::new();
-        if is_due(&self.region.header().read_mostly.trimmed_at, IDLE_AFTER) {
+        if is_due(&self.region.read_mostly().trimmed_at, IDLE_AFTER) {
             guard.remove_segments(|segment| segment.used_lately.get() == 0)?;
             self.region.segments().for_each(|(_, segment)| segment.used_lately.set(0));
             idle = Heap::host(&self.region).claim_idle()?;
@@ -43,9 +43,9 @@ impl Member {
 
     /// Lets a keeper that was killed be replaced.
     pub fn forget_dead_keeper(&self) {
-        let keeper = &self.region.header().read_mostly.keeper;
+        let keeper = &self.region.read_mostly().keeper;
         let id = keeper.get();
-        if id != 0 && !MemberTable(&self.region).lives(MemberId(id)) {
+        if id != 0 && !self.region.members().lives(MemberId(id)) {
             keeper.replace(id, 0);
         }
     }
@@ -80,7 +80,7 @@ impl Member {
     /// Starts the janitor thread if the arena has grown large and this process has none.
     #[inline]
     pub fn ensure_janitor(self: &Arc<Self>) {
-        if self.region.header().pools[0].reserved.get() >= JANITOR_THRESHOLD {
+        if self.region.host_pool().reserved.get() >= JANITOR_THRESHOLD {
             self.start_janitor();
         }
     }

@@ -21,7 +21,7 @@ use crate::sys::{Descriptor, poll_readable};
 /// How soon the thread notices that the program has closed its descriptors.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// After a failure that leaves the caller waiting, such as having no descriptor to spare.
+/// After a failure that leaves the client waiting, such as having no descriptor to spare.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Serves one accepted connection. It runs with the members locked.
@@ -34,7 +34,7 @@ pub struct Listener {
 }
 
 /// The thread that accepts. Dropping this ends it, which must be prompt: a socket that is polled
-/// keeps its name even when closed, and callers would wait there for nobody.
+/// keeps its name even when closed, and clients would wait there for nobody.
 pub struct Acceptor {
     /// `None` in a forked child.
     thread: Option<libc::pthread_t>,
@@ -79,9 +79,8 @@ impl Member {
         let Some(&Listener { ref socket, answer: Some(answer) }) = self.listener.get() else {
             return Ok(());
         };
-        let shutdown_socket =
-            UnixDatagram::unbound().map_err(Error::os("create an arena's socket"))?;
-        let shutdown_socket = Descriptor::new(shutdown_socket.into())?;
+        let unbound = UnixDatagram::unbound().map_err(Error::os("create an arena's socket"))?;
+        let shutdown_socket = Descriptor::new(unbound.into())?;
         let watched = [socket, &shutdown_socket].map(|it| it.unchecked().as_raw_fd());
         let thread = Some(AcceptLoop { member: Arc::downgrade(self), answer, watched }.start()?);
         locked(&self.resources).acceptor = Some(Acceptor { thread, shutdown_socket });
@@ -93,10 +92,7 @@ impl Drop for Acceptor {
     fn drop(&mut self) {
         let Some(thread) = self.thread else { return };
         // Should this fail, the thread's poll still times out.
-        let _ = self
-            .shutdown_socket
-            .get()
-            .map(|shutdown_socket| shutdown(shutdown_socket, Shutdown::Both));
+        let _ = self.shutdown_socket.get().map(|socket| shutdown(socket, Shutdown::Both));
         // SAFETY: the thread is this process's, and is joined or detached only here. It needs no
         // lock to end, now that its member is gone.
         unsafe {
@@ -137,7 +133,7 @@ impl AcceptLoop {
                 continue;
             }
             let Some(member) = self.member.upgrade() else { return };
-            // A `fork` waits for this guard, so no child keeps a caller's connection or ticket.
+            // A `fork` waits for this guard, so no child keeps a client's connection or ticket.
             let members = Members::lock();
             let listener = member.usable_listener();
             let outcome = listener.map(|listener| {

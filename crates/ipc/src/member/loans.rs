@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tensorferry_core::process::{PerProcess, locked};
+use tensorferry_core::process::{PerProcess, at_exit, locked};
 use tensorferry_core::{Address, Device, Result, Storage, Wait};
 
 use super::{Hold, Member, Members};
-use crate::layout::{Block, MemberTable};
+use crate::layout::Block;
 
 /// How long a lender that is exiting waits for an unread loan to be taken.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ pub fn end_loans(wait: Wait) -> Result<()> {
         wait.run(|| device.synchronize())?;
         let member = members.iter().find(|member| member.key() == key);
         if let Some(hold) = member.and_then(|member| Hold::covering(member, start, 0)) {
-            hold.member.release(hold.block);
+            hold.member.release(hold.id);
         }
     }
     let (started, mut has_told) = (Instant::now(), false);
@@ -78,16 +78,13 @@ pub fn end_loans(wait: Wait) -> Result<()> {
     Ok(())
 }
 
-/// Handlers run last first, so a driver's own comes after this one.
+/// Has `exit` end the loans.
 pub fn end_loans_at_exit() {
     static REGISTERED: Once = Once::new();
     extern "C" fn end() {
         let _ = end_loans(Wait::FOREVER);
     }
-    // SAFETY: the handler is a plain function that stays loaded.
-    REGISTERED.call_once(|| unsafe {
-        libc::atexit(end);
-    });
+    REGISTERED.call_once(|| at_exit(end));
 }
 
 impl Member {
@@ -96,10 +93,10 @@ impl Member {
     fn close_loans(&self, with_unread: bool, wait: Wait) -> Result<(Vec<u32>, bool)> {
         let guard = self.lock(wait)?;
         guard.reap()?;
-        let (table, loans) = (MemberTable(&self.region), Loans::lock());
+        let (table, loans) = (self.region.members(), Loans::lock());
         let (mut borrowers, mut is_unread) = (Vec::new(), false);
-        for (hold, _) in loans.given.values().filter(|it| it.0.member.key() == self.key()) {
-            let block = self.region.block(hold.block)?;
+        for (hold, _) in loans.given.values().filter(|(hold, _)| hold.member.key() == self.key()) {
+            let block = hold.block()?;
             if block.has_holder_besides(Some(guard.slot)) {
                 let others = block.holders().filter(|&slot| slot != guard.slot);
                 borrowers.extend(others.map(|slot| table.pid(slot)));
@@ -130,7 +127,7 @@ impl Member {
         let over: Vec<_> = (Loans::lock().given)
             .extract_if(ours, |_, (hold, storage)| {
                 hold.is_last_in_process()
-                    && self.region.block(hold.block).is_ok_and(is_over)
+                    && hold.block().is_ok_and(is_over)
                     && !storage.device().releases_are_paused()
             })
             .collect();

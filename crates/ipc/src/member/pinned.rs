@@ -50,7 +50,7 @@ fn kept() -> MutexGuard<'static, Kept> {
 impl Member {
     /// The caller holds a block in each of the pages, so none of them is being trimmed.
     pub fn pin(self: &Arc<Self>, device: Device, pages: Range<usize>) -> Result<Arc<Pinned>> {
-        let (driver, trims) = (device.driver()?, self.region.header().read_mostly.trims.get());
+        let (driver, trims) = (device.driver()?, self.region.read_mostly().trims.get());
         let serves = |it: &Pinned| {
             (it.member, it.device, it.trims) == (self.key(), device, trims)
                 && (it.pages.start <= pages.start && pages.end <= it.pages.end)
@@ -63,8 +63,8 @@ impl Member {
         let address = self.region.map_again(pages.start, len, MapFlags::SHARED)?;
         // SAFETY: the mapping is ours alone, and stays for as long as it is pinned.
         unsafe {
-            driver.pin(device.index(), address, len).inspect_err(|_| unmap_pages(address, len))?
-        };
+            driver.pin(device.index(), address, len).inspect_err(|_| unmap_pages(address, len))
+        }?;
         let pinned = Arc::new(Pinned { member: self.key(), device, pages, address, trims });
         kept().push((pinned.clone(), Instant::now()));
         self.start_janitor();
@@ -73,7 +73,7 @@ impl Member {
 
     /// Unpins, off this thread, what is stale or has not been used lately; or all of it.
     pub fn unpin(&self, all: bool) {
-        let trims = self.region.header().read_mostly.trims.get();
+        let trims = self.region.read_mostly().trims.get();
         let is_over = |(it, used): &mut (Arc<Pinned>, Instant)| {
             it.member == self.key() && (all || it.trims != trims || used.elapsed() > IDLE_TIMEOUT)
         };

@@ -146,8 +146,7 @@ impl Member {
             let Some(&Request { pool_id, .. }) = unserved.first() else { return Ok(None) };
             let heap = Heap::new(&self.region, pool_id.index)?;
             let shortage = Shortage { pool_id, asked: footprint(&heap, pool_id, requests) };
-            let could_fit =
-                shortage.asked <= heap.pool.limit.get().saturating_sub(heap.pool.used.get());
+            let could_fit = shortage.asked <= heap.pool.free_bytes();
             let should_retry = match pool_id.device {
                 None if could_fit => self.make_room_on_host(guard, &mut retries, wait)?,
                 device => {

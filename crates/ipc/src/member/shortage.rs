@@ -6,7 +6,7 @@ use std::fmt::Write;
 use tensorferry_core::{Error, Result, size};
 
 use crate::heap::PoolId;
-use crate::layout::{MemberTable, Region};
+use crate::layout::Region;
 
 /// The pool that could not serve a message, and the bytes that the message needs of it.
 pub struct Shortage {
@@ -43,9 +43,9 @@ impl Shortage {
         let (mut by_holder, stored) = (BTreeMap::<Holder, u64>::new(), stored_blocks(region));
         let live = region.blocks().filter(|block| block.kind().is_live());
         for block in live.filter(|block| block.pool().is_ok_and(|it| it == self.pool_id.index)) {
-            let pids = block.holders().map(|slot| Holder::Pid(MemberTable(region).pid(slot)));
-            let keeper = if stored.contains(&block.id) { Holder::Store } else { Holder::Queues };
-            for holder in pids.chain((block.queued.get() > 0).then_some(keeper)) {
+            let pids = block.holders().map(|slot| Holder::Pid(region.members().pid(slot)));
+            let container = if stored.contains(&block.id) { Holder::Store } else { Holder::Queues };
+            for holder in pids.chain((block.queued.get() > 0).then_some(container)) {
                 *by_holder.entry(holder).or_default() += block.len();
             }
         }

@@ -11,7 +11,7 @@ use tensorferry_core::{Error, Result, Wait};
 
 use super::{Acceptor, HeapMappings, Listener, install_fork_handlers};
 use crate::heap::{ArenaGuard, Heap};
-use crate::layout::{MemberId, MemberTable, OVERFLOW_SLOT, Region, Role, default_limit};
+use crate::layout::{MemberId, OVERFLOW_SLOT, Region, Role, default_limit};
 use crate::sys::{Descriptor, FileDescription, LockAnchor};
 
 /// The arenas of this process.
@@ -46,8 +46,7 @@ pub struct Resources {
 }
 
 impl Members {
-    /// A `fork` waits for this guard, so it never copies a description that is about to be
-    /// anchored.
+    /// A `fork` waits for this guard, so it never copies a description before it is anchored.
     pub fn lock() -> MutexGuard<'static, Self> {
         install_fork_handlers();
         locked(&MEMBERS)
@@ -61,7 +60,7 @@ impl Members {
     /// Makes an arena. A limit that is given holds for each device too.
     pub fn create(&mut self, limit: Option<u64>) -> Result<Arc<Member>> {
         let region = Region::create(limit.unwrap_or_else(default_limit))?;
-        region.header().read_mostly.stated_limit.set(limit.unwrap_or(0));
+        region.read_mostly().stated_limit.set(limit.unwrap_or(0));
         Heap::host(&region).format()?;
         self.admit(region, None)
     }
@@ -69,16 +68,13 @@ impl Members {
     /// Joins an arena, unless this process is in it already. `sponsor` is a living slot on whose
     /// behalf the dead may be reaped to make room.
     pub fn join(&mut self, region: Region, sponsor: MemberId) -> Result<Arc<Member>> {
-        match self.living().into_iter().find(|member| member.region.file.is_same_file(&region.file))
-        {
-            Some(member) => Ok(member),
-            None => self.admit(region, Some(sponsor)),
-        }
+        let known = self.living().into_iter().find(|it| it.region.file.is_same_file(&region.file));
+        known.map_or_else(|| self.admit(region, Some(sponsor)), Ok)
     }
 
     fn admit(&mut self, region: Region, sponsor: Option<MemberId>) -> Result<Arc<Member>> {
         let description = FileDescription::reopen(region.file.get()?)?;
-        let lease = || MemberTable(&region).lease(&description, Role::Member);
+        let lease = || region.members().lease(&description, Role::Member);
         let id = lease().or_else(|| {
             reap_briefly(&region, sponsor?);
             lease()
@@ -165,7 +161,7 @@ impl Member {
 
     /// Leases a slot for a child, preferring a dead member's to one that was never used.
     pub fn lease_for_child(&self, description: &FileDescription, role: Role) -> Result<MemberId> {
-        let table = MemberTable(&self.region);
+        let table = self.region.members();
         if let (true, Ok(id)) = (table.is_crowded(), self.id()) {
             reap_briefly(&self.region, id);
         }
@@ -181,8 +177,8 @@ fn reap_briefly(region: &Region, id: MemberId) {
 fn table_is_full() -> Error {
     Error::ArenaFull {
         message: format!(
-            "the arena's member table is full ({OVERFLOW_SLOT} processes); end some or use a second \
-             arena"
+            "the arena's member table is full ({OVERFLOW_SLOT} processes); end some or use a \
+             second arena"
         ),
         backlog: false,
     }

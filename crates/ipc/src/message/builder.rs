@@ -92,8 +92,9 @@ impl<'a> MessageBuilder<'a> {
     /// The torch tensors so far that lie outside the arena's host memory.
     pub fn outside_torch_tensors(&self) -> impl Iterator<Item = &Tensor> {
         let region = &self.member.region;
-        let all = self.tensors.iter().zip(&self.flavors).filter(|it| *it.1 == Flavor::Torch);
-        all.map(|it| it.0).filter(|it| region.position_in_heap(it.data_ptr() as usize).is_none())
+        let all = self.tensors.iter().zip(&self.flavors);
+        let torch = all.filter_map(|(tensor, &flavor)| (flavor == Flavor::Torch).then_some(tensor));
+        torch.filter(|tensor| region.position_in_heap(tensor.data_ptr() as usize).is_none())
     }
 
     /// Has the whole of some memory copied, so that the views of it keep their places. It comes

@@ -45,10 +45,10 @@ impl<'a> EntryWriter<'a> {
         let mut room = unsafe { entry.contents_mut()? };
         let parts: [&[u8]; 3] = [&self.lengths, &self.builder.tokens, &self.views];
         ([self.count() as u32].into_iter())
-            .chain(self.placement.shared.iter().map(|hold| hold.block))
+            .chain(self.placement.shared.iter().map(|hold| hold.id))
             .chain(copies)
-            .chain(self.builder.queues.iter().map(|hold| hold.block))
-            .chain(self.builder.files.iter().map(|hold| hold.block))
+            .chain(self.builder.queues.iter().map(|hold| hold.id))
+            .chain(self.builder.files.iter().map(|hold| hold.id))
             .try_for_each(|number| room.write_all(&number.to_ne_bytes()))
             .and_then(|()| parts.iter().try_for_each(|part| room.write_all(part)))
             .map_err(|_| corrupt("an entry that shrank"))

@@ -100,7 +100,7 @@ impl<'a> Placement<'a> {
                 block_of(member, (tensor, flavor), purpose, copying, wait)?
             {
                 let mut view = View::within(plan.shared.len() as u32, offset, tensor);
-                if is_by_value && member.region.block(hold.block)?.sharing() == Sharing::Frozen {
+                if is_by_value && hold.block()?.sharing() == Sharing::Frozen {
                     view.read_only = false;
                 }
                 plan.views.push(view);
@@ -139,19 +139,20 @@ impl<'a> Placement<'a> {
 
     /// Finds the pool of each copy on a device, and stages on the host those that have none.
     fn route(&mut self, member: &Member, wait: Wait) -> Result<()> {
-        for (block, copy_plan) in (self.shared.len() as u32..).zip(&mut self.copies) {
-            if can_share(copy_plan.device) {
-                copy_plan.pool_id = member.pool_for(copy_plan.device, wait)?;
+        for (block, plan) in (self.shared.len() as u32..).zip(&mut self.copies) {
+            if can_share(plan.device) {
+                plan.pool_id = member.pool_for(plan.device, wait)?;
             } else {
-                self.staging.push(HostStaging {
-                    block: Some(block),
-                    device: Identity::of(copy_plan.device)?,
-                });
+                self.staging
+                    .push(HostStaging { block: Some(block), device: Identity::of(plan.device)? });
             }
         }
-        let empty = self.tensors.iter().zip(&mut self.views).filter(|(it, _)| it.nbytes() == 0);
+        let is_empty_on_device =
+            |tensor: &Tensor| tensor.nbytes() == 0 && !tensor.device().is_host();
+        let empty =
+            self.tensors.iter().zip(&mut self.views).filter(|(it, _)| is_empty_on_device(it));
         let storages = (self.shared.len() + self.copies.len() + self.staging.len()) as u32..;
-        for (storage, (tensor, view)) in storages.zip(empty.filter(|it| !it.0.device().is_host())) {
+        for (storage, (tensor, view)) in storages.zip(empty) {
             view.block = Some(storage);
             self.staging.push(HostStaging { block: None, device: Identity::of(tensor.device())? });
         }
@@ -313,7 +314,7 @@ fn block_of(
             };
         return Ok(may_freeze.then(|| freeze_block(member, tensor)).flatten());
     };
-    let block = member.region.block(hold.block)?;
+    let block = hold.block()?;
     let is_fit = match purpose {
         Purpose::Send if copying == Copying::IfShared => {
             hold.len() / 2 <= tensor.nbytes() && hold.is_held_only_here() && !flavor.is_by_value()

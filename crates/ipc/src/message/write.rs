@@ -91,22 +91,22 @@ impl MessageBuilder<'_> {
 impl Placement<'_> {
     /// Copies host tensors into the blocks that were reserved for [`Self::requests`].
     fn fill(&self, member: &Member, blocks: &[Block], wait: Wait) -> Result<()> {
-        let total: usize = self.copies.iter().map(|copy_plan| copy_plan.len).sum();
+        let total: usize = self.copies.iter().map(|plan| plan.len).sum();
         let copy = || {
-            self.copies.iter().zip(blocks).try_for_each(|(copy_plan, block)| {
-                block.set_sharing(copy_plan.sharing);
+            self.copies.iter().zip(blocks).try_for_each(|(plan, block)| {
+                block.set_sharing(plan.sharing);
                 let (address, len) = block.bytes()?;
                 // SAFETY: the caller holds the block for longer than this storage lives.
                 let storage = unsafe { Storage::wrap(Device::cpu(), address, len, ()) };
-                self.copy(member, copy_plan, &storage, Device::default_stream)
+                self.copy(member, plan, &storage, Device::default_stream)
             })
         };
         if total < LARGE { copy() } else { wait.run(copy) }
     }
 
     /// Begins the copies of tensors on any devices. The blocks stay held until those are
-    /// finished. Returns the streams that the message must wait for: ours and
-    /// those of `theirs` that are current on its devices, if they are busy.
+    /// finished. Returns the streams that the message must wait for: ours and those of `theirs`
+    /// that are current on its devices, if they are busy.
     fn fill_from_devices(
         &self,
         member: &Member,
@@ -115,21 +115,20 @@ impl Placement<'_> {
     ) -> Result<Vec<Stream>> {
         let streams: BTreeMap<_, _> =
             self.devices.iter().map(|&device| (device, device.current_streams(theirs))).collect();
-        let is_read =
-            |device: &Device| self.copies.iter().any(|copy_plan| copy_plan.device == *device);
-        let copying =
-            || streams.iter().filter(|it| is_read(it.0)).filter_map(|it| it.1.split_first());
         // The first stream of each device copies: after what the others have, before what they get.
-        copying()
-            .try_for_each(|(first, rest)| rest.iter().try_for_each(|it| first.wait_stream(it)))?;
-        for (copy_plan, hold) in self.copies.iter().zip(blocks) {
-            member.region.block(hold.block)?.set_sharing(copy_plan.sharing);
-            self.copy(member, copy_plan, &into_storage(hold.clone())?, |it| {
-                streams[&it][0].clone()
-            })?;
+        let mut pairs = Vec::new();
+        for (device, current) in &streams {
+            if self.copies.iter().any(|plan| plan.device == *device) {
+                pairs.extend(current.iter().skip(1).map(|other| (&current[0], other)));
+            }
         }
-        copying()
-            .try_for_each(|(first, rest)| rest.iter().try_for_each(|it| it.wait_stream(first)))?;
+        pairs.iter().try_for_each(|(first, other)| first.wait_stream(other))?;
+        for (plan, hold) in self.copies.iter().zip(blocks) {
+            hold.block()?.set_sharing(plan.sharing);
+            let storage = into_storage(hold.clone())?;
+            self.copy(member, plan, &storage, |device| streams[&device][0].clone())?;
+        }
+        pairs.iter().try_for_each(|(first, other)| other.wait_stream(first))?;
         let mut busy = Vec::new();
         for stream in streams.into_values().flatten() {
             busy.extend((!stream.query()?).then_some(stream));
@@ -140,15 +139,15 @@ impl Placement<'_> {
     fn copy(
         &self,
         member: &Member,
-        copy_plan: &CopyPlan,
+        plan: &CopyPlan,
         to: &Arc<Storage>,
         stream_of: impl Fn(Device) -> Stream,
     ) -> Result<()> {
-        copy_plan.sources.iter().try_for_each(|&source| {
+        plan.sources.iter().try_for_each(|&source| {
             let View { offset, layout, .. } = &self.views[source];
             Tensor::new(to.clone(), *offset, layout.clone())?
                 .copy_on(&self.tensors[source], &stream_of)?;
-            member.count_copy(copy_plan.pool_id.index, layout.nbytes().min(layout.span().len()));
+            member.count_copy(plan.pool_id.index, layout.nbytes().min(layout.span().len()));
             Ok(())
         })
     }

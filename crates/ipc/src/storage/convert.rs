@@ -20,7 +20,7 @@ pub fn into_storage(hold: Hold) -> Result<Arc<Storage>> {
 
 fn into_device_storage(hold: Hold) -> Result<Arc<Storage>> {
     let member = hold.member.clone();
-    let block = member.region.block(hold.block)?;
+    let block = hold.block()?;
     if block.kind() == Kind::Loan {
         return borrow_storage(&member, hold);
     }

@@ -11,7 +11,7 @@ use tensorferry_core::{Abilities, Address, Error, Loan, Result, Storage, Tensor,
 
 use super::{Flavor, find_hold};
 use crate::heap::Request;
-use crate::layout::{Identity, Kind, MemberId, MemberTable};
+use crate::layout::{Identity, Kind, MemberId};
 use crate::member::{BorrowKey, Hold, Loans, Member, end_loans_at_exit};
 use crate::sys::{Bytes, decode, encode};
 
@@ -136,17 +136,18 @@ pub fn borrowed_loan(member: &Arc<Member>, tensor: &Tensor) -> Option<(Hold, usi
     let (key, device, span) = (member.key(), tensor.device(), tensor.span());
     let loans = Loans::lock();
     let mut below = loans.taken.range((key, device, 0, 0)..=(key, device, span.start, u64::MAX));
-    let (&(.., address, start), _) = below.rfind(|(it, (len, _))| span.end <= it.2 + len)?;
+    let (&(.., address, start), _) =
+        below.rfind(|&(&(_, _, at, _), &(len, _))| span.end <= at + len)?;
     Some((Hold::covering(member, start, 0)?, tensor.data_ptr() as Address - address))
 }
 
 /// The memory of a loan that we hold. It calls the driver.
 pub fn borrow_storage(member: &Arc<Member>, hold: Hold) -> Result<Arc<Storage>> {
-    let block = member.region.block(hold.block)?;
+    let block = hold.block()?;
     // SAFETY: we hold the block, and nobody writes it once it is sent.
     let info: LoanInfo = decode(&mut unsafe { block.contents()? })?;
     // No driver opens its own process's handle.
-    let is_this = |it: &&(Hold, _)| (it.0.member.key(), it.0.block) == (member.key(), hold.block);
+    let is_this = |(lent, _): &&(Hold, _)| (lent.member.key(), lent.id) == (member.key(), hold.id);
     let own = Loans::lock().given.values().find(is_this).map(|(_, storage)| storage.clone());
     if let Some(own) = own {
         // SAFETY: the lent storage keeps the memory.
@@ -155,12 +156,10 @@ pub fn borrow_storage(member: &Arc<Member>, hold: Hold) -> Result<Arc<Storage>> 
         });
     }
     let is_open = block.next_entry.get() == 0;
-    let check_lender = || match is_open && MemberTable(&member.region).lives(MemberId(info.lender))
-    {
-        true => Ok(()),
-        false => {
-            Err(Error::PeerDied("a tensor is lost: the process that lent it has ended".into()))
-        }
+    let check_lender = || {
+        let lives = is_open && member.region.members().lives(MemberId(info.lender));
+        let text = "a tensor is lost: the process that lent it has ended";
+        if lives { Ok(()) } else { Err(Error::PeerDied(text.into())) }
     };
     check_lender()?;
     let device = info.device.find()?;

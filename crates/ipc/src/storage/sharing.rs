@@ -7,11 +7,30 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
 
 use super::into_storage;
 use crate::layout::{Kind, Sharing};
 use crate::member::{HeapMapping, HeapMappings, Hold, LARGE, Member};
+
+/// What a Python receiver makes of a tensor.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[expect(missing_docs)]
+pub enum Flavor {
+    Native,
+    NumPy,
+    Torch,
+    CuPy,
+    Buffer,
+}
+
+impl Flavor {
+    /// Whether pickle would give the receiver a copy of its own. torch shares what it sends.
+    pub fn is_by_value(self) -> bool {
+        matches!(self, Self::NumPy | Self::Buffer)
+    }
+}
 
 /// What a receiver moves to its own memory rather than keep in a crowded arena.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,9 +84,9 @@ pub fn into_received(
     copies: &mut Copies,
     wait: Wait,
 ) -> Result<Arc<Storage>> {
-    let mapping = match hold.member.region.block(hold.block)?.sharing() {
+    let mapping = match hold.block()?.sharing() {
         Sharing::Implicit if spill == Some(Spill::Implicit) => {
-            if let Some((_, copy)) = copies.iter().find(|(it, _)| it.block == hold.block) {
+            if let Some((_, copy)) = copies.iter().find(|(it, _)| it.id == hold.id) {
                 return Ok(copy.clone());
             }
             // A copy would free nothing, and would part it from its other holders.
@@ -120,11 +139,8 @@ pub fn hold_behind_mapping(
 ) -> Option<(Hold, Arc<HeapMapping>, Range<u64>)> {
     let span = Some(tensor.span()).filter(|it| tensor.device().is_host() && !it.is_empty())?;
     let (mapping, position) = HeapMappings::lock().find(member, span.start)?;
-    Some((
-        Hold::covering(member, position, span.len())?,
-        mapping,
-        position..position + span.len() as u64,
-    ))
+    let hold = Hold::covering(member, position, span.len())?;
+    Some((hold, mapping, position..position + span.len() as u64))
 }
 
 /// Freezes the block behind a tensor in a mapping, so that it can be sent in place of a copy.
@@ -132,7 +148,7 @@ pub fn hold_behind_mapping(
 /// an earlier freeze, or would keep a block of more than twice its size.
 pub fn freeze_block(member: &Arc<Member>, tensor: &Tensor) -> Option<(Hold, usize)> {
     let (hold, mapping, range) = hold_behind_mapping(member, tensor)?;
-    let (region, block) = (&member.region, member.region.block(hold.block).ok()?);
+    let (region, block) = (&member.region, hold.block().ok()?);
     let is_private = matches!(block.sharing(), Sharing::Owned | Sharing::Frozen);
     if !is_private || hold.len() / 2 > tensor.nbytes() {
         return None;
@@ -152,11 +168,8 @@ pub struct VersionView {
 
 impl VersionView {
     pub fn new(member: &Member, holds: &[Hold]) -> Self {
-        let is_data = |it: &&Hold| {
-            !it.is_on_device()
-                && member.region.block(it.block).is_ok_and(|it| it.kind() == Kind::Data)
-        };
-        let all = holds.iter().filter(is_data).map(Hold::range);
+        let is_data = |hold: &&Hold| hold.block().is_ok_and(|block| block.kind() == Kind::Data);
+        let all = holds.iter().filter(|hold| !hold.is_on_device()).filter(is_data).map(Hold::range);
         let range = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
         let mapping = range.and_then(|range| HeapMappings::lock().frozen(member, range));
         Self { mapping, storages: BTreeMap::new() }

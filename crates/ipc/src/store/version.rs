@@ -41,7 +41,7 @@ impl VersionRef {
     pub fn read<T>(self, wait: Wait, read: impl FnOnce(&mut Reader) -> T) -> Result<T> {
         let member = &self.entry.member;
         member.ensure_janitor();
-        let entry = member.region.block(self.entry.block)?;
+        let entry = self.entry.block()?;
         let mut view = VersionView::new(member, &self.holds);
         let storage = |hold| view.storage(hold, wait);
         Ok(read(&mut Reader::open(member, entry, self.label_len, self.holds, storage, wait)?))

@@ -86,7 +86,7 @@ fn the_fd_store_has_just_the_segments(region: &Region) {
 }
 
 fn lists_and_counters_agree(region: &Region) {
-    let spare = walk(region, &region.header().table.spare, |block| &block.next_free);
+    let spare = walk(region, &region.header().spare, |block| &block.next_free);
     assert_eq!(sorted_ids(spare), sorted_ids(of_kind(region, Kind::Spare)));
     let pools = region.header().pools.iter().enumerate();
     for (number, pool) in pools.filter(|(_, pool)| pool.limit.get() != 0) {

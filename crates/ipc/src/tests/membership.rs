@@ -7,7 +7,7 @@ use tensorferry_core::{DType, Device, Error};
 use super::{Child, Counters, invariants, seed_of, shared_pattern};
 use crate::api::Arena;
 use crate::join::Ticket;
-use crate::layout::{MemberTable, Role};
+use crate::layout::Role;
 use crate::sys::FileDescription;
 
 /// Takes `count` slots, or all that are left, until the description is dropped.
@@ -15,7 +15,7 @@ fn occupy(arena: &Arena, count: usize) -> (FileDescription, usize) {
     let region = &arena.member.region;
     let description = FileDescription::reopen(region.file.get().unwrap()).unwrap();
     let taken =
-        (0..count).map_while(|_| MemberTable(region).lease(&description, Role::Member)).count();
+        (0..count).map_while(|_| region.members().lease(&description, Role::Member)).count();
     (description, taken)
 }
 

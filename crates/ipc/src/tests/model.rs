@@ -165,6 +165,6 @@ proptest! {
         }
         world.held.clear();
         world.check();
-        prop_assert_eq!(world.arena.member.region.header().pools[0].used.get(), 0);
+        prop_assert_eq!(world.arena.member.region.host_pool().used.get(), 0);
     }
 }
