@@ -7,9 +7,11 @@ use tensorferry_protocol::{Code, Request, Result};
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use crate::call::Call;
+use crate::base::options::Options;
+use crate::base::sync::locked;
+use crate::model::call::Call;
 use crate::run::{self, Context, Ports, Signals};
-use crate::{Options, Payload, locked};
+use crate::wire::payload::Payload;
 
 /// A server that catches no signal and prints nothing but its log. Any thread may use it.
 pub struct Embedded {

@@ -26,64 +26,29 @@
 
 #![forbid(unsafe_code)]
 
-mod access;
-mod call;
-mod calls;
-mod channel;
-mod control;
-mod delivery;
+mod base;
 mod embedded;
-mod ensemble;
-mod environment;
-mod grpc;
-mod http;
-mod instances;
-mod lanes;
-mod link;
-mod loading;
-mod log;
-mod memory;
-mod metrics;
+mod frontend;
+mod lifecycle;
 mod model;
-mod net;
-mod options;
-mod payload;
+mod pipeline;
 mod process;
-mod questions;
-mod regions;
-mod relay;
-mod repository;
 mod run;
 mod scheduler;
-mod share;
-mod stand_ins;
-mod supervisor;
-mod throttle;
-mod tls;
-mod vigil;
-mod warmup;
+mod shm;
+mod stats;
+mod stub;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use call::{Call, Event};
-pub use calls::{Blocked, BlsClient, BlsRequest, Parents};
+pub use base::log::Level;
+pub use base::options::Options;
 pub use embedded::Embedded;
 #[doc(hidden)]
-pub use grpc::read_grpc_body;
-pub use link::Link;
-pub use log::Level;
-pub use options::Options;
-pub use payload::{INLINE_BYTES, Payload, datatype_of, dtype_of, failure};
+pub use frontend::grpc::read_grpc_body;
+pub use model::call::{Call, Event};
 pub use run::run;
-pub use wire::{Answer, Order, Progress, Reply};
-
-/// A panic in one request must not fail all the others.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs work on `bytes` bytes from an async task, without holding up other tasks if they are many.
-fn in_proportion<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes < 256 << 10 { work() } else { tokio::task::block_in_place(work) }
-}
+pub use stub::bls_client::{Blocked, BlsClient, Parents};
+pub use stub::link::Link;
+pub use wire::bls::BlsRequest;
+pub use wire::messages::{Answer, Order, Progress, Reply};
+pub use wire::payload::{INLINE_BYTES, Payload, datatype_of, dtype_of, failure};

@@ -1,5 +1,6 @@
 //! The server from start to end: bind, load, serve, drain, finalize.
 
+use std::env;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -16,19 +17,20 @@ use tokio::sync::watch;
 use tokio::task;
 use tokio::time::timeout;
 
-use crate::calls::Stalls;
-use crate::channel::CONTROL_BYTES;
-use crate::control::Control;
-use crate::environment::Environments;
-use crate::lanes::Lanes;
-use crate::log::Log;
-use crate::memory::{Budget, Meter};
-use crate::metrics::Metrics;
-use crate::net::{self, Port, Protocol};
-use crate::regions::Regions;
-use crate::repository::Repository;
-use crate::tls::Tls;
-use crate::{Level, Options, control, locked};
+use crate::base::log::{Level, Log};
+use crate::base::memory::{Budget, Meter};
+use crate::base::options::Options;
+use crate::base::sync::locked;
+use crate::frontend::listener::{self, Port, Protocol};
+use crate::frontend::tls::Tls;
+use crate::lifecycle::control::{self, Control};
+use crate::model::repository::Repository;
+use crate::pipeline::deadlock::Stalls;
+use crate::pipeline::sequence_gate::Lanes;
+use crate::process::environment::Environments;
+use crate::shm::Regions;
+use crate::stats::Metrics;
+use crate::wire::channel::CONTROL_BYTES;
 
 /// Models get at least this long to finalize, even if draining took all the time there was.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
@@ -245,7 +247,7 @@ async fn serve(
     for (name, address, tls, protocol) in services {
         let Some((host, port)) = address else { continue };
         let refused = move |error| format!("cannot serve {name} on {host}:{port}: {error}");
-        sockets.push((name, net::bind(host, *port).map_err(refused)?, tls, protocol, refused));
+        sockets.push((name, listener::bind(host, *port).map_err(refused)?, tls, protocol, refused));
     }
 
     let loader = context.clone();
@@ -279,7 +281,7 @@ async fn serve(
         ports.push((name, address));
         listeners.push(Port { listener, protocol, tls });
     }
-    let mut drained = tokio::spawn(net::serve(context.clone(), listeners));
+    let mut drained = tokio::spawn(listener::serve(context.clone(), listeners));
     signals.announce(&greeting);
     on_ready(ports);
 

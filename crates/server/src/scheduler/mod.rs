@@ -10,12 +10,12 @@
 //! | `ordering` | Responses that must not overtake each other |
 
 mod batching;
-mod line;
-mod ordering;
+pub mod ordering;
+mod queue;
 mod sequences;
 mod stalls;
 mod strategy;
-mod worker;
+pub mod worker;
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
@@ -24,19 +24,18 @@ use tensorferry_protocol::config::Config;
 use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature};
 use tokio::sync::oneshot;
 
-use self::line::Line;
 use self::ordering::Ordering;
-pub use self::ordering::Turn;
+use self::queue::Line;
 use self::sequences::Sequences;
-pub use self::worker::Execution;
-use self::worker::Worker;
-use crate::call::Caller;
-use crate::memory::Charge;
-use crate::payload::Payload;
+use self::worker::{Execution, Worker};
+use crate::base::log::Level;
+use crate::base::memory::Charge;
+use crate::base::sync::locked;
+use crate::model::call::Caller;
 use crate::process::{Process, TICK};
 use crate::run::Context;
-use crate::wire::{Answer, Notice, Progress};
-use crate::{Level, locked};
+use crate::wire::messages::{Answer, Notice, Progress};
+use crate::wire::payload::Payload;
 
 /// How many requests a model's only worker is given beyond the one that it is working on, so that
 /// it need not wait for the server between them. With several workers, or with any choice of what

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use crate::locked;
+use crate::base::sync::locked;
 
 type Delivery = Box<dyn FnOnce() + Send>;
 

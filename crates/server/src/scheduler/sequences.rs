@@ -6,6 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::vec;
 
 use tensorferry_protocol::schema::ModelSequenceBatching;
 use tensorferry_protocol::sequence::{Controls, END, START, SequenceId};
@@ -13,7 +14,7 @@ use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature,
 
 use super::strategy::{Choice, Strategy};
 use super::{Job, Next, microseconds};
-use crate::payload::Payload;
+use crate::wire::payload::Payload;
 
 /// The requests that fill empty slots are numbered from here, apart from all others.
 const FIRST_FILLER: u64 = 1 << 63;

@@ -7,7 +7,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::worker::Worker;
-use crate::Options;
+use crate::base::options::Options;
 
 /// How long others wait for a client that takes nothing.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,6 +1,7 @@
 //! Which of an instance's sequences make its next batch.
 
 use std::time::{Duration, Instant};
+use std::vec;
 
 use tensorferry_protocol::Signature;
 use tensorferry_protocol::schema::ModelSequenceBatching;

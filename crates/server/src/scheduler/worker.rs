@@ -8,12 +8,12 @@ use tensorferry_protocol::{Failure, Request, Result, Signature};
 use tokio::sync::oneshot;
 
 use super::Job;
-use crate::call::Caller;
-use crate::channel::Channel;
-use crate::memory::Charge;
-use crate::payload::{self, Payload};
+use crate::base::memory::Charge;
+use crate::model::call::Caller;
 use crate::process::Process;
-use crate::wire::{Answer, Notice, Order, Progress};
+use crate::wire::channel::Channel;
+use crate::wire::messages::{Answer, Notice, Order, Progress};
+use crate::wire::payload::{self, Payload};
 
 type Numbered = (u64, Request<Payload>);
 

@@ -1,0 +1,71 @@
+//! How the server is set up. The command line, which has the defaults, is in Python.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::access::Keys;
+use super::log;
+use crate::frontend::tls::Credentials;
+use crate::lifecycle::control;
+
+/// The settings of one server. `tensorferry serve --help` explains those that are flags.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[expect(missing_docs)]
+pub struct Options {
+    /// The interpreter for models that name no environment.
+    pub python: PathBuf,
+    /// The script that makes an interpreter a worker.
+    pub worker_script: PathBuf,
+    /// Warnings about the command line, for the log.
+    pub warnings: Vec<String>,
+
+    pub model_repository: Vec<PathBuf>,
+    /// `None` loads all.
+    pub load_model: Option<Vec<String>>,
+    pub(crate) model_control_mode: control::Mode,
+    pub repository_poll_secs: f64,
+    pub model_load_thread_count: usize,
+    pub allow_model_upload: bool,
+    pub allow_client_shm: bool,
+    pub model_config_name: Option<String>,
+    pub auto_complete: bool,
+    pub device_type: Option<String>,
+    pub exit_on_error: bool,
+    pub strict_readiness: bool,
+    pub exit_timeout_secs: f64,
+    pub execute_timeout_secs: Option<f64>,
+
+    /// Host and port, or `None` to leave the service off.
+    pub http: Option<(String, u16)>,
+    pub grpc: Option<(String, u16)>,
+    pub metrics: Option<(String, u16)>,
+    pub http_thread_count: usize,
+    pub(crate) http_tls: Option<Credentials>,
+    pub(crate) grpc_tls: Option<Credentials>,
+    pub(crate) http_keys: Keys,
+    pub(crate) grpc_keys: Keys,
+    pub allow_cpu_metrics: bool,
+    pub max_connections: usize,
+    /// These four are in milliseconds. Zero turns off the pings, the age limit, or its grace's end.
+    pub grpc_keepalive_time: u64,
+    pub grpc_keepalive_timeout: u64,
+    pub grpc_max_connection_age: u64,
+    pub grpc_max_connection_age_grace: u64,
+
+    pub http_max_input_size: usize,
+    pub grpc_max_input_size: usize,
+    pub max_json_depth: usize,
+    pub max_queued_requests: usize,
+    pub max_open_requests: usize,
+    pub stream_buffer_size: usize,
+    pub arena_size: Option<u64>,
+    /// Gives the allocator's free memory back to the system, if the heap is the server's own.
+    #[serde(skip)]
+    pub trim_heap: Option<fn()>,
+
+    /// As at the start.
+    pub(crate) log: log::Settings,
+    pub log_file: Option<PathBuf>,
+}

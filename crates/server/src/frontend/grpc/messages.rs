@@ -1,0 +1,118 @@
+//! The messages of one request's body. tonic's reader would allocate by the length that a client
+//! claims, and unpack outside any budget.
+
+use bytes::{Buf, Bytes};
+use futures_util::{FutureExt, stream};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use tonic::Status;
+
+use super::status;
+use crate::base::memory::{Budget, Buffer};
+use crate::frontend::http::compression::Encoding;
+use crate::frontend::http::request_body::StallTimer;
+
+/// A flag for compression, and the length.
+const PREFIX_BYTES: usize = 5;
+
+pub struct Messages<B = Incoming> {
+    body: B,
+    /// Received, and not yet handed out.
+    chunk: Bytes,
+    encoding: Option<Encoding>,
+}
+
+impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Messages<B> {
+    pub fn new(request: hyper::Request<B>) -> Result<Self, Status> {
+        let name = request.headers().get("grpc-encoding").filter(|name| *name != "identity");
+        let name = name.map(|name| String::from_utf8_lossy(name.as_bytes()));
+        let encoding = name.map(|name| {
+            let cause = || format!("grpc-encoding '{name}' is not supported; use gzip or deflate");
+            Encoding::named(&name).ok_or_else(|| Status::unimplemented(cause()))
+        });
+        Ok(Self { encoding: encoding.transpose()?, body: request.into_body(), chunk: Bytes::new() })
+    }
+
+    /// The message of a call that has exactly one.
+    pub async fn only(mut self, limit: usize, budget: &Budget) -> Result<Bytes, Status> {
+        let mut timer = StallTimer::default();
+        timer.limit(0, self.has_more()).await.map_err(status)??;
+        let message = self.next(limit, budget).await?;
+        if timer.limit(0, self.has_more()).await.map_err(status)?? {
+            return Err(Status::internal("the call has more than one request message"));
+        }
+        message.ok_or_else(|| Status::internal("the call has no request message"))
+    }
+
+    /// A stream may be silent for any time between messages, but not within one.
+    pub async fn next(&mut self, limit: usize, budget: &Budget) -> Result<Option<Bytes>, Status> {
+        if !self.has_more().await? {
+            return Ok(None);
+        }
+        let mut prefix = self.take(PREFIX_BYTES, budget).await?;
+        let (flag, len) = (prefix.get_u8(), prefix.get_u32() as usize);
+        let too_large = |what| {
+            format!("the {what} is larger than the limit of {limit} bytes (--grpc-max-input-size)")
+        };
+        if len > limit {
+            return Err(Status::out_of_range(too_large("message")));
+        }
+        let message = self.take(len, budget).await?;
+        match (flag, self.encoding) {
+            (0, _) => Ok(Some(message)),
+            (1, Some(encoding)) => {
+                let unpacked = encoding.decompress(&message, limit, budget);
+                let too_large = || Status::resource_exhausted(too_large("decompressed message"));
+                unpacked.map_err(status)?.ok_or_else(too_large).map(Some)
+            }
+            _ => Err(Status::internal("a message's compression flag fits no grpc-encoding")),
+        }
+    }
+
+    /// Waits until `chunk` has bytes, or the body has ended.
+    async fn has_more(&mut self) -> Result<bool, Status> {
+        while self.chunk.is_empty() {
+            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            let frame = frame.map_err(|error| Status::from_error(error.into()))?;
+            self.chunk = frame.into_data().unwrap_or_default();
+        }
+        Ok(true)
+    }
+
+    async fn take(&mut self, len: usize, budget: &Budget) -> Result<Bytes, Status> {
+        if self.chunk.len() >= len {
+            return Ok(self.chunk.split_to(len));
+        }
+        let (mut buffer, mut timer) = (Buffer::new(budget, len), StallTimer::default());
+        while buffer.len() < len {
+            if !timer.limit(buffer.len(), self.has_more()).await.map_err(status)?? {
+                return Err(Status::internal("the request ends in the middle of a message"));
+            }
+            let piece = self.chunk.split_to(self.chunk.len().min(len - buffer.len()));
+            buffer.push(&piece).map_err(status)?;
+        }
+        Ok(buffer.into_bytes())
+    }
+}
+
+/// For the fuzzer: the messages of a body that comes in these chunks, and how it ends.
+#[doc(hidden)]
+pub fn read_grpc_body<'a>(
+    encoding: &str,
+    chunks: impl Iterator<Item = &'a [u8]>,
+    limit: usize,
+) -> (Vec<Bytes>, Result<(), Status>) {
+    let frames = chunks.map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk))));
+    let request = hyper::Request::builder().header("grpc-encoding", encoding);
+    let request = request.body(StreamBody::new(stream::iter(frames))).expect("a plain header");
+    let (budget, mut found) = (Budget::new(usize::MAX), Vec::new());
+    let reading = async {
+        let mut messages = Messages::new(request)?;
+        while let Some(message) = messages.next(limit, &budget).await? {
+            found.push(message);
+        }
+        Ok(())
+    };
+    let end = reading.now_or_never().expect("every chunk is ready");
+    (found, end)
+}

@@ -1,0 +1,215 @@
+//! The gRPC service. tonic frames the responses, and hyper does the HTTP/2.
+
+mod codec;
+mod messages;
+mod operations;
+mod regions;
+mod stream;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use prost::Message;
+use tensorferry_protocol::grpc::{self, parse};
+use tensorferry_protocol::{Code, Failure, Response, Result, schema};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codec::EncodeBody;
+
+use self::codec::{Codec, Outgoing};
+use self::messages::Messages;
+pub use self::messages::read_grpc_body;
+use self::stream::Conversation;
+use super::connection::{Activity, Busy, Command, Tracked};
+use super::tls::Connection;
+use crate::base::memory::Charge;
+use crate::base::sync::in_proportion;
+use crate::lifecycle::control;
+use crate::run::Context;
+
+/// Clients drop a status whose trailers are over 8 KiB, and a byte can take three there.
+const LONGEST_STATUS: usize = 2048;
+
+const MOST_STREAMS: u32 = 4096;
+
+const SERVING: u32 = 1;
+const NOT_SERVING: u32 = 2;
+
+pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+    let service = service_fn(|request| {
+        let (context, busy) = (context.clone(), activity.begin_request());
+        async move {
+            let response = route(context, request, &busy).await.unwrap_or_else(Status::into_http);
+            Ok::<_, Infallible>(response.map(|body| Tracked(body, busy)))
+        }
+    });
+    let options = &context.options;
+    let ping_interval = Some(options.grpc_keepalive_time).filter(|&time| time > 0);
+    let mut connection = pin!(
+        http2::Builder::new(TokioExecutor::new())
+            .max_concurrent_streams(MOST_STREAMS)
+            // Cancelling many requests at once is ordinary here.
+            .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+            .initial_stream_window_size(4 << 20)
+            .initial_connection_window_size(64 << 20)
+            // An idle connection keeps a buffer of about this size.
+            .max_frame_size(64 << 10)
+            .timer(TokioTimer::new())
+            .keep_alive_interval(ping_interval.map(Duration::from_millis))
+            .keep_alive_timeout(Duration::from_millis(options.grpc_keepalive_timeout))
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(connection), service)
+    );
+    loop {
+        match activity.run(&mut connection).await {
+            Err(Command::Drain) => connection.as_mut().graceful_shutdown(),
+            Err(Command::Shrink) => {}
+            _ => return,
+        }
+    }
+}
+
+async fn route(
+    context: Arc<Context>,
+    request: hyper::Request<Incoming>,
+    busy: &Busy,
+) -> Result<hyper::Response<Body>, Status> {
+    let method = Method { context, uri: request.uri().clone() };
+    let keys = &method.context.options.grpc_keys;
+    if let Some(header) =
+        operations::api(method.name()).and_then(|it| keys.lacking(it, request.headers()))
+    {
+        let cause = format!("This protocol is restricted, expecting header '{header}'");
+        return Err(Status::unavailable(cause));
+    }
+    if method.name() == "ModelStreamInfer" {
+        let errors_end_it =
+            request.headers().get("triton_grpc_error").is_some_and(|it| it == "true");
+        return Ok(respond(Conversation::new(
+            method.context,
+            Messages::new(request)?,
+            errors_end_it,
+        )));
+    }
+    let (limit, budget) = (method.context.options.grpc_max_input_size, &method.context.budget);
+    let message = busy.await_body(Messages::new(request)?.only(limit, budget)).await?;
+    let answer = method.answer(message).await.map_err(status)?;
+    Ok(respond(futures_util::stream::iter([Ok(answer)])))
+}
+
+fn respond(
+    messages: impl Stream<Item = Result<Outgoing, Status>> + Send + 'static,
+) -> hyper::Response<Body> {
+    let codec = Codec::default();
+    let body = EncodeBody::new_server(codec.clone(), messages, None, Default::default(), None)
+        .map_frame(move |frame| frame.map_data(|bytes| codec.attach_charges(bytes)));
+    let mut response = hyper::Response::new(Body::new(body));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    response
+}
+
+struct Method {
+    context: Arc<Context>,
+    uri: hyper::Uri,
+}
+
+impl Method {
+    fn name(&self) -> &str {
+        let path = self.uri.path();
+        path.strip_prefix("/inference.GRPCInferenceService/").unwrap_or(path)
+    }
+
+    async fn answer(&self, bytes: Bytes) -> Result<Outgoing> {
+        let (context, repository) = (&self.context, &self.context.repository);
+        let encoded = match self.name() {
+            "ModelInfer" => return self.infer(bytes).await,
+            "ServerLive" => schema::ServerLiveResponse { live: true }.encode_to_vec(),
+            "ServerReady" => {
+                schema::ServerReadyResponse { ready: context.is_ready().await }.encode_to_vec()
+            }
+            // gRPC's own health check, which Kubernetes asks. Its answer is one field, a number.
+            "/grpc.health.v1.Health/Check" => {
+                if context.is_ready().await { SERVING } else { NOT_SERVING }.encode_to_vec()
+            }
+            "ServerMetadata" => context.metadata().encode_to_vec(),
+            "ModelReady" => {
+                let schema::ModelReadyRequest { name, version } = parse(bytes)?;
+                let ready = repository.is_model_ready(&name, &version).await;
+                schema::ModelReadyResponse { ready }.encode_to_vec()
+            }
+            "ModelMetadata" => {
+                let schema::ModelMetadataRequest { name, version } = parse(bytes)?;
+                repository.model_metadata(&name, &version)?.encode_to_vec()
+            }
+            "ModelConfig" => {
+                let schema::ModelConfigRequest { name, version } = parse(bytes)?;
+                let config = Some(repository.model(&name, &version)?.config.settings.clone());
+                schema::ModelConfigResponse { config }.encode_to_vec()
+            }
+            other => {
+                let name = other.to_owned();
+                control::aside(context, move |it| operations::operate(it, &name, bytes)).await?
+            }
+        };
+        Ok(Outgoing::Encoded(encoded))
+    }
+
+    async fn infer(&self, bytes: Bytes) -> Result<Outgoing> {
+        let (message, charge) = parse_inference(bytes, &self.context)?;
+        let model = self.context.repository.model(&message.model_name, &message.model_version)?;
+        if model.signature.decoupled {
+            return Err(Code::Unsupported.because(
+                "ModelInfer RPC doesn't support models with decoupled transaction policy; use \
+                 ModelStreamInfer",
+            ));
+        }
+        let mut call = model.call(grpc::decode(message)?.0)?;
+        drop(charge);
+        let response = call.only_response().await?;
+        let charge = call.charge_heap(output_bytes(&response));
+        Ok(Outgoing::Inference(grpc::encode(call.origin(), response), charge))
+    }
+}
+
+fn output_bytes(response: &Response<Bytes>) -> usize {
+    response.outputs.iter().map(|output| output.data.len()).sum()
+}
+
+/// The charge is for typed contents, which are decoded and then packed.
+fn parse_inference(bytes: Bytes, context: &Context) -> Result<(schema::ModelInferRequest, Charge)> {
+    // Raw contents, which most clients send, are not even copied.
+    in_proportion(bytes.len() / 32, || {
+        let mut charge = Charge::default();
+        let size = grpc::typed_size(&bytes, context.options.grpc_max_input_size)?;
+        context.budget.reserve(&mut charge, 2 * size)?;
+        Ok((parse(bytes)?, charge))
+    })
+}
+
+fn status(failure: Failure) -> Status {
+    let code = match failure.code {
+        Code::Unknown => tonic::Code::Unknown,
+        Code::Internal => tonic::Code::Internal,
+        Code::NotFound => tonic::Code::NotFound,
+        Code::InvalidArgument => tonic::Code::InvalidArgument,
+        Code::Unavailable => tonic::Code::Unavailable,
+        Code::Unsupported => tonic::Code::Unimplemented,
+        Code::AlreadyExists => tonic::Code::AlreadyExists,
+        Code::Cancelled => tonic::Code::Cancelled,
+    };
+    let mut message = failure.message;
+    if message.len() > LONGEST_STATUS {
+        message.replace_range(message.floor_char_boundary(LONGEST_STATUS).., "...");
+    }
+    Status::new(code, message)
+}

@@ -1,0 +1,164 @@
+//! `ModelStreamInfer`: any number of requests, and all their responses, on one stream.
+//!
+//! Nothing here runs unless HTTP/2 has room for a response. So a client that stops reading stops
+//! both the senders of its requests and the intake of new ones.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, SelectAll};
+use futures_util::{FutureExt, Stream, StreamExt};
+use tensorferry_protocol::schema::ModelStreamInferResponse;
+use tensorferry_protocol::{Failure, Origin, grpc};
+use tonic::Status;
+
+use super::codec::Outgoing;
+use super::messages::Messages;
+use super::{output_bytes, parse_inference, status};
+use crate::base::memory::Charge;
+use crate::model::call::Call;
+use crate::run;
+
+/// Intake waits while this many requests of models that are not decoupled are unanswered.
+const MOST_IN_ORDER: usize = 256;
+
+/// A message, and the failure that it reports, if it is a model's.
+type Turn = (Outgoing, Option<Failure>);
+
+pub struct Conversation {
+    server: Arc<run::Context>,
+    /// `None` once no more requests are taken.
+    requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
+    draining: BoxFuture<'static, ()>,
+    /// Requests of models that are not decoupled. As in Triton, they are answered in order.
+    in_order: VecDeque<Responses>,
+    decoupled: SelectAll<Responses>,
+    /// The client sent `triton_grpc_error`: a model's error ends the stream, with its status.
+    errors_end_it: bool,
+    /// How the stream ends, if not well.
+    ending: Option<Status>,
+}
+
+struct Responses {
+    call: Call,
+    wants_empty_final: bool,
+}
+
+impl Stream for Responses {
+    type Item = Turn;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Turn>> {
+        let event = std::task::ready!(self.call.poll_next_unpin(context));
+        let event = event.filter(|event| event.outcome.is_some() || self.wants_empty_final);
+        Poll::Ready(event.map(|event| {
+            let failure = event.outcome.as_ref().and_then(|it| it.as_ref().err()).cloned();
+            let charge =
+                self.call.charge_heap(event.outcome.iter().flatten().map(output_bytes).sum());
+            let message = grpc::encode_streamed(self.call.origin(), event.outcome, event.last);
+            (Outgoing::Streamed(message, charge), failure)
+        }))
+    }
+}
+
+impl Conversation {
+    pub fn new(server: Arc<run::Context>, messages: Messages, errors_end_it: bool) -> Self {
+        let mut draining = server.draining.subscribe();
+        let requests = stream::unfold((messages, server.clone()), |(mut messages, server)| async {
+            let limit = server.options.grpc_max_input_size;
+            let message = messages.next(limit, &server.budget).await.transpose()?;
+            Some((message, (messages, server)))
+        });
+        Self {
+            server,
+            requests: Some(requests.boxed()),
+            draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
+            in_order: VecDeque::new(),
+            decoupled: SelectAll::new(),
+            errors_end_it,
+            ending: None,
+        }
+    }
+
+    /// Starts a request, or returns the message that refuses it.
+    fn start(&mut self, bytes: Bytes) -> Option<ModelStreamInferResponse> {
+        let (mut name, mut id) = <(String, String)>::default();
+        let started = parse_inference(bytes, &self.server).and_then(|(message, _charge)| {
+            (name, id) = (message.model_name.clone(), message.id.clone());
+            let model = self.server.repository.model(&name, &message.model_version)?;
+            let (request, wants_empty_final) = grpc::decode(message)?;
+            let decoupled = model.signature.decoupled;
+            let responses = Responses { call: model.call(request)?, wants_empty_final };
+            if decoupled {
+                self.decoupled.push(responses);
+            } else {
+                self.in_order.push_back(responses);
+            }
+            Ok(())
+        });
+        let origin = Origin { model: &name, version: "", request_id: &id };
+        started.err().map(|failure| grpc::encode_streamed(origin, Some(Err(failure)), true))
+    }
+
+    fn take_requests(&mut self, context: &mut Context) -> Option<ModelStreamInferResponse> {
+        while self.in_order.len() < MOST_IN_ORDER {
+            match self.requests.as_mut()?.poll_next_unpin(context) {
+                Poll::Ready(Some(Ok(bytes))) => match self.start(bytes) {
+                    None => continue,
+                    refusal => return refusal,
+                },
+                Poll::Ready(Some(Err(status))) => self.abandon(status),
+                Poll::Ready(None) => self.requests = None,
+                Poll::Pending if self.draining.poll_unpin(context).is_ready() => {
+                    self.requests = None;
+                    self.ending = Some(Status::unavailable("the server is stopping"));
+                }
+                Poll::Pending => break,
+            }
+        }
+        None
+    }
+
+    /// Cancels every open request.
+    fn abandon(&mut self, status: Status) {
+        (self.requests, self.ending) = (None, Some(status));
+        self.in_order.clear();
+        self.decoupled.clear();
+    }
+
+    fn next_turn(&mut self, context: &mut Context) -> Option<Turn> {
+        if let Some(oldest) = self.in_order.front_mut()
+            && let Poll::Ready(turn) = oldest.poll_next_unpin(context)
+        {
+            // Such a request has one event.
+            self.in_order.pop_front();
+            return turn.or_else(|| self.next_turn(context));
+        }
+        match self.decoupled.poll_next_unpin(context) {
+            Poll::Ready(turn) => turn,
+            Poll::Pending => None,
+        }
+    }
+}
+
+impl Stream for Conversation {
+    type Item = Result<Outgoing, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        if let Some(refusal) = self.take_requests(context) {
+            return Poll::Ready(Some(Ok(Outgoing::Streamed(refusal, Charge::default()))));
+        }
+        match self.next_turn(context) {
+            Some((_, Some(failure))) if self.errors_end_it => self.abandon(status(failure)),
+            Some((message, _)) => return Poll::Ready(Some(Ok(message))),
+            None => {}
+        }
+        if self.requests.is_none() && self.in_order.is_empty() && self.decoupled.is_empty() {
+            return Poll::Ready(self.ending.take().map(Err));
+        }
+        Poll::Pending
+    }
+}

@@ -1,0 +1,235 @@
+//! `infer`, `generate` and `generate_stream`.
+
+use std::sync::Arc;
+use std::vec;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use hyper::HeaderMap;
+use hyper::header::{CONTENT_ENCODING, HeaderName, HeaderValue};
+use tensorferry_protocol::http::{self, Format, Source};
+use tensorferry_protocol::{Code, DataType, Failure, Request, Result, Tensor, generate, invalid};
+
+use super::compression::Encoding;
+use super::request_body::{Upload, too_large};
+use super::response_body::{Download, JSON, Response, append_event, error, respond};
+use crate::base::memory::Charge;
+use crate::base::sync::in_proportion;
+use crate::model::Model;
+use crate::model::call::Call;
+use crate::wire::payload::{self, INLINE_BYTES, Payload};
+
+/// How many bytes of a body are JSON. The rest are tensors.
+static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
+
+/// All uploads together may hold this much of the arena ahead of their bytes, or a sixteenth of it
+/// if that is less.
+const MOST_ADVANCED: usize = 64 << 20;
+
+pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload<'_>) -> Result<Response> {
+    if model.signature.decoupled {
+        return Err(http::refuse_decoupled());
+    }
+    let (mut call, format) = start(model, headers, upload.decoded(headers).await?).await?;
+    let response = call.only_response().await?;
+    let as_json = response.outputs.iter().filter(|output| !format.is_binary(&output.name));
+    let json_bytes = as_json.map(|output| output.data.len()).sum();
+    let (json, mut pieces) =
+        in_proportion(json_bytes, || http::encode(call.origin(), response, &format))?;
+    let json_length = (!pieces.is_empty()).then_some(json.len());
+    pieces.insert(0, json);
+    let encoding = Encoding::for_response(headers);
+    if let Some(encoding) = encoding {
+        let bytes = pieces.iter().map(Bytes::len).sum();
+        pieces = vec![in_proportion(bytes, || encoding.compress(&pieces))];
+    }
+    pieces[0] = call.charge_heap(pieces[0].len()).attach(std::mem::take(&mut pieces[0]));
+    let mut response =
+        respond(200, json_length.map_or(JSON, |_| "application/octet-stream"), pieces);
+    let headers = response.headers_mut();
+    headers.extend(json_length.map(|length| (JSON_LENGTH.clone(), length.into())));
+    headers.extend(encoding.map(|it| (CONTENT_ENCODING, HeaderValue::from_static(it.name()))));
+    Ok(response)
+}
+
+async fn start(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    mut upload: Upload<'_>,
+) -> Result<(Call, Format)> {
+    let json = match json_length(headers)? {
+        None => upload.rest().await?,
+        Some(0) => {
+            let (request, format) = http::decode_raw(&model.signature, upload.rest().await?)?;
+            return Ok((model.call(request)?, format));
+        }
+        Some(len) => {
+            Some(upload.take(len).await?).filter(|json| json.len() == len).ok_or_else(|| {
+                invalid!(
+                    "Inference-Header-Content-Length is {len}, which is more than the whole body"
+                )
+            })?
+        }
+    };
+    let (context, name) = (&model.context, &model.signature.model);
+    let decode = || http::decode(&json, context.options.max_json_depth);
+    let (mut request, format) = in_proportion(json.len(), decode)?;
+    model.signature.admit(&mut request)?;
+    check_sizes(&request, name, &upload)?;
+
+    let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
+    for input in inputs {
+        if let Some(span) = request.shared_input(&input.name) {
+            request.inputs.push(model.read_shared(input, span)?);
+            continue;
+        }
+        request.inputs.push(match input.data {
+            Source::Binary(len) => {
+                read_binary(&model, &mut charge, input.with(()), len, &mut upload).await?
+            }
+            Source::Json(elements) => in_proportion(json.len(), || {
+                Payload::of_json(&model, &mut charge, input.with(elements))
+            })?,
+        });
+    }
+    if !upload.take(1).await?.is_empty() {
+        return Err(surplus(name));
+    }
+    Ok((Call::start(model, request)?, format))
+}
+
+fn json_length(headers: &HeaderMap) -> Result<Option<usize>> {
+    let parse = |value: &HeaderValue| {
+        let length = value.to_str().ok().and_then(|text| text.parse().ok());
+        length.ok_or_else(|| invalid!("Inference-Header-Content-Length is {value:?}, not a size"))
+    };
+    headers.get(&JSON_LENGTH).map(parse).transpose()
+}
+
+/// Refuses sizes that cannot be right, before anything is allocated for them.
+fn check_sizes(request: &Request<Source>, model: &str, upload: &Upload) -> Result<()> {
+    let mut total = 0usize;
+    for input in request.inputs.iter().filter(|it| request.shared_input(&it.name).is_none()) {
+        let Source::Binary(len) = input.data else { continue };
+        input.check_len(model, len)?;
+        total = total.saturating_add(len);
+        if let Some(left) = upload.left().filter(|&left| total > left) {
+            return Err(short(&input.name, model, total - left));
+        }
+    }
+    match upload.left() {
+        Some(left) if left > total => Err(surplus(model)),
+        _ if total > upload.limit() => Err(too_large(upload.limit())),
+        _ => Ok(()),
+    }
+}
+
+fn short(input: &str, model: &str, missing: usize) -> Failure {
+    invalid!(
+        "unexpected size for input '{input}', expecting {missing} additional bytes for model '{model}'"
+    )
+}
+
+fn surplus(model: &str) -> Failure {
+    invalid!("unexpected additional input data for model '{model}'")
+}
+
+/// Reads a large input into its own block of the arena, piece by piece as it comes. Unless the
+/// block can be advanced to it, a quarter must come first: a client pays for what it holds.
+async fn read_binary(
+    model: &Model,
+    charge: &mut Charge,
+    input: Tensor<()>,
+    len: usize,
+    upload: &mut Upload<'_>,
+) -> Result<Tensor<Payload>> {
+    let (arena, name) = (&model.context.arena, &model.signature.model);
+    let (advances, mut _advance) = (&model.context.advances, Charge::default());
+    let mut deposit = len;
+    if len > INLINE_BYTES {
+        let awaited = len.saturating_sub(upload.at_hand().await?);
+        let most = MOST_ADVANCED.min(arena.limit() as usize / 16);
+        if awaited == 0 || advances.total() + awaited <= most {
+            (deposit, _advance) = (0, advances.charge(awaited));
+        } else {
+            deposit = len / 4;
+        }
+    }
+    let first = upload.take(deposit).await?;
+    if first.len() < deposit {
+        return Err(short(&input.name, name, len - first.len()));
+    }
+    if first.len() == len {
+        return Payload::of_input(arena, name, input.with(first));
+    }
+    model.reserve(charge, len)?;
+    let mut block = payload::allocate(arena, &input, len)?;
+    let (start, rest) = block.as_mut().split_at_mut(first.len());
+    start.copy_from_slice(&first);
+    drop(first);
+    if let missing @ 1.. = upload.fill(rest).await? {
+        return Err(short(&input.name, name, missing));
+    }
+    if input.datatype == DataType::Bytes {
+        in_proportion(input.count(), || input.check_elements(name, block.as_ref()))?;
+    }
+    Ok(input.with(Payload::Tensor(block.into_tensor())))
+}
+
+async fn start_generating(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: Upload<'_>,
+) -> Result<Call> {
+    let json = upload.decoded(headers).await?.rest().await?;
+    let deepest = model.context.options.max_json_depth;
+    let request = in_proportion(json.len(), || {
+        let mut request = generate::decode(&model.signature, &json, deepest)?;
+        model.signature.admit(&mut request)?;
+        let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
+        for input in inputs {
+            request.inputs.push(Payload::of_json(&model, &mut charge, input)?);
+        }
+        Result::<_>::Ok(request)
+    })?;
+    Call::start(model, request)
+}
+
+/// On these two routes Triton answers 400 to any error of the model's.
+fn generating_status(failure: &Failure) -> u16 {
+    if failure.code == Code::Unavailable { 503 } else { 400 }
+}
+
+pub async fn generate(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: Upload<'_>,
+) -> Result<Response> {
+    let mut call = start_generating(model, headers, upload).await?;
+    let response = match call.only_response().await {
+        Ok(response) => response,
+        Err(failure) => return Ok(error(generating_status(&failure), &failure.message)),
+    };
+    let bytes = response.outputs.iter().map(|output| output.data.len()).sum();
+    let json = in_proportion(bytes, || generate::encode(call.origin(), &response))?;
+    Ok(respond(200, JSON, vec![call.charge_heap(json.len()).attach(json)]))
+}
+
+pub async fn generate_stream(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: Upload<'_>,
+) -> Result<Response> {
+    let busy = upload.busy;
+    let mut call = start_generating(model, headers, upload).await?;
+    busy.set_stream(call.place());
+    let (mut text, mut status) = (Vec::new(), 200);
+    // The first event decides the status.
+    if let Some(event) = call.next().await {
+        append_event(&mut text, &call, &event);
+        if let Some(Err(failure)) = &event.outcome {
+            status = generating_status(failure);
+        }
+    }
+    Ok(respond(status, "text/event-stream; charset=utf-8", Download::Events(text, call)))
+}

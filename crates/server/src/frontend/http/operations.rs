@@ -1,0 +1,86 @@
+//! The routes that operate the server: the repository, statistics and log settings.
+
+use std::sync::Arc;
+
+use hyper::Method;
+use hyper::http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+use tensorferry_protocol::config::to_json;
+use tensorferry_protocol::control::{Overrides, log_changes_json, unloads_steps_json};
+use tensorferry_protocol::{Result, http};
+
+use super::request_body::Upload;
+use super::response_body::{JSON, Response, respond};
+use crate::lifecycle::control::{self, aside};
+use crate::run::Context;
+use crate::stats;
+
+pub enum Operation {
+    Index,
+    Load(String),
+    Unload(String),
+    LogSettings,
+}
+
+impl Operation {
+    /// From the parts of a path after `/v2/repository`.
+    pub fn parse(parts: &[&str]) -> Option<Self> {
+        let decoded = |name| percent_decode_str(name).decode_utf8_lossy().into_owned();
+        match *parts {
+            ["index"] => Some(Self::Index),
+            ["models", name, "load"] => Some(Self::Load(decoded(name))),
+            ["models", name, "unload"] => Some(Self::Unload(decoded(name))),
+            _ => None,
+        }
+    }
+}
+
+pub async fn operate(
+    context: &Arc<Context>,
+    operation: Operation,
+    head: &Parts,
+    upload: Upload<'_>,
+) -> Result<Response> {
+    if matches!(operation, Operation::Load(_) | Operation::Unload(_)) {
+        control::permit(context)?;
+    }
+    let mut body = upload.decoded(&head.headers).await?.rest().await?;
+    if head.method == Method::GET {
+        body.clear();
+    }
+    let deepest = context.options.max_json_depth;
+    let work = move |context: &Arc<Context>| match operation {
+        Operation::Index => Ok(index(context, http::decode_index(&body, deepest)?)),
+        Operation::Load(name) => {
+            control::load(context, &name, Overrides::from_json(&body, deepest)?, None)?;
+            Ok(String::new())
+        }
+        Operation::Unload(name) => {
+            control::unload(context, &name, unloads_steps_json(&body, deepest)?, None)?;
+            Ok(String::new())
+        }
+        Operation::LogSettings => {
+            Ok(json!(context.log.change(log_changes_json(&body, deepest)?)?).to_string())
+        }
+    };
+    Ok(respond(200, JSON, aside(context, work).await?))
+}
+
+fn index(context: &Context, only_ready: bool) -> String {
+    let rows = control::index(context, only_ready).into_iter().map(|it| {
+        let members = [
+            ("name", it.name),
+            ("version", it.version),
+            ("state", it.state),
+            ("reason", it.reason),
+        ];
+        members.into_iter().filter(|(_, value)| !value.is_empty()).collect::<Value>()
+    });
+    rows.collect::<Value>().to_string()
+}
+
+pub fn statistics(context: &Context, name: &str, version: &str) -> Result<Response> {
+    let statistics = stats::statistics(context, name, version)?;
+    Ok(respond(200, JSON, to_json("ModelStatisticsResponse", &statistics)))
+}

@@ -1,0 +1,175 @@
+//! The ports, and each connection from its start to its end.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `connection` | What one connection is doing |
+//! | `table` | All of them, and their limits |
+
+use std::future::poll_fn;
+use std::io;
+use std::net::ToSocketAddrs;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::connection::Socket;
+use super::connection_table::Table;
+use super::tls::{Connection, Tls};
+use super::{grpc, http};
+use crate::base::log::Level;
+use crate::base::throttle::Throttle;
+use crate::run::Context;
+
+const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A request that was sent just before the server began to drain has this long to be read.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(25);
+
+/// TCP probes a silent peer after a minute, and gives it up after another.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+const KEEPALIVE_PROBES: u32 = 6;
+
+/// Free heap goes back to the system after this much traffic, once there is little of it.
+const WORTH_TRIMMING: u64 = 1 << 20;
+const QUIET_TRAFFIC: u64 = 16 << 10;
+const QUIET_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Http,
+    Grpc,
+    Metrics,
+}
+
+pub struct Port {
+    pub listener: TcpListener,
+    pub protocol: Protocol,
+    pub tls: Option<Tls>,
+}
+
+/// Connections inherit the socket's options.
+pub fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
+    let address = (host.trim_matches(['[', ']']), port).to_socket_addrs()?.min();
+    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_keepalive(true)?;
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
+    socket.bind(address).map(|()| socket)
+}
+
+/// Ends when the server drains and the last connection has closed.
+pub async fn serve(context: Arc<Context>, mut ports: Vec<Port>) {
+    if ports.is_empty() {
+        return;
+    }
+    let (mut table, error_log) = (Table::new(context.clone()), Throttle::default());
+    let mut draining = context.draining.subscribe();
+    let mut closing = pin!(async {
+        let _ = draining.wait_for(|&draining| draining).await.map(drop);
+        sleep(DRAIN_INTERVAL).await;
+    });
+    let (mut sweeps, mut trimmer) = (interval(SWEEP_INTERVAL), Trimmer::default());
+    sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            accepted = accept(&mut ports) => match accepted {
+                Ok((stream, protocol, tls)) => {
+                    if let Some(activity) = table.admit(protocol) {
+                        let socket = Socket(stream, activity);
+                        tokio::spawn(converse(context.clone(), socket, protocol, tls));
+                    }
+                }
+                Err(error) => {
+                    if error_log.is_due() {
+                        let message = format_args!("cannot accept a connection: {error}");
+                        context.log.write(Level::Warning, message);
+                    }
+                    sleep(DRAIN_INTERVAL).await;
+                }
+            },
+            _ = sweeps.tick() => {
+                if trimmer.is_due(table.sweep(false)) && let Some(trim) = context.options.trim_heap {
+                    task::spawn_blocking(trim);
+                }
+            }
+            () = &mut closing => break,
+        }
+    }
+    drop(ports);
+    loop {
+        table.sweep(true);
+        if table.is_empty() {
+            return;
+        }
+        sleep(DRAIN_INTERVAL).await;
+    }
+}
+
+async fn accept(ports: &mut [Port]) -> io::Result<(TcpStream, Protocol, Option<Tls>)> {
+    // A flood on one port must not starve the next.
+    ports.rotate_left(1);
+    poll_fn(|context| {
+        for port in &*ports {
+            if let Poll::Ready((stream, _)) = port.listener.poll_accept(context)? {
+                let _ = stream.set_nodelay(true);
+                return Poll::Ready(Ok((stream, port.protocol, port.tls.clone())));
+            }
+        }
+        Poll::Pending
+    })
+    .await
+}
+
+async fn converse(context: Arc<Context>, socket: Socket, protocol: Protocol, tls: Option<Tls>) {
+    let activity = socket.1.clone();
+    let connection: Connection = match tls {
+        None => Box::new(socket),
+        Some(tls) => match activity.run(&mut Box::pin(tls.accept(socket))).await {
+            Ok(Ok(connection)) => connection,
+            // Probes of the port fail so too, all day.
+            Ok(Err(cause)) => {
+                let message = format_args!("a TLS handshake failed: {cause}");
+                return context.log.write(Level::Verbose, message);
+            }
+            Err(_) => return,
+        },
+    };
+    match protocol {
+        Protocol::Http => http::serve(connection, context, activity).await,
+        Protocol::Metrics => http::serve_metrics(connection, context, activity).await,
+        // Its state is large, and would be in every connection's task.
+        Protocol::Grpc => Box::pin(grpc::serve(connection, context, activity)).await,
+    }
+}
+
+/// Says when a burst of traffic is over.
+#[derive(Default)]
+struct Trimmer {
+    untrimmed: u64,
+    quiet_since: Option<Instant>,
+}
+
+impl Trimmer {
+    fn is_due(&mut self, traffic: u64) -> bool {
+        self.untrimmed += traffic;
+        if traffic > QUIET_TRAFFIC {
+            self.quiet_since = None;
+        }
+        let is_quiet = self.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET_TIME;
+        let is_due = is_quiet && self.untrimmed > WORTH_TRIMMING;
+        if is_due {
+            self.untrimmed = 0;
+        }
+        is_due
+    }
+}

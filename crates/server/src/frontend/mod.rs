@@ -1,0 +1,8 @@
+//! The ports: HTTP, gRPC and metrics.
+
+pub mod connection;
+pub mod connection_table;
+pub mod grpc;
+pub mod http;
+pub mod listener;
+pub mod tls;

@@ -1,0 +1,77 @@
+//! TLS for the HTTP and gRPC ports, by rustls.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::vec;
+
+use serde::Deserialize;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::{RootCertStore, ServerConfig};
+
+/// A connection, encrypted or not.
+pub type Connection = Box<dyn Duplex>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// The PEM files of one port.
+#[derive(Debug, Deserialize)]
+pub struct Credentials {
+    certificate: PathBuf,
+    key: PathBuf,
+    /// If given, clients need a certificate that one of these has signed.
+    authorities: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Tls(TlsAcceptor);
+
+impl Tls {
+    /// `protocol` is its name in ALPN, which gRPC clients insist on.
+    pub fn new(files: &Credentials, protocol: &str) -> Result<Self, String> {
+        #[expect(deprecated, reason = "the post-quantum provider is a large C build")]
+        let provider = Arc::new(ring::default_provider());
+        let builder = ServerConfig::builder_with_provider(provider.clone());
+        let builder = builder.with_safe_default_protocol_versions().map_err(|it| it.to_string())?;
+        let builder = match &files.authorities {
+            None => builder.with_no_client_auth(),
+            Some(path) => {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(read::<CertificateDer>(path, "certificate")?);
+                let verifier =
+                    WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build();
+                let unfit = |error| format!("{}: {error}", path.display());
+                builder.with_client_cert_verifier(verifier.map_err(unfit)?)
+            }
+        };
+        let chain = read(&files.certificate, "certificate")?;
+        let key = read::<PrivateKeyDer>(&files.key, "unencrypted private key")?.swap_remove(0);
+        let mut config = builder.with_single_cert(chain, key).map_err(|error| {
+            let (certificate, key) = (files.certificate.display(), files.key.display());
+            format!("cannot use the certificate {certificate} with the key {key}: {error}")
+        })?;
+        config.alpn_protocols = vec![protocol.into()];
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    pub async fn accept(&self, stream: impl Duplex + 'static) -> std::io::Result<Connection> {
+        Ok(Box::new(self.0.accept(stream).await?))
+    }
+}
+
+/// At least one.
+fn read<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>, String> {
+    let unreadable = |error: &dyn ToString| format!("{}: {}", path.display(), error.to_string());
+    let bytes = std::fs::read(path).map_err(|error| unreadable(&error))?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    match T::pem_slice_iter(text).collect::<Result<Vec<_>, pem::Error>>() {
+        Ok(items) if items.is_empty() => Err(unreadable(&format!("it has no {what} in PEM form"))),
+        items => items.map_err(|error| unreadable(&error)),
+    }
+}

@@ -1,0 +1,166 @@
+//! One load or unload at a time for each name, and any number of names at once.
+//!
+//! The newest request for a name decides, so it calls off the loads that it would only undo.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
+
+use crate::base::sync::locked;
+use crate::lifecycle::files::source::Source;
+use crate::process::TICK;
+
+#[derive(Default)]
+pub struct Turns {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    taken: BTreeSet<String>,
+    /// A model that is loading, and one whose turn it has or waits for. They form no circle.
+    needs: Vec<(String, String)>,
+    loads: Vec<Weak<Load>>,
+    /// The names that an unload waits for. Any load that is still wanted came later.
+    unloads: Vec<String>,
+}
+
+/// A load of one model, from when it is asked for until it ends.
+pub struct Load {
+    pub name: String,
+    pub source: Arc<Source>,
+    /// Set when the same is asked for again.
+    pub is_repeated: AtomicBool,
+    called_off_by: OnceLock<&'static str>,
+}
+
+impl Load {
+    /// Fails once the load is called off.
+    pub fn check(&self) -> Result<(), String> {
+        self.called_off_by.get().map_or(Ok(()), |what| Err(format!("it was called off by {what}")))
+    }
+}
+
+pub struct Turn<'a> {
+    turns: &'a Turns,
+    name: &'a str,
+    asker: Option<&'a str>,
+}
+
+/// What a turn is taken for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    Load(&'a Load),
+    Unload,
+    /// Fitting an ensemble to its steps.
+    Refit,
+}
+
+impl Turns {
+    /// Records that a load is asked for. An `asker` calls nothing off, as that could be its own load.
+    pub fn announce(&self, name: &str, source: Arc<Source>, asker: Option<&str>) -> Arc<Load> {
+        let mut state = locked(&self.state);
+        for earlier in state.loads().filter(|it| it.name == name && asker.is_none()) {
+            if earlier.source.matches(&source, None) {
+                earlier.is_repeated.store(true, Relaxed);
+            } else {
+                let _ = earlier.called_off_by.set("a newer load");
+            }
+        }
+        let (is_repeated, called_off_by) = <_>::default();
+        let load = Arc::new(Load { name: name.into(), source, is_repeated, called_off_by });
+        state.loads.retain(|it| it.strong_count() > 0);
+        state.loads.push(Arc::downgrade(&load));
+        self.changed.notify_all();
+        load
+    }
+
+    /// `asker` is the model whose own load waits for this, as when its `initialize` loads another.
+    pub fn take<'a>(
+        &'a self,
+        name: &'a str,
+        purpose: Purpose,
+        asker: Option<&'a str>,
+    ) -> Result<Turn<'a>, String> {
+        let mut state = locked(&self.state);
+        if let Some(asker) = asker {
+            if state.leads(name, asker) {
+                return Err(format!(
+                    "'{asker}' cannot load or unload '{name}' while it is loading itself: each \
+                     would wait for the other"
+                ));
+            }
+            state.needs.push((asker.into(), name.into()));
+        }
+        if let (Purpose::Unload, None) = (purpose, asker) {
+            for load in state.loads().filter(|it| it.name == name) {
+                let _ = load.called_off_by.set("an unload");
+            }
+            state.unloads.push(name.into());
+            self.changed.notify_all();
+        }
+        loop {
+            let mut must_wait = state.taken.contains(name);
+            if let Purpose::Load(load) = purpose {
+                load.check().inspect_err(|_| state.forget_need(asker, name))?;
+                must_wait |= state.unloads.iter().any(|it| it == name);
+                must_wait |= asker.is_none() && state.is_loading_a_step_of(load);
+            }
+            if !must_wait {
+                break;
+            }
+            // Nothing tells of a load that has ended.
+            state =
+                self.changed.wait_timeout(state, TICK).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        if let (Purpose::Unload, None) = (purpose, asker) {
+            remove_one(&mut state.unloads, |it| it == name);
+        }
+        state.taken.insert(name.into());
+        Ok(Turn { turns: self, name, asker })
+    }
+
+    /// The names that are being loaded or unloaded, or wait to be loaded.
+    pub fn busy(&self) -> BTreeSet<String> {
+        let state = locked(&self.state);
+        let wanted = state.loads().filter(|it| it.check().is_ok());
+        wanted.map(|it| it.name.clone()).chain(state.taken.clone()).collect()
+    }
+}
+
+impl State {
+    fn loads(&self) -> impl Iterator<Item = Arc<Load>> {
+        self.loads.iter().filter_map(Weak::upgrade)
+    }
+
+    /// Only earlier loads count, so that ensembles in a circle do not wait for each other.
+    fn is_loading_a_step_of(&self, load: &Load) -> bool {
+        let steps = load.source.steps();
+        let mut earlier = self.loads().take_while(|it| !std::ptr::eq(&**it, load));
+        earlier.any(|it| steps.contains(&&*it.name))
+    }
+
+    fn leads(&self, from: &str, to: &str) -> bool {
+        from == to || self.needs.iter().any(|(model, next)| model == from && self.leads(next, to))
+    }
+
+    fn forget_need(&mut self, asker: Option<&str>, name: &str) {
+        remove_one(&mut self.needs, |(model, next)| Some(&**model) == asker && next == name);
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = locked(&self.turns.state);
+        state.taken.remove(self.name);
+        state.forget_need(self.asker, self.name);
+        self.turns.changed.notify_all();
+    }
+}
+
+fn remove_one<T>(items: &mut Vec<T>, is_it: impl Fn(&T) -> bool) {
+    if let Some(index) = items.iter().position(is_it) {
+        items.swap_remove(index);
+    }
+}

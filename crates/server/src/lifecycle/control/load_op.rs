@@ -1,0 +1,318 @@
+//! Changing the set of models: steps before their ensembles, and the new before the old goes.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+
+use super::health;
+use super::keyed_lock::{Load, Purpose};
+use super::order::{self, Job};
+use crate::base::log::Level;
+use crate::base::sync::locked;
+use crate::lifecycle::files::source::{Folders, Source};
+use crate::lifecycle::loader::{self, Versions};
+use crate::model::Model;
+use crate::process::wait::SLOW;
+use crate::run::Context;
+
+/// A model that is wanted, whether or not it could be loaded.
+#[derive(Clone)]
+pub struct Record {
+    pub source: Arc<Source>,
+    /// Tells one load of it from another. Zero while it does not serve.
+    edition: u64,
+    /// Those of its steps when it was loaded.
+    step_editions: Vec<u64>,
+    /// Later ones that it does not fit, so that it goes on with the steps that it has.
+    unfit_editions: Vec<u64>,
+    /// False if it was loaded only as a step.
+    is_named: bool,
+    /// Of this load and earlier ones. Workers hold their source until they have ended.
+    in_use: Vec<Weak<Source>>,
+}
+
+pub type Sources = BTreeMap<String, Arc<Source>>;
+
+/// Loads that have been announced, and are yet to run.
+pub struct Batch {
+    jobs: Vec<Job>,
+    /// A job with no load only keeps others in order.
+    loads: BTreeMap<String, Arc<Load>>,
+    named: BTreeSet<String>,
+}
+
+/// One request for a change. Several may run at once.
+#[derive(Clone, Copy)]
+pub struct Errand<'a> {
+    pub context: &'a Arc<Context>,
+    /// The model that asks, if its own load waits for the answer.
+    pub asker: Option<&'a str>,
+}
+
+impl Errand<'_> {
+    fn record(self, name: &str) -> Option<Record> {
+        locked(&self.context.control.records).get(name).cloned()
+    }
+
+    fn step_editions(self, source: &Source) -> Vec<u64> {
+        let records = locked(&self.context.control.records);
+        source.steps().iter().map(|&step| records.get(step).map_or(0, |it| it.edition)).collect()
+    }
+
+    /// Loads `named`, after those of their steps that are in `folders`. Returns what failed.
+    pub fn load(self, named: Sources, folders: &Folders) -> BTreeMap<String, String> {
+        self.run(self.announce(named, folders))
+    }
+
+    /// The first half of [`Self::load`], which does not wait. It calls off what it makes obsolete.
+    pub fn announce(self, named: Sources, folders: &Folders) -> Batch {
+        let (mut all, mut bystanders) = (Sources::new(), BTreeSet::new());
+        let mut found: Vec<_> = named.clone().into_iter().collect();
+        let mut seen: BTreeSet<_> = named.keys().cloned().collect();
+        while let Some((name, source)) = found.pop() {
+            for step in source.steps().into_iter().filter(|&step| seen.insert(step.into())) {
+                let known = self.record(step).map(|it| it.source);
+                let source = match (known, folders.get(step)) {
+                    (known, Some(Ok(folder)))
+                        if !known.as_ref().is_some_and(|it| it.is_overridden) =>
+                    {
+                        Arc::new(Source::in_repository(&self.context.options, step, folder))
+                    }
+                    // It stays as it is, but it could close a circle.
+                    (Some(known), _) => {
+                        bystanders.insert(step.to_owned());
+                        known
+                    }
+                    (None, _) => continue,
+                };
+                found.push((step.into(), source));
+            }
+            all.insert(name, source);
+        }
+        let turns = &self.context.control.turns;
+        let loads = all.iter().filter(|(name, _)| !bystanders.contains(*name));
+        let loads = loads
+            .map(|(name, source)| (name.clone(), turns.announce(name, source.clone(), self.asker)));
+        Batch { loads: loads.collect(), jobs: order::sort(all), named: named.into_keys().collect() }
+    }
+
+    /// The second half of [`Self::load`].
+    pub fn run(self, Batch { jobs, loads, named }: Batch) -> BTreeMap<String, String> {
+        let (loads, failures) = (Mutex::new(loads), Mutex::new(BTreeMap::new()));
+        let work = |Job { name, source, veto }: &Job| {
+            let Some(load) = locked(&loads).remove(name) else { return };
+            let veto = veto.clone().or_else(|| self.failed_step(source, &locked(&failures)));
+            if let Err(cause) = self.replace(&load, named.contains(name), veto) {
+                locked(&failures).insert(name.clone(), cause);
+            }
+        };
+        let threads = self.context.options.model_load_thread_count;
+        order::run(jobs, threads, work, |unfinished| self.revisit_ensembles(unfinished));
+        locked(&failures).clone()
+    }
+
+    /// After a failed reload a step serves on, so its ensemble would not notice by itself.
+    fn failed_step(self, source: &Source, failures: &BTreeMap<String, String>) -> Option<String> {
+        let (step, cause) = source.steps().iter().find_map(|&it| failures.get_key_value(it))?;
+        self.context.control.has_started().then(|| format!("its step '{step}' failed: {cause}"))
+    }
+
+    /// Loads what has changed of one model. Unless all of that loads, what serves now goes on.
+    fn replace(self, load: &Load, is_named: bool, veto: Option<String>) -> Result<(), String> {
+        let (context, repository) = (self.context, &self.context.repository);
+        let (name, source) = (&*load.name, &load.source);
+        let _turn = context.control.turns.take(name, Purpose::Load(load), self.asker)?;
+        if let Some(record) = locked(&context.control.records).get_mut(name) {
+            record.is_named |= is_named;
+        }
+        let (old, step_editions) = (self.record(name), self.step_editions(source));
+        let is_same = |version| {
+            let old = old.as_ref().filter(|old| old.step_editions == step_editions);
+            old.is_some_and(|old| old.source.matches(source, version))
+        };
+        let mut hung = repository.models(Some(name));
+        hung.retain(|it| veto.is_none() && is_same(it.version.parse().ok()) && health::is_hung(it));
+        let hung: Vec<_> = hung.into_iter().map(|model| model.version.clone()).collect();
+        for version in &hung {
+            let news =
+                format_args!("'{name}' version {version} is not well, so it gets new workers");
+            context.log.write(Level::Warning, news);
+        }
+        if veto.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
+            repository.note_reload(name, None);
+            return Ok(());
+        }
+        let unchanged = |version: i64| {
+            let is_good = is_same(Some(version)) && repository.serves(name, Some(version));
+            let model = repository.model(name, &version.to_string()).ok();
+            model.filter(|it| is_good && !hung.contains(&it.version))
+        };
+        let versions = match veto {
+            Some(cause) => Err(cause),
+            None if context.is_stopping() => Err("the server is stopping".into()),
+            None => self.attempt(load, unchanged),
+        };
+        if let Err(cause) = load.check() {
+            context.log.write(Level::Warning, format_args!("stopped loading '{name}': {cause}"));
+            return Err(cause);
+        }
+        if let Some(cause) = fault(&versions).filter(|_| old.is_some_and(|it| it.edition > 0)) {
+            self.report_reload(name, &format!("{cause}; what was loaded goes on serving"));
+            return Err(cause);
+        }
+        self.install(name, source.clone(), versions, step_editions, is_named)
+    }
+
+    /// Starts over with new workers if the load is slow and the same is asked for again. Each
+    /// attempt gets twice the time of the last, so a client that retries cannot starve a slow load.
+    fn attempt(
+        self,
+        load: &Load,
+        unchanged: impl Fn(i64) -> Option<Arc<Model>>,
+    ) -> Result<Versions, String> {
+        let mut timeout = SLOW;
+        loop {
+            let (started, starts_over) = (Instant::now(), Cell::new(false));
+            let wanted = || {
+                load.check()?;
+                starts_over.set(load.is_repeated.load(Relaxed) && started.elapsed() > timeout);
+                if starts_over.get() { Err("it starts over".into()) } else { Ok(()) }
+            };
+            let versions = loader::load(self.context, &load.source, &unchanged, &wanted);
+            if !starts_over.get() {
+                return versions;
+            }
+            load.is_repeated.store(false, Relaxed);
+            timeout = 2 * started.elapsed();
+            let name = &load.name;
+            let news = format_args!("'{name}' was asked for again, so its slow load starts over");
+            self.context.log.write(Level::Warning, news);
+        }
+    }
+
+    /// The caller has the name's turn.
+    fn install(
+        self,
+        name: &str,
+        source: Arc<Source>,
+        versions: Result<Versions, String>,
+        step_editions: Vec<u64>,
+        is_named: bool,
+    ) -> Result<(), String> {
+        let context = self.context;
+        if context.is_stopping() {
+            return Err("the server is stopping".into());
+        }
+        let fault = fault(&versions);
+        let serves = versions.iter().flatten().any(|(_, model)| model.is_ok());
+        let edition = if serves { context.control.next_edition() } else { 0 };
+        let (was_named, mut in_use) =
+            self.record(name).map(|old| (old.is_named, old.in_use)).unwrap_or_default();
+        in_use.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&source));
+        in_use.push(Arc::downgrade(&source));
+        context.repository.install(name, versions);
+        let is_named = is_named || was_named;
+        let unfit_editions = Vec::new();
+        let record = Record { source, edition, step_editions, unfit_editions, is_named, in_use };
+        locked(&context.control.records).insert(name.into(), record);
+        match &fault {
+            Some(cause) => self.report(name, cause),
+            None if context.control.has_started() => {
+                context.log.write(Level::Info, format_args!("successfully loaded '{name}'"));
+            }
+            None => {}
+        }
+        fault.map_or(Ok(()), Err)
+    }
+
+    fn report(self, name: &str, cause: &str) {
+        self.context.metrics.count_failed_load();
+        self.context.log.write(Level::Error, format_args!("failed to load '{name}': {cause}"));
+    }
+
+    /// Reports a failure after which the model serves on.
+    pub fn report_reload(self, name: &str, cause: &str) {
+        self.context.repository.note_reload(name, Some(cause));
+        self.report(name, cause);
+    }
+
+    /// Requests that it has taken still end as they would have.
+    pub fn unload(self, name: &str, with_steps: bool) -> Result<(), String> {
+        let removed = self.remove(name, with_steps);
+        self.revisit_ensembles(&BTreeSet::new());
+        removed
+    }
+
+    fn remove(self, name: &str, with_steps: bool) -> Result<(), String> {
+        let (context, records) = (self.context, &self.context.control.records);
+        let turn = context.control.turns.take(name, Purpose::Unload, self.asker)?;
+        let Some(record) = locked(records).remove(name) else { return Ok(()) };
+        context.repository.unload(name, record.in_use);
+        context.log.write(Level::Info, format_args!("unloading '{name}'"));
+        drop(turn);
+        let is_spare = |step: &str| {
+            let records = locked(records);
+            records.get(step).is_some_and(|it| !it.is_named)
+                && records.values().all(|it| !it.source.steps().contains(&step))
+        };
+        let steps = record.source.steps().into_iter();
+        steps.filter(|step| with_steps && is_spare(step)).try_for_each(|it| self.remove(it, true))
+    }
+
+    /// Checks each ensemble whose steps have changed against them, with the config that it has.
+    /// It leaves those that are `unfinished`, or have such a step.
+    fn revisit_ensembles(self, unfinished: &BTreeSet<String>) {
+        let (context, records) = (self.context, &self.context.control.records);
+        let ensembles = |(name, it): (&String, &Record)| {
+            let steps = it.source.steps();
+            let is_settled = steps.iter().chain([&&**name]).all(|&it| !unfinished.contains(it));
+            (is_settled && !steps.is_empty()).then(|| (name.clone(), it.source.clone()))
+        };
+        let ensembles = locked(records).iter().filter_map(ensembles).collect();
+        let stale = |name: &str| {
+            self.record(name).filter(|it| {
+                ![&it.step_editions, &it.unfit_editions].contains(&&self.step_editions(&it.source))
+            })
+        };
+        let jobs = order::sort(ensembles);
+        for Job { name, veto, .. } in jobs.iter().filter(|job| stale(&job.name).is_some()) {
+            let turn = context.control.turns.take(name, Purpose::Refit, self.asker);
+            let (Ok(_turn), Some(record)) = (turn, stale(name)) else { continue };
+            let step_editions = self.step_editions(&record.source);
+            if record.source.steps().iter().any(|step| context.repository.is_unloaded(step)) {
+                // As in Triton, it goes and comes back with its step.
+                context.repository.unload(name, Vec::new());
+                let record = Record { edition: 0, step_editions, ..record };
+                locked(records).insert(name.clone(), record);
+                continue;
+            }
+            let load = || loader::load(context, &record.source, |_| None, &|| Ok(()));
+            let versions = veto.clone().map_or_else(load, Err);
+            if let Some(cause) = fault(&versions).filter(|_| record.edition > 0) {
+                self.report_reload(
+                    name,
+                    &format!("{cause}; it goes on serving with its old steps"),
+                );
+                let record = Record { unfit_editions: step_editions, ..record };
+                locked(records).insert(name.clone(), record);
+            } else {
+                let _ = self.install(name, record.source, versions, step_editions, false);
+            }
+        }
+    }
+}
+
+/// Why not every version loaded.
+fn fault(versions: &Result<Versions, String>) -> Option<String> {
+    match versions {
+        Err(cause) => Some(cause.clone()),
+        Ok(versions) => versions.iter().find_map(|(version, model)| {
+            model
+                .as_ref()
+                .err()
+                .map(|it| format!("version {version} is at UNAVAILABLE state: {it}"))
+        }),
+    }
+}

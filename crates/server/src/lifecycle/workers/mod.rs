@@ -1,0 +1,6 @@
+//! A model's workers, from their start to their last reply.
+
+pub mod launch;
+pub mod supervisor;
+pub mod warmup;
+pub mod worker;

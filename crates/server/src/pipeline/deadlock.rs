@@ -1,0 +1,183 @@
+//! Finding instances that wait for each other in a circle.
+//!
+//! Only a worker that has waited long reports, so a call that is answered soon costs nothing here.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
+use std::vec;
+
+use crate::base::sync::locked;
+use crate::model::Model;
+use crate::wire::bls::Stall;
+
+/// Where a request is being served.
+pub enum Place {
+    /// By the workers of a model, under this number.
+    Model(Weak<Model>, u64),
+    /// By those of an ensemble's steps that are running.
+    Steps(Mutex<Vec<Weak<Place>>>),
+}
+
+impl Place {
+    /// Tells each model that works on the request that its client is still reading.
+    pub fn report_progress(self: &Arc<Self>) {
+        let mut requests = Vec::new();
+        Self::for_each_request(&Arc::downgrade(self), &mut |model, number| {
+            requests.extend(model.upgrade().map(|model| (model, number)));
+        });
+        for (model, number) in requests {
+            model.scheduler.credit(number, 0);
+        }
+    }
+
+    fn for_each_request(place: &Weak<Self>, visit: &mut impl FnMut(&Weak<Model>, u64)) {
+        match place.upgrade().as_deref() {
+            Some(Self::Model(model, number)) => visit(model, *number),
+            Some(Self::Steps(steps)) => {
+                locked(steps).iter().for_each(|step| Self::for_each_request(step, visit));
+            }
+            None => {}
+        }
+    }
+}
+
+/// A call that an instance waits for.
+pub struct Waiting {
+    pub number: u64,
+    pub place: Weak<Place>,
+    pub since: Instant,
+}
+
+/// An instance that can take no request until its calls are answered.
+pub struct Stalled {
+    model: Weak<Model>,
+    seat: usize,
+    calls: Vec<Waiting>,
+    held: HashSet<u64>,
+    begun: HashSet<u64>,
+    /// The call that its last report showed to be hopeless.
+    suspect: Option<u64>,
+}
+
+impl Stalled {
+    pub fn new(model: Weak<Model>, seat: usize, calls: Vec<Waiting>, stall: Stall) -> Self {
+        let (held, begun) = (stall.held.into_iter().collect(), stall.begun.into_iter().collect());
+        Self { model, seat, calls, held, begun, suspect: None }
+    }
+}
+
+/// The stalled instances of the server, by worker.
+#[derive(Default)]
+pub struct Stalls(Mutex<HashMap<usize, Stalled>>);
+
+/// A call that is answered only if one of the workers `on` goes on.
+struct Edge {
+    from: usize,
+    call: u64,
+    since: Instant,
+    on: Vec<usize>,
+}
+
+impl Stalls {
+    pub fn forget(&self, worker: usize) {
+        locked(&self.0).remove(&worker);
+    }
+
+    /// Returns a call of this worker's that must fail for the others to go on, and why.
+    pub fn report(&self, worker: usize, mut stalled: Stalled) -> Option<(u64, String)> {
+        let mut stalls = locked(&self.0);
+        stalled.suspect = stalls.remove(&worker).and_then(|earlier| earlier.suspect);
+        if stalled.calls.is_empty() {
+            return None;
+        }
+        stalls.insert(worker, stalled);
+        let circles = in_circles(edges(&stalls));
+        let newest = circles.iter().max_by_key(|edge| edge.since);
+        let suspect = newest.filter(|edge| edge.from == worker).map(|edge| edge.call);
+        // The other workers' reports may be out of date, but not twice in a row.
+        let earlier = std::mem::replace(&mut stalls.get_mut(&worker)?.suspect, suspect);
+        let call = suspect.filter(|_| suspect == earlier)?;
+        let models = circles.iter().filter_map(|edge| stalls[&edge.from].model.upgrade());
+        let names: BTreeSet<_> = models.map(|it| format!("'{}'", it.signature.model)).collect();
+        stalls.remove(&worker);
+        let cause = format!(
+            "the call would deadlock: it needs an instance that is itself waiting, in a circle of \
+             calls through {}; raise instance_group's count, or break the circle",
+            names.into_iter().collect::<Vec<_>>().join(", ")
+        );
+        Some((call, cause))
+    }
+}
+
+fn edges(stalls: &HashMap<usize, Stalled>) -> Vec<Edge> {
+    let mut by_model = HashMap::<_, Vec<_>>::new();
+    for (&worker, stalled) in stalls {
+        by_model.entry(stalled.model.as_ptr()).or_default().push(worker);
+    }
+    let needs = |model: &Weak<Model>, request| {
+        let workers = by_model.get(&model.as_ptr())?;
+        if let Some(worker) = workers.iter().find(|it| stalls[it].begun.contains(&request)) {
+            return stalls[worker].held.contains(&request).then(|| vec![*worker]);
+        }
+        let model = model.upgrade()?;
+        match model.scheduler.seat_for(request) {
+            Some(seat) => workers.iter().find(|it| stalls[it].seat == seat).map(|it| vec![*it]),
+            None => (workers.len() == model.seats).then(|| workers.clone()),
+        }
+    };
+    let mut edges = Vec::new();
+    for (&from, stalled) in stalls {
+        for &Waiting { number: call, ref place, since } in &stalled.calls {
+            Place::for_each_request(place, &mut |model, request| {
+                edges.extend(needs(model, request).map(|on| Edge { from, call, since, on }));
+            });
+        }
+    }
+    edges
+}
+
+/// Leaves out the calls that will be answered, and those that only wait for a circle to break.
+fn in_circles(mut edges: Vec<Edge>) -> Vec<Edge> {
+    loop {
+        let stuck: HashSet<_> = edges.iter().map(|edge| edge.from).collect();
+        if edges.extract_if(.., |edge| !edge.on.iter().all(|it| stuck.contains(it))).count() == 0 {
+            break;
+        }
+    }
+    loop {
+        let needed: HashSet<_> = edges.iter().flat_map(|edge| edge.on.clone()).collect();
+        if edges.extract_if(.., |edge| !needed.contains(&edge.from)).count() == 0 {
+            return edges;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn circles(edges: &[(usize, &[usize])]) -> Vec<usize> {
+        let edge = |&(from, on): &(_, &[_])| {
+            let since = Instant::now();
+            Edge { from, call: 0, since, on: on.to_vec() }
+        };
+        in_circles(edges.iter().map(edge).collect()).iter().map(|edge| edge.from).collect()
+    }
+
+    #[test]
+    fn a_chain_is_no_circle() {
+        assert_eq!(circles(&[(1, &[2]), (2, &[3])]), [0usize; 0]);
+    }
+
+    #[test]
+    fn one_instance_that_will_go_on_frees_those_who_could_use_it() {
+        assert_eq!(circles(&[(1, &[1, 2]), (2, &[3])]), [0usize; 0]);
+        assert_eq!(circles(&[(1, &[1, 2]), (2, &[1, 2])]), [1, 2]);
+    }
+
+    #[test]
+    fn a_bystander_is_not_in_the_circle() {
+        assert_eq!(circles(&[(0, &[4]), (4, &[1]), (1, &[2]), (2, &[1])]), [1, 2]);
+    }
+}

@@ -1,0 +1,293 @@
+//! A worker's end of its calls.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+use std::ops::Range;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tensorferry::Result;
+use tensorferry_protocol::Code;
+
+use crate::base::sync::locked;
+use crate::model::call::CREDIT_INTERVAL;
+use crate::process::TICK;
+use crate::wire::bls::{BlsRequest, CallNews, Stall};
+use crate::wire::channel::{Channel, PID_SHIFT};
+use crate::wire::messages::{Answer, Reply};
+use crate::wire::spin_wait::Vigil;
+
+/// The batches that a call may be made for. It is cancelled when their clients have all left.
+pub type Parents = Range<u64>;
+
+/// What cannot go on while a thread waits for a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blocked {
+    /// The call of `execute` for the batch with this number, and so the instance.
+    Batch(u64),
+    /// The event loop in which all calls of `execute` run.
+    Loop,
+}
+
+/// Any thread may use it. Those that wait take turns to read for all, so that in the usual case a
+/// response wakes only the thread that wants it.
+pub struct BlsClient {
+    replies: Channel,
+    results: Channel,
+    vigil: Vigil,
+    window: usize,
+    state: Mutex<State>,
+    /// Told when the reader has finished its turn, or a watched call has news.
+    news: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    calls: HashMap<u64, Open>,
+    latest_call: u64,
+    has_reader: bool,
+    sleepers: usize,
+    /// The watched calls that have had a response.
+    ready_calls: Vec<u64>,
+    reported_a_stall: bool,
+}
+
+struct Open {
+    model: String,
+    parents: Parents,
+    /// Each with its cost, unless the server has had that back.
+    inbox: VecDeque<(Answer, usize)>,
+    ended: bool,
+    /// The cost of what has been taken since the last credit.
+    owed: usize,
+    credited: Instant,
+    watched: bool,
+    awaited: Option<(Instant, Option<Blocked>)>,
+}
+
+impl BlsClient {
+    pub(crate) fn new(replies: Channel, results: Channel, window: usize) -> Self {
+        let (vigil, state, news) = <_>::default();
+        Self { replies, results, vigil, window, state, news }
+    }
+
+    /// One for a child that the model forked, with answers of its own.
+    pub(crate) fn for_child(replies: Channel, window: usize) -> Result<Self> {
+        let (results, first) = (replies.sibling()?, u64::from(std::process::id()) << PID_SHIFT);
+        replies.send_control(&Reply::Call(first, CallNews::Connect(results.clone())))?;
+        let dialer = Self::new(replies, results, window);
+        locked(&dialer.state).latest_call = first;
+        Ok(dialer)
+    }
+
+    /// Returns the call's number, which must be given to [`Self::close`] in the end.
+    pub(crate) fn start(&self, call: BlsRequest, parents: Parents) -> Result<u64> {
+        let number = locked(&self.state).open(call.model.clone(), parents);
+        let sent = self.replies.send(&Reply::Call(number, CallNews::Start(call.into())), None);
+        sent.map(|()| number).inspect_err(|_| drop(locked(&self.state).calls.remove(&number)))
+    }
+
+    /// It fails only if an arena is broken, and then so does the next read.
+    fn say(&self, number: u64, news: CallNews) {
+        let _ = self.replies.send_control(&Reply::Call(number, news));
+    }
+
+    /// Asks for the call to end. Responses that are on their way still come, and then the last.
+    pub fn cancel(&self, number: u64) {
+        self.say(number, CallNews::Cancel);
+    }
+
+    /// Asks the model that streams to stop. What it goes on to send still comes.
+    pub fn stop(&self, number: u64) {
+        self.say(number, CallNews::Stop);
+    }
+
+    /// Forgets a call, and cancels it if it has not ended.
+    pub fn close(&self, number: u64) {
+        let mut state = locked(&self.state);
+        let open = state.calls.remove(&number);
+        state.ready_calls.extend(open.as_ref().filter(|open| open.watched).map(|_| number));
+        drop(state);
+        if open.is_some_and(|open| !open.ended) {
+            self.cancel(number);
+        }
+    }
+
+    /// Cancels the calls whose parents `have_left`.
+    pub(crate) fn cancel_orphans(&self, have_left: impl Fn(&Parents) -> bool) {
+        let state = locked(&self.state);
+        let orphans = state.calls.iter().filter(|(_, it)| !it.ended && have_left(&it.parents));
+        let orphans: Vec<_> = orphans.map(|(&number, _)| number).collect();
+        drop(state);
+        orphans.into_iter().for_each(|number| self.cancel(number));
+    }
+
+    /// The call's next answer, or `None` if there is none yet. After the last answer come empty
+    /// ones, which are last too.
+    pub fn try_recv(&self, number: u64) -> Option<Answer> {
+        self.take(number, None)
+    }
+
+    /// Like [`Self::try_recv`], but waits for about a tenth of a second. `blocked` says what cannot
+    /// go on meanwhile.
+    pub fn recv(&self, number: u64, blocked: Option<Blocked>) -> Option<Answer> {
+        self.take(number, Some(blocked))
+    }
+
+    fn take(&self, number: u64, waiting: Option<Option<Blocked>>) -> Option<Answer> {
+        let (mut state, started) = (locked(&self.state), Instant::now());
+        loop {
+            let open = state.calls.get_mut(&number);
+            let Some(open) = open.filter(|open| !open.ended || !open.inbox.is_empty()) else {
+                return Some(Answer { request: number, outcome: None, last: true });
+            };
+            if let Some((answer, cost)) = open.inbox.pop_front() {
+                open.owed += cost;
+                let is_due =
+                    open.owed >= self.window / 4 || started - open.credited > CREDIT_INTERVAL;
+                if !open.ended && is_due {
+                    open.credited = started;
+                    let owed = mem::take(&mut open.owed);
+                    drop(state);
+                    self.say(number, CallNews::Credit(owed));
+                }
+                return Some(answer);
+            }
+            let holding = waiting.filter(|_| started.elapsed() < TICK)?;
+            open.awaited.get_or_insert((started, holding));
+            state = self.read(state, TICK);
+        }
+    }
+
+    /// Has [`Self::ready_calls`] tell once of the call, when it has an answer to take.
+    pub fn watch(&self, number: u64, holding: Option<Blocked>) {
+        let mut state = locked(&self.state);
+        match state.calls.get_mut(&number).filter(|it| it.inbox.is_empty() && !it.ended) {
+            Some(open) => (open.watched, open.awaited) = (true, Some((Instant::now(), holding))),
+            None => {
+                state.ready_calls.push(number);
+                self.news.notify_all();
+                if state.has_reader {
+                    // No call has this number. It only ends the reader's turn.
+                    let _ = self.results.send_control(&Answer {
+                        request: 0,
+                        outcome: None,
+                        last: true,
+                    });
+                }
+            }
+        }
+    }
+
+    /// The watched calls that have answers, after waiting a while for one.
+    pub fn ready_calls(&self) -> Vec<u64> {
+        let mut state = locked(&self.state);
+        if state.ready_calls.is_empty() {
+            state = self.read(state, TICK);
+        }
+        mem::take(&mut state.ready_calls)
+    }
+
+    /// Reads one answer, or waits for the thread that does.
+    fn read<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        timeout: Duration,
+    ) -> MutexGuard<'a, State> {
+        if mem::replace(&mut state.has_reader, true) {
+            state.sleepers += 1;
+            state =
+                self.news.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
+            state.sleepers -= 1;
+            return state;
+        }
+        drop(state);
+        self.vigil.keep(&self.results);
+        let answer = self.results.recv(timeout);
+        let mut state = locked(&self.state);
+        state.has_reader = false;
+        if state.sleepers > 0 {
+            self.news.notify_all();
+        }
+        match answer {
+            Ok(answer) => answer.into_iter().for_each(|answer| state.file(answer)),
+            // A device failed, say. There is no telling which call the answer was for.
+            Err(error) => {
+                let failure = Code::Internal.because(format_args!("a response was lost: {error}"));
+                for request in state.calls.keys().copied().collect::<Vec<_>>() {
+                    state.file(Answer { request, outcome: Some(Err(failure.clone())), last: true });
+                    self.cancel(request);
+                }
+            }
+        }
+        state
+    }
+
+    /// The regular chores. `stall` says which requests wait if those things are held.
+    pub(crate) fn tend(&self, stall: impl Fn(Blocked) -> Option<(Vec<u64>, Vec<u64>)>) {
+        let mut state = locked(&self.state);
+        // Answers to calls that were hung up would keep their memory until the next call.
+        for _ in 0..self.results.len() {
+            if !state.has_reader {
+                state = self.read(state, Duration::ZERO);
+            }
+        }
+        let late = state.calls.iter().filter_map(|(&number, open)| {
+            open.awaited.filter(|it| it.0.elapsed() >= TICK).map(|(_, holding)| (number, holding))
+        });
+        let late: Vec<_> = late.collect();
+        let credits = state.release_earlier_streams(&late);
+        let mut holdings: Vec<_> = late.iter().filter_map(|it| it.1).collect();
+        holdings.dedup();
+        let found = holdings.into_iter().find_map(|holding| Some((holding, stall(holding)?)));
+        let report = found.map(|(holding, (held, begun))| {
+            let calls = late.iter().filter(|it| it.1 == Some(holding)).map(|it| it.0).collect();
+            Stall { calls, held, begun }
+        });
+        let was_stalled = mem::replace(&mut state.reported_a_stall, report.is_some());
+        drop(state);
+        credits.into_iter().for_each(|(number, cost)| self.say(number, CallNews::Credit(cost)));
+        if report.is_some() || was_stalled {
+            let _ = self.replies.send_control(&Reply::Stalled(report.unwrap_or_default()));
+        }
+    }
+}
+
+impl State {
+    fn open(&mut self, model: String, parents: Parents) -> u64 {
+        self.latest_call += 1;
+        let (inbox, ended, owed, watched, awaited) = <_>::default();
+        let open =
+            Open { model, parents, inbox, ended, owed, credited: Instant::now(), watched, awaited };
+        self.calls.insert(self.latest_call, open);
+        self.latest_call
+    }
+
+    fn file(&mut self, answer: Answer) {
+        let number = answer.request;
+        let Some(open) = self.calls.get_mut(&number).filter(|open| !open.ended) else { return };
+        (open.ended, open.awaited) = (answer.last, None);
+        let cost = if answer.last { 0 } else { answer.cost() };
+        open.inbox.push_back((answer, cost));
+        if mem::take(&mut open.watched) {
+            self.ready_calls.push(number);
+        }
+    }
+
+    /// A `late` call may be queued behind a stream from the same model, whose `send` waits for the
+    /// very code that waits for the call. So such a stream may run ahead. Returns the credits.
+    fn release_earlier_streams(&mut self, late: &[(u64, Option<Blocked>)]) -> Vec<(u64, usize)> {
+        let holds_up = |earlier: u64, open: &Open| {
+            let later = late.iter().filter(|it| it.0 > earlier).map(|it| &self.calls[&it.0]);
+            { later }.any(|later| later.model == open.model && later.parents == open.parents)
+        };
+        let unread = self.calls.iter().filter(|(_, open)| !open.ended && !open.inbox.is_empty());
+        let held: Vec<_> = unread.filter(|it| holds_up(*it.0, it.1)).map(|it| *it.0).collect();
+        let release = |number| {
+            let open = self.calls.get_mut(&number)?;
+            let cost = open.inbox.iter_mut().map(|(_, cost)| mem::take(cost)).sum();
+            (cost > 0).then_some((number, cost))
+        };
+        held.into_iter().filter_map(release).collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! A tensor's elements on their way between a socket and a worker.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tensorferry::{Arena, DType, Device, Error, Exclusive};
+use tensorferry_protocol::http::Elements;
+use tensorferry_protocol::{Code, DataType, Failure, Result, Tensor};
+
+use crate::base::memory::Charge;
+use crate::base::sync::in_proportion;
+use crate::model::Model;
+
+/// Up to this size, copying elements into a message is cheaper than a block of their own.
+pub const INLINE_BYTES: usize = 16 << 10;
+
+/// The elements of an input or an output. Those of a `BYTES` tensor keep their wire form.
+#[derive(Clone, Debug)]
+pub enum Payload {
+    /// In the message itself.
+    Inline(Bytes),
+    /// Beside the message, on any device.
+    Tensor(tensorferry::Tensor),
+}
+
+const DTYPES: [(DataType, DType); 13] = [
+    (DataType::Bool, DType::Bool),
+    (DataType::UInt8, DType::UInt8),
+    (DataType::UInt16, DType::UInt16),
+    (DataType::UInt32, DType::UInt32),
+    (DataType::UInt64, DType::UInt64),
+    (DataType::Int8, DType::Int8),
+    (DataType::Int16, DType::Int16),
+    (DataType::Int32, DType::Int32),
+    (DataType::Int64, DType::Int64),
+    (DataType::Fp16, DType::Float16),
+    (DataType::Fp32, DType::Float32),
+    (DataType::Fp64, DType::Float64),
+    (DataType::Bf16, DType::BFloat16),
+];
+
+/// The tensor element type for one of the protocol's. `BYTES` has none.
+pub fn dtype_of(datatype: DataType) -> Option<DType> {
+    DTYPES.iter().find(|it| it.0 == datatype).map(|it| it.1)
+}
+
+/// The inverse of [`dtype_of`].
+pub fn datatype_of(dtype: DType) -> Option<DataType> {
+    DTYPES.iter().find(|it| it.1 == dtype).map(|it| it.0)
+}
+
+/// What a client hears of an error in the arena.
+pub fn failure(error: Error) -> Failure {
+    match error {
+        Error::ArenaFull { message, .. } => {
+            // What follows the semicolon is advice for callers of the library.
+            let facts = message.split("; ").next().unwrap_or_default();
+            Code::Unavailable.because(format_args!("{facts}; the server's limit is --arena-size"))
+        }
+        Error::Timeout(_) => Code::Unavailable.because(error),
+        _ => Code::Internal.because(error),
+    }
+}
+
+fn exclusive(
+    mut make: impl FnMut() -> tensorferry::Result<tensorferry::Tensor>,
+) -> Result<Exclusive> {
+    // A worker that was forked at this very moment holds the new block too, until it is reaped.
+    (0..3)
+        .find_map(|_| make().map(|tensor| Exclusive::try_from(tensor).ok()).transpose())
+        .ok_or_else(|| Code::Unavailable.because("the arena's lock is stalled"))?
+        .map_err(failure)
+}
+
+/// A block for the `len` bytes of an input, which have been checked against its shape.
+pub fn allocate<D>(arena: &Arena, input: &Tensor<D>, len: usize) -> Result<Exclusive> {
+    let (shape, dtype) = match dtype_of(input.datatype) {
+        Some(dtype) => (input.shape.as_slice(), dtype),
+        None => (&[len][..], DType::UInt8),
+    };
+    // Nearly free if the block is warm, and otherwise far quicker than parsing as many bytes.
+    in_proportion(len / 64, || exclusive(|| arena.empty(shape, dtype, Device::cpu())))
+}
+
+impl Payload {
+    /// Checks the bytes of an input, and puts them in the arena if they are many.
+    pub(crate) fn of_input(
+        arena: &Arena,
+        model: &str,
+        input: Tensor<Bytes>,
+    ) -> Result<Tensor<Self>> {
+        input.check_elements(model, &input.data)?;
+        if input.data.len() <= INLINE_BYTES {
+            // A slice would keep the whole of the connection's buffer while the request waits.
+            return input.try_map(|bytes| Ok(Self::Inline(Bytes::copy_from_slice(&bytes))));
+        }
+        let mut block = allocate(arena, &input, input.data.len())?;
+        block.as_mut().copy_from_slice(&input.data);
+        Ok(input.with(Self::Tensor(block.into_tensor())))
+    }
+
+    /// Parses an input's JSON, straight into the arena if it is large. `charge` is its request's.
+    pub(crate) fn of_json(
+        model: &Model,
+        charge: &mut Charge,
+        input: Tensor<Elements>,
+    ) -> Result<Tensor<Self>> {
+        let len = input.parsed_len()?;
+        if len <= INLINE_BYTES {
+            let mut bytes = Vec::with_capacity(len);
+            input.parse_into(&mut bytes)?;
+            return Ok(input.with(Self::Inline(bytes.into())));
+        }
+        model.reserve(charge, len)?;
+        let mut block = allocate(&model.context.arena, &input, len)?;
+        input.parse_into(&mut block.as_mut())?;
+        Ok(input.with(Self::Tensor(block.into_tensor())))
+    }
+
+    /// The size of the elements.
+    pub fn nbytes(&self) -> usize {
+        match self {
+            Self::Inline(bytes) => bytes.len(),
+            Self::Tensor(tensor) => tensor.nbytes(),
+        }
+    }
+
+    /// The same elements on `device`, or where they are, for a holder who may write them.
+    pub(crate) fn duplicate(&self, arena: &Arena, device: Option<Device>) -> Result<Self> {
+        let Self::Tensor(tensor) = self else { return Ok(self.clone()) };
+        let work = if tensor.device().is_host() { tensor.nbytes() / 32 } else { usize::MAX };
+        let copy = || arena.snapshot(tensor, device.unwrap_or(tensor.device()));
+        in_proportion(work, copy).map(Self::Tensor).map_err(failure)
+    }
+
+    /// The elements in row-major order on the host: in place if nobody else can change them, and
+    /// otherwise a snapshot.
+    pub(crate) fn into_bytes(self, arena: &Arena) -> Result<Bytes> {
+        let mut tensor = match self {
+            Self::Inline(bytes) => return Ok(bytes),
+            Self::Tensor(tensor) => tensor,
+        };
+        // The worker lets go just after its `put`. Wait no longer for that than a copy takes.
+        let patience = Duration::from_nanos(tensor.nbytes() as u64 / 8);
+        let started = Instant::now();
+        while tensor.device() == Device::cpu() {
+            match Exclusive::try_from(tensor) {
+                Ok(ours) => return Ok(Bytes::from_owner(ours)),
+                Err(shared) => tensor = shared,
+            }
+            if started.elapsed() > patience {
+                break;
+            }
+            thread::yield_now();
+        }
+        let snapshot = || arena.snapshot(&tensor, Device::cpu());
+        // A device may keep us waiting, however few the bytes.
+        let work = if tensor.device() == Device::cpu() { tensor.nbytes() / 32 } else { usize::MAX };
+        in_proportion(work, || exclusive(snapshot)).map(Bytes::from_owner)
+    }
+}
