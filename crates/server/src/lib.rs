@@ -10,7 +10,7 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `payload`, `wire`, `channel`, `vigil`, `link`, `questions` | What passes between server and worker, and the worker's end |
+//! | `payload`, `wire`, `channel`, `spin`, `link`, `questions` | What passes between server and worker, and the worker's end |
 //! | `environment`, `process`, `supervisor` | Starting workers, and starting them again |
 //! | `scheduler`, `stand_ins`, `model`, `call` | A request from its admission to its end |
 //! | `memory`, `share` | Who may hold how much of the heap and of the arena |

@@ -25,8 +25,8 @@ use crate::frontend::listener::{self, Port, Protocol};
 use crate::frontend::tls::Tls;
 use crate::lifecycle::control::{self, Control};
 use crate::model::repository::Repository;
-use crate::pipeline::deadlock::Stalls;
-use crate::pipeline::sequence_gate::Lanes;
+use crate::pipeline::deadlock::DeadlockDetector;
+use crate::pipeline::sequence_gate::SequenceGate;
 use crate::process::environment::Environments;
 use crate::shm::Regions;
 use crate::stats::Metrics;
@@ -56,8 +56,8 @@ pub struct Context {
     pub control: Control,
     pub regions: Regions,
     pub runtime: Handle,
-    pub stalls: Stalls,
-    pub lanes: Lanes,
+    pub stalls: DeadlockDetector,
+    pub gate: SequenceGate,
     /// Those that end once the server is stopping.
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// True once no new request is wanted.
@@ -84,8 +84,8 @@ impl Context {
             arena,
             control_arena,
             runtime,
-            stalls: Stalls::default(),
-            lanes: Lanes::default(),
+            stalls: DeadlockDetector::default(),
+            gate: SequenceGate::default(),
             is_abandoned: AtomicBool::new(false),
             log,
             metrics: Metrics::default(),
@@ -270,19 +270,19 @@ async fn serve(
         });
     }
 
-    let (mut listeners, mut ports, mut greeting) = (Vec::new(), Ports::new(), String::new());
+    let (mut listeners, mut ports, mut banner) = (Vec::new(), Ports::new(), String::new());
     for (name, socket, tls, protocol, refused) in sockets {
         let listener = socket.listen(4096).map_err(refused)?;
         let address = listener.local_addr().map_err(refused)?;
         let hint = format!(" (this machine only; see --{}-address)", name.to_lowercase());
         let hint = if address.ip().is_loopback() { &hint } else { "" };
         let secured = if tls.is_some() { " with TLS" } else { "" };
-        greeting += &format!("Serving {name} on {address}{secured}{hint}\n");
+        banner += &format!("Serving {name} on {address}{secured}{hint}\n");
         ports.push((name, address));
         listeners.push(Port { listener, protocol, tls });
     }
     let mut drained = tokio::spawn(listener::serve(context.clone(), listeners));
-    signals.announce(&greeting);
+    signals.announce(&banner);
     on_ready(ports);
 
     signals.next().await;

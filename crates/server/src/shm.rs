@@ -20,13 +20,13 @@ use tensorferry_protocol::{Code, DataType, Failure, Result, Span, Tensor, invali
 
 use crate::base::memory::Charge;
 use crate::base::options::Options;
-use crate::base::sync::{in_proportion, locked};
+use crate::base::sync::{block_if_large, locked};
 use crate::model::Model;
 use crate::wire::payload::{self, INLINE_BYTES, Payload, dtype_of};
 
 /// Each keeps a descriptor and a mapping.
-const MOST_REGIONS: usize = 8192;
-const LONGEST_NAME: usize = 1024;
+const MAX_REGIONS: usize = 8192;
+const MAX_NAME_BYTES: usize = 1024;
 
 pub struct Regions {
     are_allowed: bool,
@@ -41,13 +41,13 @@ pub enum Extension {
 }
 
 #[derive(Clone)]
-pub enum Status {
+pub enum RegionStatus {
     System(system::RegionStatus),
     Cuda(cuda::RegionStatus),
 }
 
 struct Region {
-    status: Status,
+    status: RegionStatus,
     len: usize,
     device: Device,
     /// Taken when it is unregistered, which thus waits for copies: the client frees it next.
@@ -55,12 +55,12 @@ struct Region {
 }
 
 /// A span that lies inside its region.
-pub struct Window {
+pub struct RegionSlice {
     region: Arc<Region>,
     span: Span,
 }
 
-impl Status {
+impl RegionStatus {
     fn extension(&self) -> Extension {
         match self {
             Self::System(_) => Extension::System,
@@ -88,7 +88,7 @@ impl Regions {
             system::RegionStatus { name: name.clone(), key: key.clone(), offset, byte_size };
         let unfit =
             |error| Error::Invalid(format!("Invalid shared memory region: '{key}': {error}"));
-        self.add(name, Status::System(status), byte_size, |len| {
+        self.add(name, RegionStatus::System(status), byte_size, |len| {
             Foreign::in_file(file, offset, len).map_err(unfit)
         })
     }
@@ -98,7 +98,7 @@ impl Regions {
         let CudaSharedMemoryRegisterRequest { name, raw_handle, device_id, byte_size } = request;
         let status =
             cuda::RegionStatus { name: name.clone(), device_id: device_id as u64, byte_size };
-        self.add(name, Status::Cuda(status), byte_size, |len| {
+        self.add(name, RegionStatus::Cuda(status), byte_size, |len| {
             let devices = backend("cuda")?.devices()?;
             let device = devices.iter().find(|it| i64::from(it.index()) == device_id);
             let absent = || Error::Invalid(format!("there is no device {device_id}"));
@@ -109,12 +109,12 @@ impl Regions {
     fn add(
         &self,
         name: String,
-        status: Status,
+        status: RegionStatus,
         len: u64,
         map: impl FnOnce(usize) -> tensorferry::Result<Foreign>,
     ) -> Result<()> {
-        if !(1..=LONGEST_NAME).contains(&name.len()) {
-            return Err(invalid!("a shared memory region's name has 1 to {LONGEST_NAME} bytes"));
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+            return Err(invalid!("a shared memory region's name has 1 to {MAX_NAME_BYTES} bytes"));
         }
         let len = len as usize;
         let memory = map(len).map_err(|error| {
@@ -126,8 +126,8 @@ impl Regions {
             let cause = format!("shared memory region '{name}' already in manager");
             return Err(Code::AlreadyExists.because(cause));
         }
-        if named.len() == MOST_REGIONS {
-            let cause = format!("{MOST_REGIONS} shared memory regions are registered already");
+        if named.len() == MAX_REGIONS {
+            let cause = format!("{MAX_REGIONS} shared memory regions are registered already");
             return Err(Code::Unavailable.because(cause));
         }
         named.insert(name, Arc::new(region));
@@ -146,7 +146,7 @@ impl Regions {
     }
 
     /// An empty name means all.
-    pub fn status(&self, extension: Extension, name: &str) -> Result<Vec<Status>> {
+    pub fn status(&self, extension: Extension, name: &str) -> Result<Vec<RegionStatus>> {
         let named = locked(&self.named);
         let meant =
             named.iter().filter(|it| name.is_empty() || it.0 == name).map(|it| &it.1.status);
@@ -159,7 +159,7 @@ impl Regions {
         Ok(found)
     }
 
-    pub fn window(&self, span: Span) -> Result<Window> {
+    pub fn slice(&self, span: Span) -> Result<RegionSlice> {
         self.permit()?;
         let Span { region: name, offset, len } = &span;
         let region = locked(&self.named).get(name).cloned().ok_or_else(|| {
@@ -173,7 +173,7 @@ impl Regions {
                 region.len
             ));
         }
-        Ok(Window { region, span })
+        Ok(RegionSlice { region, span })
     }
 }
 
@@ -191,7 +191,7 @@ fn open(key: &str) -> io::Result<File> {
         .open(Path::new("/dev/shm").join(name))
 }
 
-impl Window {
+impl RegionSlice {
     /// The elements of one of the model's inputs, as they are now.
     pub fn read(&self, model: &Model, input: Tensor<()>) -> Result<Tensor<Payload>> {
         let (arena, name, len) = (&model.context.arena, &model.signature.model, self.span.len);
@@ -219,14 +219,14 @@ impl Window {
         fill(&tensor)?;
         if input.datatype == DataType::Bytes {
             let bytes = Payload::Tensor(tensor).into_bytes(arena)?;
-            return in_proportion(input.count(), || {
+            return block_if_large(input.count(), || {
                 Payload::of_input(arena, name, input.with(bytes))
             });
         }
         Ok(input.with(Payload::Tensor(tensor)))
     }
 
-    /// Refuses an output that is larger than the window.
+    /// Refuses an output that is larger than the slice.
     pub fn check_room(&self, output: &Tensor<Payload>) -> Result<()> {
         let (name, room, len) = (&output.name, self.span.len, output.data.nbytes());
         (len <= room).then_some(()).ok_or_else(|| {
@@ -256,7 +256,7 @@ impl Window {
     ) -> Result<()> {
         // A device may keep us waiting, however few the bytes.
         let on_host = ours.device().is_host() && self.region.device.is_host();
-        in_proportion(if on_host { ours.nbytes() / 32 } else { usize::MAX }, || {
+        block_if_large(if on_host { ours.nbytes() / 32 } else { usize::MAX }, || {
             match &*self.region.memory.read().unwrap_or_else(PoisonError::into_inner) {
                 Some(memory) => copy(memory).map_err(|error| self.failure(error)),
                 None => Err(self.failure("it was unregistered while the request ran")),

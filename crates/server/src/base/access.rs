@@ -25,7 +25,7 @@ pub struct Keys(Vec<(Api, String, String)>);
 
 impl Keys {
     /// The name of the header that a request to `api` needs and does not have right.
-    pub fn lacking(&self, api: Api, headers: &HeaderMap) -> Option<&str> {
+    pub fn missing_key(&self, api: Api, headers: &HeaderMap) -> Option<&str> {
         let (_, header, key) = self.0.iter().find(|it| it.0 == api)?;
         let given = headers.get(header.as_str());
         let is_right = given.is_some_and(|it| it.as_bytes().ct_eq(key.as_bytes()).into());

@@ -11,8 +11,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 
-use async_task::Runnable;
-pub use async_task::Task;
+use async_task::{Runnable, Task};
 use futures_util::task::AtomicWaker;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::runtime::Handle;
@@ -69,7 +68,8 @@ pub fn read_ahead(
     mut source: impl Stream<Item = Event<Payload>> + Send + Unpin + 'static,
     most: usize,
 ) -> impl Stream<Item = Event<Payload>> + Send {
-    let ((sender, mut events), window) = (mpsc::unbounded_channel(), Arc::new(Window::new(most)));
+    let ((sender, mut events), window) =
+        (mpsc::unbounded_channel(), Arc::new(CreditWindow::new(most)));
     let theirs = window.clone();
     let reader = spawn(runtime, async move {
         while let Some(event) = source.next().await {
@@ -86,13 +86,13 @@ pub fn read_ahead(
 }
 
 /// How far one task is ahead of whoever takes its responses, in [`crate::Answer::cost`].
-pub struct Window {
+pub struct CreditWindow {
     size: usize,
     ahead: AtomicUsize,
     sender: AtomicWaker,
 }
 
-impl Window {
+impl CreditWindow {
     pub fn new(size: usize) -> Self {
         Self { size, ahead: AtomicUsize::new(0), sender: AtomicWaker::new() }
     }

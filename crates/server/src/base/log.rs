@@ -74,9 +74,9 @@ impl Log {
             Format::Default => format!("{letter}{}{} {}", &now[5..7], &now[8..10], &now[11..26]),
             Format::Iso8601 => format!("{}Z {letter}", &now[..19]),
         };
-        let (place, pid) = (Location::caller(), std::process::id());
-        let (file, message) = (place.file().rsplit('/').next(), one_line(&message.to_string()));
-        let line = format!("{head} {pid} {}:{}] {message}\n", file.unwrap_or(""), place.line());
+        let (location, pid) = (Location::caller(), std::process::id());
+        let (file, message) = (location.file().rsplit('/').next(), one_line(&message.to_string()));
+        let line = format!("{head} {pid} {}:{}] {message}\n", file.unwrap_or(""), location.line());
         // There is nowhere to report that the log cannot be written.
         let _ = match self.file.as_ref() {
             Some(mut file) => file.write_all(line.as_bytes()),

@@ -8,6 +8,6 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Runs work on `bytes` bytes from an async task, without holding up other tasks if they are many.
-pub fn in_proportion<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+pub fn block_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes < 256 << 10 { work() } else { tokio::task::block_in_place(work) }
 }

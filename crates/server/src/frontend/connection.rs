@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::base::sync::locked;
-use crate::pipeline::deadlock::Place;
+use crate::pipeline::deadlock::Location;
 
 /// What the listener asks of a connection. Of several, the first here wins.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +48,7 @@ pub struct Activity {
     /// How many of the guards only wait for the client to send a body.
     awaited_bodies: AtomicUsize,
     /// The request whose responses it streams.
-    stream: Mutex<Option<Arc<Place>>>,
+    stream: Mutex<Option<Arc<Location>>>,
     commands: AtomicU8,
     waker: AtomicWaker,
 }
@@ -82,12 +82,12 @@ impl Activity {
     /// Tells the models that stream to it that their client is still reading.
     pub fn report_progress(&self) {
         let stream = locked(&self.stream).clone();
-        if let Some(place) = stream {
-            place.report_progress();
+        if let Some(location) = stream {
+            location.report_progress();
         }
     }
 
-    pub fn tell(&self, command: Command) {
+    pub fn send(&self, command: Command) {
         self.commands.fetch_or(command as u8, SeqCst);
         self.wake();
     }
@@ -145,8 +145,8 @@ impl Busy {
         piece.await
     }
 
-    pub fn set_stream(&self, place: Arc<Place>) {
-        *locked(&self.0.stream) = Some(place);
+    pub fn set_stream(&self, location: Arc<Location>) {
+        *locked(&self.0.stream) = Some(location);
     }
 }
 

@@ -25,9 +25,9 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(300);
 const PREFACE_BYTES: u64 = 24 + 9;
 
 /// A connection that has received no more than this has small buffers.
-const WORTH_SHRINKING: u64 = 16 << 10;
+const SHRINK_THRESHOLD: u64 = 16 << 10;
 
-pub struct Table {
+pub struct ConnectionTable {
     context: Arc<Context>,
     entries: Vec<Entry>,
     limit: usize,
@@ -62,7 +62,7 @@ enum Phase {
     Idle,
 }
 
-impl Table {
+impl ConnectionTable {
     pub fn new(context: Arc<Context>) -> Self {
         // Workers and the repository need descriptors too.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
@@ -117,7 +117,7 @@ impl Table {
             self.entries.iter_mut().filter(|it| !it.is_evicted && it.activity.is_waiting());
         let Some(oldest) = waiting.min_by_key(|entry| entry.since) else { return false };
         oldest.is_evicted = true;
-        oldest.activity.tell(Command::CloseIfWaiting);
+        oldest.activity.send(Command::CloseIfWaiting);
         true
     }
 
@@ -140,15 +140,15 @@ impl Table {
                 .and_then(|age| (now - entry.opened).checked_sub(Duration::from_millis(age)));
             let grace = Duration::from_millis(options.grpc_max_connection_age_grace);
             if overage.is_some_and(|overage| !grace.is_zero() && overage > grace) {
-                entry.activity.tell(Command::Close);
+                entry.activity.send(Command::Close);
             } else if is_short_of_memory && now - entry.unsent_since > READ_TIMEOUT {
                 let message = format_args!(
                     "closing a connection that took nothing for {READ_TIMEOUT:?} while memory is short"
                 );
                 self.context.log.write(Level::Warning, message);
-                entry.activity.tell(Command::Close);
+                entry.activity.send(Command::Close);
             } else if let Some(command) = entry.next_command(now, is_stopping, overage.is_some()) {
-                entry.activity.tell(command);
+                entry.activity.send(command);
             }
         }
         self.context.metrics.open_connections.store(self.entries.len() as u64, Relaxed);
@@ -183,10 +183,10 @@ impl Entry {
             // It then tries to write again.
             activity.wake();
         }
-        let news = received - self.received;
+        let new_bytes = received - self.received;
         (self.phase, self.received, self.sent, self.requests) = (phase, received, sent, requests);
         self.is_evicted = false;
-        news
+        new_bytes
     }
 
     fn next_command(&mut self, now: Instant, is_stopping: bool, is_old: bool) -> Option<Command> {
@@ -204,7 +204,7 @@ impl Entry {
             Phase::Idle if is_old => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Headers => (quiet > HEADER_TIMEOUT).then_some(Command::CloseIfWaiting),
             Phase::Idle => {
-                let has_grown = self.received - self.received_when_shrunk > WORTH_SHRINKING;
+                let has_grown = self.received - self.received_when_shrunk > SHRINK_THRESHOLD;
                 (has_grown && !quiet.is_zero()).then(|| {
                     self.received_when_shrunk = self.received;
                     Command::Shrink

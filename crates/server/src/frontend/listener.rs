@@ -19,7 +19,7 @@ use tokio::task;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::connection::Socket;
-use super::connection_table::Table;
+use super::connection_table::ConnectionTable;
 use super::tls::{Connection, Tls};
 use super::{grpc, http};
 use crate::base::log::Level;
@@ -37,7 +37,7 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 6;
 
 /// Free heap goes back to the system after this much traffic, once there is little of it.
-const WORTH_TRIMMING: u64 = 1 << 20;
+const TRIM_THRESHOLD: u64 = 1 << 20;
 const QUIET_TRAFFIC: u64 = 16 << 10;
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
@@ -72,7 +72,7 @@ pub async fn serve(context: Arc<Context>, mut ports: Vec<Port>) {
     if ports.is_empty() {
         return;
     }
-    let (mut table, error_log) = (Table::new(context.clone()), Throttle::default());
+    let (mut table, error_log) = (ConnectionTable::new(context.clone()), Throttle::default());
     let mut draining = context.draining.subscribe();
     let mut closing = pin!(async {
         let _ = draining.wait_for(|&draining| draining).await.map(drop);
@@ -86,7 +86,7 @@ pub async fn serve(context: Arc<Context>, mut ports: Vec<Port>) {
                 Ok((stream, protocol, tls)) => {
                     if let Some(activity) = table.admit(protocol) {
                         let socket = Socket(stream, activity);
-                        tokio::spawn(converse(context.clone(), socket, protocol, tls));
+                        tokio::spawn(serve_connection(context.clone(), socket, protocol, tls));
                     }
                 }
                 Err(error) => {
@@ -130,7 +130,12 @@ async fn accept(ports: &mut [Port]) -> io::Result<(TcpStream, Protocol, Option<T
     .await
 }
 
-async fn converse(context: Arc<Context>, socket: Socket, protocol: Protocol, tls: Option<Tls>) {
+async fn serve_connection(
+    context: Arc<Context>,
+    socket: Socket,
+    protocol: Protocol,
+    tls: Option<Tls>,
+) {
     let activity = socket.1.clone();
     let connection: Connection = match tls {
         None => Box::new(socket),
@@ -166,7 +171,7 @@ impl Trimmer {
             self.quiet_since = None;
         }
         let is_quiet = self.quiet_since.get_or_insert_with(Instant::now).elapsed() > QUIET_TIME;
-        let is_due = is_quiet && self.untrimmed > WORTH_TRIMMING;
+        let is_due = is_quiet && self.untrimmed > TRIM_THRESHOLD;
         if is_due {
             self.untrimmed = 0;
         }

@@ -10,7 +10,7 @@ use super::files::snapshot::Snapshot;
 use super::files::source::Source;
 use super::files::{labels, layout};
 use super::workers::launch::Launch;
-use super::workers::supervisor::{Life, Supervisor};
+use super::workers::supervisor::{StopToken, Supervisor};
 use crate::base::log::Level;
 use crate::model::Model;
 use crate::pipeline::ensemble;
@@ -24,7 +24,7 @@ use crate::run::Context;
 pub type Versions = Vec<(i64, Result<Arc<Model>, String>)>;
 
 /// All that it takes to start a worker for one version of a model.
-pub struct Recipe {
+pub struct WorkerSpec {
     pub context: Arc<Context>,
     pub environment: Arc<Environment>,
     pub source: Arc<Source>,
@@ -59,21 +59,23 @@ pub fn load(
     if let Some(remark) = config.absent_version(&versions) {
         context.log.write(Level::Warning, explain(remark));
     }
-    let path = config.parameter(environment::SETTING).map(|it| environment::path(it, folder));
-    let wait = Wait::new(context, wanted, &config.settings.name, environment::SETTING.into());
+    let path =
+        config.parameter(environment::ENV_PATH_PARAMETER).map(|it| environment::path(it, folder));
+    let wait =
+        Wait::new(context, wanted, &config.settings.name, environment::ENV_PATH_PARAMETER.into());
     let environment = (context.environments.open(options, path.as_deref(), &wait))
-        .map_err(|cause| explain(config.remark(&[environment::SETTING], cause)))?;
+        .map_err(|cause| explain(config.remark(&[environment::ENV_PATH_PARAMETER], cause)))?;
     let start = |version| {
         wanted()?;
         let snapshot = Snapshot::take(folder, version, path.clone());
         let (context, environment) = (context.clone(), environment.clone());
-        let recipe = Recipe { context, environment, source: source.clone(), snapshot, version };
-        recipe.start(config.clone(), &instances, wanted)
+        let spec = WorkerSpec { context, environment, source: source.clone(), snapshot, version };
+        spec.start(config.clone(), &instances, wanted)
     };
     Ok(versions.into_iter().map(|it| (it, unchanged(it).map_or_else(|| start(it), Ok))).collect())
 }
 
-impl Recipe {
+impl WorkerSpec {
     fn start(
         mut self,
         mut config: Config,
@@ -83,7 +85,7 @@ impl Recipe {
         let (context, folder) = (&self.context, &*self.source.folder);
         let explain = |remark| self.source.explain(remark);
         let name = config.settings.name.clone();
-        let launch = Launch { recipe: &self, name: &name, folder, wanted };
+        let launch = Launch { spec: &self, name: &name, folder, wanted };
         let spawn = |instance| launch.spawn(instance, &config);
         let mut processes = instances.iter().map(spawn).collect::<Result<Vec<_>, _>>()?;
         let hooks = processes.iter().map(|it| launch.imported(it));
@@ -101,29 +103,34 @@ impl Recipe {
         launch.prepare(&processes, instances, &config, &signature)?;
 
         self.snapshot.exclude_written();
-        let recipe = Arc::new(self);
-        let context = &recipe.context;
-        let (version, seats) = (recipe.version.to_string(), instances.len());
-        let mut model =
-            Model::new(context.clone(), (config, signature), version, seats, hooks[0].is_ready);
+        let spec = Arc::new(self);
+        let context = &spec.context;
+        let (version, instance_count) = (spec.version.to_string(), instances.len());
+        let mut model = Model::new(
+            context.clone(),
+            (config, signature),
+            version,
+            instance_count,
+            hooks[0].is_ready,
+        );
         if model.config.parameter("FORCE_CPU_ONLY_INPUT_TENSORS") == Some("no") {
             model.input_backend = instances.iter().find_map(|it| Some(it.device?.0));
         }
         model.labels = labels;
         let model = Arc::new(model);
-        for (seat, (process, instance)) in processes.into_iter().zip(instances).enumerate() {
-            model.scheduler.seat(seat, &process);
-            let supervisor = Supervisor::new(&model, recipe.clone(), instance.clone(), seat);
+        for (index, (process, instance)) in processes.into_iter().zip(instances).enumerate() {
+            model.scheduler.add_worker(index, &process);
+            let supervisor = Supervisor::new(&model, spec.clone(), instance.clone(), index);
             context.spawn("supervisor", move || supervisor.run(process))?;
         }
-        if model.scheduler.needs_a_clock() {
-            let (scheduler, life) = (model.scheduler.clone(), Life::of(&model));
+        if model.scheduler.needs_timer() {
+            let (scheduler, stop) = (model.scheduler.clone(), StopToken::of(&model));
             let weak = Arc::downgrade(&model);
             let is_over = move || {
                 weak.upgrade().inspect(|model| model.release_predecessor());
-                life.is_over()
+                stop.is_set()
             };
-            context.spawn("clock", move || scheduler.keep_time(is_over))?;
+            context.spawn("clock", move || scheduler.run_timer(is_over))?;
         }
         Ok(model)
     }
@@ -161,7 +168,7 @@ impl Recipe {
     }
 
     /// Another worker for an instance of a loaded model, from the files that it was loaded from.
-    pub fn revive(
+    pub fn respawn(
         &self,
         instance: &Instance,
         config: &Config,
@@ -178,7 +185,7 @@ impl Recipe {
                 );
                 self.context.log.write(Level::Warning, news);
             }
-            let launch = Launch { recipe: self, name, folder, wanted };
+            let launch = Launch { spec: self, name, folder, wanted };
             let process = launch.spawn(instance, config)?;
             launch.imported(&process)?;
             let (processes, instances) = (slice::from_ref(&process), slice::from_ref(instance));

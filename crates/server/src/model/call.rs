@@ -16,10 +16,10 @@ use super::Model;
 use super::delivery::Deliveries;
 use super::share::host_bytes;
 use crate::base::memory::Charge;
-use crate::pipeline::deadlock::Place;
+use crate::pipeline::deadlock::Location;
 use crate::pipeline::ensemble::Run;
-use crate::scheduler::ordering::Turn;
-use crate::stats::counters::Ending;
+use crate::scheduler::ordering::OrderSlot;
+use crate::stats::counters::RequestOutcome;
 use crate::wire::payload::{INLINE_BYTES, Payload};
 
 /// A client that reads slowly sends credit this often, which shows that it has not stopped.
@@ -48,30 +48,30 @@ pub struct Caller {
     events: UnboundedSender<Message>,
     pub wants_all_outputs: bool,
     /// If its response must not overtake others.
-    pub turn: Option<Arc<Turn>>,
+    pub slot: Option<Arc<OrderSlot>>,
 }
 
 impl Caller {
-    pub fn tell(&self, event: Event<Payload>) {
-        self.tell_charged(event, Charge::default());
+    pub fn send(&self, event: Event<Payload>) {
+        self.send_charged(event, Charge::default());
     }
 
-    pub fn tell_charged(&self, event: Event<Payload>, charge: Charge) {
-        self.send(Message::Event(Box::new(event), charge));
+    pub fn send_charged(&self, event: Event<Payload>, charge: Charge) {
+        self.post(Message::Event(Box::new(event), charge));
     }
 
     pub fn reject(self, failure: Failure) {
-        self.send(Message::Rejection(Box::new(failure)));
+        self.post(Message::Rejection(Box::new(failure)));
     }
 
-    fn send(&self, message: Message) {
-        let Some(turn) = &self.turn else { return drop(self.events.send(message)) };
+    fn post(&self, message: Message) {
+        let Some(slot) = &self.slot else { return drop(self.events.send(message)) };
         let events = self.events.clone();
-        turn.hold(move || drop(events.send(message)));
+        slot.hold(move || drop(events.send(message)));
     }
 
     pub fn fail(self, failure: Failure) {
-        self.tell(Event { outcome: Some(Err(failure)), last: true, cost: 0 });
+        self.send(Event { outcome: Some(Err(failure)), last: true, cost: 0 });
     }
 
     pub fn has_left(&self) -> bool {
@@ -81,17 +81,17 @@ impl Caller {
 
 /// The form in which a client takes outputs: [`Bytes`] for the network, or [`Payload`], as the
 /// model left them.
-pub trait Form: Sized {
+pub trait OutputFormat: Sized {
     fn of(response: Response<Payload>, arena: &Arena, charge: Charge) -> Result<Response<Self>>;
 }
 
-impl Form for Payload {
+impl OutputFormat for Payload {
     fn of(response: Response<Payload>, _: &Arena, _: Charge) -> Result<Response<Self>> {
         Ok(response)
     }
 }
 
-impl Form for Bytes {
+impl OutputFormat for Bytes {
     fn of(response: Response<Payload>, arena: &Arena, charge: Charge) -> Result<Response<Self>> {
         let outputs = response.outputs.into_iter().map(|it| it.try_map(|it| it.into_bytes(arena)));
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
@@ -141,7 +141,7 @@ fn charges(model: &Model, request: &Request<Payload>) -> Result<[Charge; 2]> {
     Ok([model.share.charge(host_bytes(&request.inputs)), model.charge_heap(heap)])
 }
 
-impl<D: Form> Call<D> {
+impl<D: OutputFormat> Call<D> {
     /// `request` has been admitted by the model's signature.
     pub(crate) fn start(model: Arc<Model>, mut request: Request<Payload>) -> Result<Self> {
         let model = model.holder_of_sequence(&request);
@@ -150,7 +150,7 @@ impl<D: Form> Call<D> {
         let deliveries = deliveries.transpose()?;
         let (sender, events) = mpsc::unbounded_channel();
         let caller =
-            Caller { events: sender, wants_all_outputs: request.outputs.is_empty(), turn: None };
+            Caller { events: sender, wants_all_outputs: request.outputs.is_empty(), slot: None };
         let (request_id, batch_size) = (request.id.clone(), model.signature.batch_size(&request));
         let since = Instant::now();
         let submitted = match &model.ensemble {
@@ -159,7 +159,8 @@ impl<D: Form> Call<D> {
                 .and_then(|charges| model.scheduler.submit(request, caller, charges))
                 .map(Handler::Scheduler),
         };
-        let handler = submitted.inspect_err(|_| model.counters.count(Ending::Rejected, since))?;
+        let handler =
+            submitted.inspect_err(|_| model.counters.count(RequestOutcome::Rejected, since))?;
         Ok(Self {
             model,
             request_id,
@@ -176,10 +177,12 @@ impl<D: Form> Call<D> {
         })
     }
 
-    pub(crate) fn place(&self) -> Arc<Place> {
+    pub(crate) fn location(&self) -> Arc<Location> {
         match &self.handler {
-            Handler::Scheduler(number) => Place::Model(Arc::downgrade(&self.model), *number).into(),
-            Handler::Ensemble(run) => run.place.clone(),
+            Handler::Scheduler(number) => {
+                Location::Model(Arc::downgrade(&self.model), *number).into()
+            }
+            Handler::Ensemble(run) => run.location.clone(),
         }
     }
 
@@ -212,7 +215,7 @@ impl<D: Form> Call<D> {
     }
 }
 
-impl<D: Form> Stream for Call<D> {
+impl<D: OutputFormat> Stream for Call<D> {
     type Item = Event<D>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Event<D>>> {
@@ -222,14 +225,14 @@ impl<D: Form> Stream for Call<D> {
         let end = |failure| Event { outcome: Some(Err(failure)), last: true, cost: 0 };
         let (Event { outcome, last, cost }, charge, if_failed) =
             match ready!(self.events.poll_recv(context)) {
-                Some(Message::Event(event, charge)) => (*event, charge, Ending::Failed),
+                Some(Message::Event(event, charge)) => (*event, charge, RequestOutcome::Failed),
                 Some(Message::Rejection(failure)) => {
-                    (end(*failure), Charge::default(), Ending::Rejected)
+                    (end(*failure), Charge::default(), RequestOutcome::Rejected)
                 }
                 None => (
                     end(Code::Internal.because("the server lost track of the request")),
                     Charge::default(),
-                    Ending::Failed,
+                    RequestOutcome::Failed,
                 ),
             };
         let in_form = |mut response| {
@@ -243,7 +246,8 @@ impl<D: Form> Stream for Call<D> {
         self.ended = event.last;
         self.owed += event.cost;
         if event.last {
-            let ending = if self.failed { if_failed } else { Ending::Served(self.batch_size) };
+            let ending =
+                if self.failed { if_failed } else { RequestOutcome::Served(self.batch_size) };
             self.model.counters.count(ending, self.since);
         } else if self.owed >= self.model.context.options.stream_buffer_size / 4
             || self.credited.elapsed() > CREDIT_INTERVAL
@@ -266,7 +270,8 @@ impl<D> Drop for Call<D> {
             if let Handler::Scheduler(number) = self.handler {
                 self.model.scheduler.cancel(number);
             }
-            let ending = if self.failed { Ending::Failed } else { Ending::Cancelled };
+            let ending =
+                if self.failed { RequestOutcome::Failed } else { RequestOutcome::Cancelled };
             self.model.counters.count(ending, self.since);
         }
     }

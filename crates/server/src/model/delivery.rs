@@ -6,30 +6,29 @@ use std::sync::Arc;
 use tensorferry_protocol::{Delivery, Response, Result, classify};
 
 use super::Model;
-use crate::shm::Window;
-use crate::base::sync::in_proportion;
-use crate::shm::Regions;
+use crate::base::sync::block_if_large;
+use crate::shm::{RegionSlice, Regions};
 use crate::wire::payload::Payload;
 
 /// The names of the classes, for each output that has them.
 pub type Labels = HashMap<String, Arc<[String]>>;
 
 /// Those of one request, by output.
-pub struct Deliveries(Vec<(String, Way)>);
+pub struct Deliveries(Vec<(String, Target)>);
 
-enum Way {
-    Shared(Window),
+enum Target {
+    Shared(RegionSlice),
     Classes(usize),
 }
 
 impl Deliveries {
     /// Finds the regions now, so that one registered later under the same name is not written.
     pub fn new(wanted: Vec<(String, Delivery)>, regions: &Regions) -> Result<Self> {
-        let ways = wanted.into_iter().map(|(name, delivery)| match delivery {
-            Delivery::Shared(span) => Ok((name, Way::Shared(regions.window(span)?))),
-            Delivery::Classes(count) => Ok((name, Way::Classes(count))),
+        let targets = wanted.into_iter().map(|(name, delivery)| match delivery {
+            Delivery::Shared(span) => Ok((name, Target::Shared(regions.slice(span)?))),
+            Delivery::Classes(count) => Ok((name, Target::Classes(count))),
         });
-        ways.collect::<Result<_>>().map(Self)
+        targets.collect::<Result<_>>().map(Self)
     }
 
     /// An output that was written to shared memory keeps its description, and has no elements.
@@ -41,16 +40,16 @@ impl Deliveries {
         for mut output in std::mem::take(&mut response.outputs) {
             match self.0.iter().find(|it| it.0 == output.name).map(|it| &it.1) {
                 None => {}
-                Some(Way::Shared(window)) => {
-                    window.check_room(&output)?;
+                Some(Target::Shared(slice)) => {
+                    slice.check_room(&output)?;
                     let nothing = Payload::Inline(<_>::default());
-                    window.write(std::mem::replace(&mut output.data, nothing))?;
+                    slice.write(std::mem::replace(&mut output.data, nothing))?;
                 }
-                Some(&Way::Classes(count)) => {
+                Some(&Target::Classes(count)) => {
                     let scores = output.try_map(|it| it.into_bytes(&model.context.arena))?;
                     let labels = model.labels.get(&scores.name).map_or(&[][..], |it| it);
                     let is_batched = model.signature.max_batch_size > 0;
-                    let classes = in_proportion(scores.data.len(), || {
+                    let classes = block_if_large(scores.data.len(), || {
                         classify(scores, is_batched, count, labels)
                     });
                     output = classes?.try_map(|it| Result::<_>::Ok(Payload::Inline(it)))?;

@@ -21,7 +21,7 @@ use self::delivery::Labels;
 use self::share::host_bytes;
 use crate::base::log::Level;
 use crate::base::memory::{Charge, Meter};
-use crate::base::sync::{in_proportion, locked};
+use crate::base::sync::{block_if_large, locked};
 use crate::base::throttle::Throttle;
 use crate::pipeline::ensemble::Ensemble;
 use crate::run::Context;
@@ -31,10 +31,10 @@ use crate::wire::messages::{Answer, Progress};
 use crate::wire::payload::{INLINE_BYTES, Payload};
 
 /// Triton's limit on a model's `is_ready`.
-const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A model could make up a new output name for each response.
-const MOST_WARNINGS: usize = 256;
+const MAX_WARNINGS: usize = 256;
 
 pub struct Model {
     pub context: Arc<Context>,
@@ -49,7 +49,7 @@ pub struct Model {
     pub heap: Meter,
     pub refusal_log: Throttle,
     /// How many instances it has.
-    pub seats: usize,
+    pub instance_count: usize,
     /// The backend on whose devices it takes inputs, if it takes any off the host.
     pub input_backend: Option<&'static str>,
     pub ensemble: Option<Arc<Ensemble>>,
@@ -66,7 +66,7 @@ impl Model {
         context: Arc<Context>,
         (config, signature): (Config, Signature),
         version: String,
-        seats: usize,
+        instance_count: usize,
         has_is_ready: bool,
     ) -> Self {
         let signature = Arc::new(signature);
@@ -77,7 +77,12 @@ impl Model {
             has_sequences && old.signature == signature
         };
         Self {
-            scheduler: Arc::new(Scheduler::new(&config, signature.clone(), seats, context.clone())),
+            scheduler: Arc::new(Scheduler::new(
+                &config,
+                signature.clone(),
+                instance_count,
+                context.clone(),
+            )),
             share: Meter::default(),
             heap: context.budget.meter.part(),
             refusal_log: Throttle::default(),
@@ -85,7 +90,7 @@ impl Model {
             labels: Labels::new(),
             counters,
             warned: Mutex::default(),
-            seats,
+            instance_count,
             input_backend: None,
             ensemble: None,
             context,
@@ -113,7 +118,7 @@ impl Model {
                 continue;
             }
             // Copying is far quicker than parsing.
-            request.inputs.push(in_proportion(input.data.len() / 32, || {
+            request.inputs.push(block_if_large(input.data.len() / 32, || {
                 Payload::of_input(&self.context.arena, &self.signature.model, input)
             })?);
         }
@@ -122,7 +127,7 @@ impl Model {
 
     /// Reads an input out of the client's shared memory.
     pub fn read_shared<D>(&self, input: Tensor<D>, span: &Span) -> Result<Tensor<Payload>> {
-        self.context.regions.window(span.clone())?.read(self, input.with(()))
+        self.context.regions.slice(span.clone())?.read(self, input.with(()))
     }
 
     /// Whether an input may stay on that device.
@@ -169,10 +174,10 @@ impl Model {
     }
 
     /// Whether it has a worker, or each of its steps does.
-    pub fn is_staffed(&self) -> bool {
+    pub fn has_worker(&self) -> bool {
         match &self.ensemble {
-            Some(ensemble) => ensemble.models.iter().all(|step| step.is_staffed()),
-            None => self.scheduler.is_staffed(),
+            Some(ensemble) => ensemble.models.iter().all(|step| step.has_worker()),
+            None => self.scheduler.has_worker(),
         }
     }
 
@@ -184,17 +189,17 @@ impl Model {
         }
         if self.has_is_ready {
             let all_agree = futures_util::future::join_all(self.scheduler.probe());
-            let answers = tokio::time::timeout(PROBE_PATIENCE, all_agree).await;
+            let answers = tokio::time::timeout(PROBE_TIMEOUT, all_agree).await;
             if answers.map_or(true, |answers| answers.contains(&Ok(false))) {
                 return false;
             }
         }
-        self.scheduler.is_staffed()
+        self.scheduler.has_worker()
     }
 
     /// Passes a worker's reply on.
-    pub fn deliver(&self, seat: usize, answers: Vec<Answer>, progress: Option<Progress>) {
-        let (callers, execution) = self.scheduler.receive(seat, &answers, progress);
+    pub fn deliver(&self, instance: usize, answers: Vec<Answer>, progress: Option<Progress>) {
+        let (callers, execution) = self.scheduler.receive(instance, &answers, progress);
         if let Some(it) = execution {
             self.counters.executed(it.batch_size, it.requests, it.queued, it.took);
         }
@@ -206,7 +211,7 @@ impl Model {
             let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
             match self.check_backlog(bytes).and_then(|()| self.check_heap(cost)) {
                 Ok(()) => {
-                    caller.tell_charged(Event { outcome, last, cost }, self.share.charge(bytes))
+                    caller.send_charged(Event { outcome, last, cost }, self.share.charge(bytes))
                 }
                 Err(failure) => {
                     // A stream must not go on with a response missing.
@@ -241,7 +246,7 @@ impl Model {
 
     fn warn_once(&self, output: &str, complaint: &str) {
         let mut warned = locked(&self.warned);
-        if warned.len() < MOST_WARNINGS && !warned.contains(output) {
+        if warned.len() < MAX_WARNINGS && !warned.contains(output) {
             warned.insert(output.into());
             let message =
                 format!("output '{output}' of model '{}' {complaint}", self.signature.model);

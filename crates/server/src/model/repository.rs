@@ -102,7 +102,7 @@ impl Entry {
 fn fault(model: &Result<Arc<Model>, String>) -> Option<&str> {
     match model {
         Err(reason) => Some(reason),
-        Ok(model) if model.is_staffed() => None,
+        Ok(model) if model.has_worker() => None,
         Ok(_) => Some("its worker died and is restarting"),
     }
 }

@@ -13,7 +13,7 @@ use tensorferry_protocol::{Code, Failure, Result, Tensor};
 use super::Model;
 use crate::base::log::Level;
 use crate::base::memory::{Charge, is_fair};
-use crate::process::TICK;
+use crate::process::POLL_INTERVAL;
 use crate::run::Context;
 use crate::wire::payload::{self, Payload};
 
@@ -26,7 +26,11 @@ pub struct Usage(HashMap<u32, u64>);
 
 impl Usage {
     pub fn measure(context: &Context) -> Result<Self> {
-        context.arena.host_bytes_by_pid(Wait::at_most(TICK)).map(Self).map_err(payload::failure)
+        context
+            .arena
+            .host_bytes_by_pid(Wait::at_most(POLL_INTERVAL))
+            .map(Self)
+            .map_err(payload::failure)
     }
 
     pub fn of(&self, model: &Model) -> usize {

@@ -5,20 +5,21 @@ use std::mem;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use async_task::Task;
 use futures_util::StreamExt;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use tensorferry_protocol::{Code, Failure, Result, invalid};
 
-use super::deadlock::{Place, Stalled, Waiting};
-use crate::base::inline_task::{self, Task, Window};
+use super::deadlock::{AwaitedCall, BlockedInstance, Location};
+use crate::base::inline_task::{self, CreditWindow};
 use crate::base::log::Level;
 use crate::base::sync::locked;
 use crate::model::Model;
 use crate::model::call::{Call, Event};
 use crate::model::share::host_bytes;
 use crate::run::Context;
-use crate::wire::bls::{BlsRequest, CallNews, Stall};
+use crate::wire::bls::{BlockedReport, BlsMessage, BlsRequest};
 use crate::wire::channel::{Channel, PID_SHIFT};
 use crate::wire::messages::Answer;
 use crate::wire::payload::{self, Payload};
@@ -28,48 +29,51 @@ pub struct BlsServer {
     context: Arc<Context>,
     /// The worker's model, once that is loaded. What its calls return counts in its share.
     pub owner: OnceLock<Weak<Model>>,
-    line: Arc<Line>,
+    connection: Arc<Connection>,
     /// Those of the processes that the model has forked, by pid.
-    children: Mutex<HashMap<u64, Arc<Line>>>,
+    children: Mutex<HashMap<u64, Arc<Connection>>>,
 }
 
-struct Line {
+struct Connection {
     results: Channel,
-    open: Mutex<HashMap<u64, Open>>,
+    open: Mutex<HashMap<u64, OpenCall>>,
 }
 
-struct Open {
+struct OpenCall {
     _task: Task<()>,
-    window: Arc<Window>,
-    place: Arc<Place>,
+    window: Arc<CreditWindow>,
+    location: Arc<Location>,
     since: Instant,
 }
 
 impl BlsServer {
     pub fn new(context: Arc<Context>, results: Channel) -> Self {
         let (owner, children) = Default::default();
-        Self { context, owner, line: Line::new(results), children }
+        Self { context, owner, connection: Connection::new(results), children }
     }
 
-    pub fn hear(&self, number: u64, news: CallNews) {
+    pub fn handle(&self, number: u64, message: BlsMessage) {
         let pid = number >> PID_SHIFT;
-        if let CallNews::Connect(results) = news {
+        if let BlsMessage::Connect(results) = message {
             self.forget_dead_children();
-            let earlier = locked(&self.children).insert(pid, Line::new(results));
-            return earlier.into_iter().for_each(|line| line.close());
+            let earlier = locked(&self.children).insert(pid, Connection::new(results));
+            return earlier.into_iter().for_each(|connection| connection.close());
         }
         let child = if pid == 0 { None } else { locked(&self.children).get(&pid).cloned() };
-        let Some(line) = (if pid == 0 { Some(&self.line) } else { child.as_ref() }) else { return };
-        inline_task::drive(|| match news {
-            CallNews::Start(call) => match self.start(*call) {
-                Ok(call) => self.connect(line, number, call),
-                Err(failure) => line.fail(number, failure),
+        let Some(connection) = (if pid == 0 { Some(&self.connection) } else { child.as_ref() })
+        else {
+            return;
+        };
+        inline_task::drive(|| match message {
+            BlsMessage::Start(call) => match self.start(*call) {
+                Ok(call) => self.forward(connection, number, call),
+                Err(failure) => connection.fail(number, failure),
             },
-            CallNews::Credit(cost) => {
-                locked(&line.open).get(&number).inspect(|open| open.window.credit(cost));
+            BlsMessage::Credit(cost) => {
+                locked(&connection.open).get(&number).inspect(|open| open.window.credit(cost));
             }
-            CallNews::Stop if line.ask_to_stop(number) => {}
-            _ => line.cut(number, Code::Cancelled.because("the call was cancelled")),
+            BlsMessage::Stop if connection.ask_to_stop(number) => {}
+            _ => connection.abort(number, Code::Cancelled.because("the call was cancelled")),
         });
     }
 
@@ -79,7 +83,7 @@ impl BlsServer {
             Pid::from_raw(pid as i32).is_none_or(|pid| test_kill_process(pid) == Err(Errno::SRCH))
         };
         let dead: Vec<_> = locked(&self.children).extract_if(is_dead).collect();
-        dead.iter().for_each(|(_, line)| line.close());
+        dead.iter().for_each(|(_, connection)| connection.close());
     }
 
     fn start(&self, call: BlsRequest) -> Result<Call<Payload>> {
@@ -99,54 +103,55 @@ impl BlsServer {
     }
 
     /// Inside [`inline_task::drive`], so that the task is listed before it runs.
-    fn connect(&self, line: &Arc<Line>, number: u64, mut call: Call<Payload>) {
-        let window = Arc::new(Window::new(self.context.options.stream_buffer_size));
-        let (open, owner) = (&line.open, self.owner.get().cloned().unwrap_or_default());
-        let (line, theirs, place) = (line.clone(), window.clone(), call.place());
+    fn forward(&self, connection: &Arc<Connection>, number: u64, mut call: Call<Payload>) {
+        let window = Arc::new(CreditWindow::new(self.context.options.stream_buffer_size));
+        let (open, owner) = (&connection.open, self.owner.get().cloned().unwrap_or_default());
+        let (connection, task_window, location) =
+            (connection.clone(), window.clone(), call.location());
         let _task = inline_task::spawn(&self.context.runtime, async move {
             while let Some(Event { outcome, last, .. }) = call.next().await {
                 let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
                 let fits = owner.upgrade().map_or(Ok(()), |model| model.check_share(bytes));
                 let answer = Answer { request: number, outcome, last };
-                theirs.charge(answer.cost());
-                let sent = fits.and_then(|()| line.send(&answer).map_err(payload::failure));
+                task_window.charge(answer.cost());
+                let sent = fits.and_then(|()| connection.send(&answer).map_err(payload::failure));
                 if let Err(failure) = sent {
                     drop(answer);
-                    line.fail(number, failure);
+                    connection.fail(number, failure);
                     break;
                 }
                 drop(answer);
                 if !last {
-                    theirs.room().await;
+                    task_window.room().await;
                 }
             }
-            line.forget(number);
+            connection.forget(number);
         });
-        locked(open).insert(number, Open { _task, window, place, since: Instant::now() });
+        locked(open).insert(number, OpenCall { _task, window, location, since: Instant::now() });
     }
 
-    /// The worker, which has that seat of `model`, waits for calls. Fails one if it would wait for ever.
-    pub fn stalled(&self, model: &Weak<Model>, seat: usize, stall: Stall) {
-        let open = locked(&self.line.open);
+    /// The worker, which has that instance of `model`, waits for calls. Fails one if it would wait for ever.
+    pub fn on_blocked(&self, model: &Weak<Model>, instance: usize, stall: BlockedReport) {
+        let open = locked(&self.connection.open);
         let waiting = |&number| {
-            let Open { place, since, .. } = open.get(&number)?;
-            Some(Waiting { number, place: Arc::downgrade(place), since: *since })
+            let OpenCall { location, since, .. } = open.get(&number)?;
+            Some(AwaitedCall { number, location: Arc::downgrade(location), since: *since })
         };
         let calls = stall.calls.iter().filter_map(waiting).collect();
         drop(open);
-        let stalled = Stalled::new(model.clone(), seat, calls, stall);
+        let stalled = BlockedInstance::new(model.clone(), instance, calls, stall);
         if let Some((number, cause)) = self.context.stalls.report(self.key(), stalled) {
             self.context.log.write(Level::Warning, &cause);
-            inline_task::drive(|| self.line.cut(number, Code::Unavailable.because(cause)));
+            inline_task::drive(|| self.connection.abort(number, Code::Unavailable.because(cause)));
         }
     }
 
     fn key(&self) -> usize {
-        Arc::as_ptr(&self.line) as usize
+        Arc::as_ptr(&self.connection) as usize
     }
 }
 
-impl Line {
+impl Connection {
     fn new(results: Channel) -> Arc<Self> {
         Arc::new(Self { results, open: Mutex::default() })
     }
@@ -165,7 +170,7 @@ impl Line {
         let _ = end(failure).or_else(|error| end(payload::failure(error)));
     }
 
-    fn cut(&self, number: u64, failure: Failure) {
+    fn abort(&self, number: u64, failure: Failure) {
         if self.forget(number).is_some() {
             self.fail(number, failure);
         }
@@ -173,17 +178,17 @@ impl Line {
 
     /// False unless a worker has begun the call.
     fn ask_to_stop(&self, number: u64) -> bool {
-        let place = locked(&self.open).get(&number).map(|open| open.place.clone());
-        let Some(Place::Model(model, request)) = place.as_deref() else { return false };
+        let location = locked(&self.open).get(&number).map(|open| open.location.clone());
+        let Some(Location::Model(model, request)) = location.as_deref() else { return false };
         model.upgrade().is_some_and(|model| model.scheduler.ask_to_stop(*request))
     }
 
-    /// Cancels the calls, whose tasks hold the line.
+    /// Cancels the calls, whose tasks hold the connection.
     fn close(&self) {
         inline_task::drive(|| mem::take(&mut *locked(&self.open)).clear());
     }
 
-    fn forget(&self, number: u64) -> Option<Open> {
+    fn forget(&self, number: u64) -> Option<OpenCall> {
         locked(&self.open).remove(&number)
     }
 }
@@ -191,7 +196,7 @@ impl Line {
 impl Drop for BlsServer {
     fn drop(&mut self) {
         self.context.stalls.forget(self.key());
-        self.line.close();
-        locked(&self.children).values().for_each(|line| line.close());
+        self.connection.close();
+        locked(&self.children).values().for_each(|connection| connection.close());
     }
 }

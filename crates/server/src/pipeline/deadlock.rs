@@ -9,17 +9,17 @@ use std::vec;
 
 use crate::base::sync::locked;
 use crate::model::Model;
-use crate::wire::bls::Stall;
+use crate::wire::bls::BlockedReport;
 
 /// Where a request is being served.
-pub enum Place {
+pub enum Location {
     /// By the workers of a model, under this number.
     Model(Weak<Model>, u64),
     /// By those of an ensemble's steps that are running.
-    Steps(Mutex<Vec<Weak<Place>>>),
+    Steps(Mutex<Vec<Weak<Location>>>),
 }
 
-impl Place {
+impl Location {
     /// Tells each model that works on the request that its client is still reading.
     pub fn report_progress(self: &Arc<Self>) {
         let mut requests = Vec::new();
@@ -31,8 +31,8 @@ impl Place {
         }
     }
 
-    fn for_each_request(place: &Weak<Self>, visit: &mut impl FnMut(&Weak<Model>, u64)) {
-        match place.upgrade().as_deref() {
+    fn for_each_request(location: &Weak<Self>, visit: &mut impl FnMut(&Weak<Model>, u64)) {
+        match location.upgrade().as_deref() {
             Some(Self::Model(model, number)) => visit(model, *number),
             Some(Self::Steps(steps)) => {
                 locked(steps).iter().for_each(|step| Self::for_each_request(step, visit));
@@ -43,33 +43,38 @@ impl Place {
 }
 
 /// A call that an instance waits for.
-pub struct Waiting {
+pub struct AwaitedCall {
     pub number: u64,
-    pub place: Weak<Place>,
+    pub location: Weak<Location>,
     pub since: Instant,
 }
 
 /// An instance that can take no request until its calls are answered.
-pub struct Stalled {
+pub struct BlockedInstance {
     model: Weak<Model>,
-    seat: usize,
-    calls: Vec<Waiting>,
+    instance: usize,
+    calls: Vec<AwaitedCall>,
     held: HashSet<u64>,
     begun: HashSet<u64>,
     /// The call that its last report showed to be hopeless.
     suspect: Option<u64>,
 }
 
-impl Stalled {
-    pub fn new(model: Weak<Model>, seat: usize, calls: Vec<Waiting>, stall: Stall) -> Self {
+impl BlockedInstance {
+    pub fn new(
+        model: Weak<Model>,
+        instance: usize,
+        calls: Vec<AwaitedCall>,
+        stall: BlockedReport,
+    ) -> Self {
         let (held, begun) = (stall.held.into_iter().collect(), stall.begun.into_iter().collect());
-        Self { model, seat, calls, held, begun, suspect: None }
+        Self { model, instance, calls, held, begun, suspect: None }
     }
 }
 
 /// The stalled instances of the server, by worker.
 #[derive(Default)]
-pub struct Stalls(Mutex<HashMap<usize, Stalled>>);
+pub struct DeadlockDetector(Mutex<HashMap<usize, BlockedInstance>>);
 
 /// A call that is answered only if one of the workers `on` goes on.
 struct Edge {
@@ -79,13 +84,13 @@ struct Edge {
     on: Vec<usize>,
 }
 
-impl Stalls {
+impl DeadlockDetector {
     pub fn forget(&self, worker: usize) {
         locked(&self.0).remove(&worker);
     }
 
     /// Returns a call of this worker's that must fail for the others to go on, and why.
-    pub fn report(&self, worker: usize, mut stalled: Stalled) -> Option<(u64, String)> {
+    pub fn report(&self, worker: usize, mut stalled: BlockedInstance) -> Option<(u64, String)> {
         let mut stalls = locked(&self.0);
         stalled.suspect = stalls.remove(&worker).and_then(|earlier| earlier.suspect);
         if stalled.calls.is_empty() {
@@ -110,7 +115,7 @@ impl Stalls {
     }
 }
 
-fn edges(stalls: &HashMap<usize, Stalled>) -> Vec<Edge> {
+fn edges(stalls: &HashMap<usize, BlockedInstance>) -> Vec<Edge> {
     let mut by_model = HashMap::<_, Vec<_>>::new();
     for (&worker, stalled) in stalls {
         by_model.entry(stalled.model.as_ptr()).or_default().push(worker);
@@ -121,15 +126,17 @@ fn edges(stalls: &HashMap<usize, Stalled>) -> Vec<Edge> {
             return stalls[worker].held.contains(&request).then(|| vec![*worker]);
         }
         let model = model.upgrade()?;
-        match model.scheduler.seat_for(request) {
-            Some(seat) => workers.iter().find(|it| stalls[it].seat == seat).map(|it| vec![*it]),
-            None => (workers.len() == model.seats).then(|| workers.clone()),
+        match model.scheduler.instance_for(request) {
+            Some(instance) => {
+                workers.iter().find(|it| stalls[it].instance == instance).map(|it| vec![*it])
+            }
+            None => (workers.len() == model.instance_count).then(|| workers.clone()),
         }
     };
     let mut edges = Vec::new();
     for (&from, stalled) in stalls {
-        for &Waiting { number: call, ref place, since } in &stalled.calls {
-            Place::for_each_request(place, &mut |model, request| {
+        for &AwaitedCall { number: call, ref location, since } in &stalled.calls {
+            Location::for_each_request(location, &mut |model, request| {
                 edges.extend(needs(model, request).map(|on| Edge { from, call, since, on }));
             });
         }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::vec;
 
+use async_task::Task;
 use futures_util::future::{BoxFuture, Either};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -18,9 +19,9 @@ use tensorferry_protocol::{
     Failure, Parameter, Parameters, Request, Response, Result, Tensor, invalid,
 };
 
-use super::deadlock::Place;
-use super::sequence_gate::Ticket;
-use crate::base::inline_task::{self, Task, Window};
+use super::deadlock::Location;
+use super::sequence_gate::GateEntry;
+use crate::base::inline_task::{self, CreditWindow};
 use crate::base::sync::locked;
 use crate::lifecycle::loader::Versions;
 use crate::model::Model;
@@ -102,11 +103,11 @@ impl Ensemble {
 /// Dropping it cancels the steps that are running.
 pub struct Run {
     _task: Task<()>,
-    pub window: Arc<Window>,
-    pub place: Arc<Place>,
+    pub window: Arc<CreditWindow>,
+    pub location: Arc<Location>,
 }
 
-struct Journey {
+struct EnsembleRun {
     model: Arc<Model>,
     ensemble: Arc<Ensemble>,
     /// With no inputs. Each step gets its id, parameters and so on.
@@ -116,8 +117,8 @@ struct Journey {
     /// How often each tensor is read on the way to them.
     readers: Vec<usize>,
     caller: Caller,
-    window: Arc<Window>,
-    place: Arc<Place>,
+    window: Arc<CreditWindow>,
+    location: Arc<Location>,
 }
 
 /// The tensors of the request, or of one response of a decoupled step.
@@ -125,13 +126,13 @@ struct Frame {
     stage: usize,
     slots: Vec<Slot>,
     /// For the stage's steps that keep state and have not been started, by their numbers.
-    tickets: Vec<(usize, Ticket)>,
+    gate_entries: Vec<(usize, GateEntry)>,
     /// The decoupled step that ends the stage, if it has been started.
     stream: Option<Started>,
 }
 
-/// A step counts as running for as long as its place is kept.
-type Started = (Call<Payload>, Arc<Place>);
+/// A step counts as running for as long as its location is kept.
+type Started = (Call<Payload>, Arc<Location>);
 
 #[derive(Clone)]
 struct Slot {
@@ -150,32 +151,32 @@ impl Run {
         caller: Caller,
     ) -> Self {
         let plan = &ensemble.plan;
-        let window = Arc::new(Window::new(model.context.options.stream_buffer_size));
-        let place = Arc::new(Place::Steps(Mutex::default()));
+        let window = Arc::new(CreditWindow::new(model.context.options.stream_buffer_size));
+        let location = Arc::new(Location::Steps(Mutex::default()));
         let batch_size = model.signature.batch_size(&request);
         let (request, inputs) = request.take_inputs();
         let is_wanted =
             |it: &&Binding| request.outputs.is_empty() || request.outputs.contains(&it.0);
         let outputs: Vec<_> = plan.outputs.iter().filter(is_wanted).cloned().collect();
-        let journey = Journey {
+        let run = EnsembleRun {
             model: model.clone(),
             ensemble: ensemble.clone(),
             readers: plan.readers(&outputs),
             window: window.clone(),
-            place: place.clone(),
+            location: location.clone(),
             request,
             outputs,
             caller,
         };
         let slot = |&readers_left| Slot { tensor: None, is_settled: false, readers_left };
-        let mut frame = journey.frame(0, journey.readers.iter().map(slot).collect());
+        let mut frame = run.frame(0, run.readers.iter().map(slot).collect());
         frame.settle(&plan.inputs, inputs);
-        let _task = inline_task::spawn(&model.context.runtime, journey.run(frame, batch_size));
-        Self { _task, window, place }
+        let _task = inline_task::spawn(&model.context.runtime, run.run(frame, batch_size));
+        Self { _task, window, location }
     }
 }
 
-impl Journey {
+impl EnsembleRun {
     fn plan(&self) -> &Plan {
         &self.ensemble.plan
     }
@@ -190,14 +191,14 @@ impl Journey {
 
     /// The frames of a sequence reach each step that keeps state in the order of their making.
     fn frame(&self, stage: usize, slots: Vec<Slot>) -> Frame {
-        let mut tickets = Vec::new();
+        let mut gate_entries = Vec::new();
         if let Some(id) = self.request.correlation_id.as_ref().and_then(SequenceId::of) {
             for step in self.steps(stage).filter(|it| Ensemble::keeps_state(self.model_of(it))) {
                 let lane = (self.model.signature.model.clone(), step.number, id.clone());
-                tickets.push((step.number, self.model.context.lanes.join(lane)));
+                gate_entries.push((step.number, self.model.context.gate.join(lane)));
             }
         }
-        Frame { stage, slots, tickets, stream: None }
+        Frame { stage, slots, gate_entries, stream: None }
     }
 
     async fn run(self, frame: Frame, batch_size: usize) {
@@ -213,7 +214,7 @@ impl Journey {
         let outcome = outcome.map_err(|Failure { code, message }| {
             code.because(format_args!("in ensemble '{}', {message}", self.model.signature.model))
         });
-        self.caller.tell(Event { outcome: outcome.transpose(), last: true, cost: 0 });
+        self.caller.send(Event { outcome: outcome.transpose(), last: true, cost: 0 });
     }
 
     /// Runs the steps of the frame's stage that are not decoupled, each as soon as it can.
@@ -228,9 +229,9 @@ impl Journey {
             let is_ready =
                 |step: &mut &Step| step.inputs.iter().all(|it| frame.slots[it.1].is_settled);
             for step in waiting.extract_if(.., is_ready).collect::<Vec<_>>() {
-                let (request, ticket) = self.prepare(step, &mut frame)?;
+                let (request, gate_entry) = self.prepare(step, &mut frame)?;
                 running.push(async move {
-                    let mut started = self.call(step, request, ticket).await?;
+                    let mut started = self.call(step, request, gate_entry).await?;
                     Result::<_>::Ok(match step.decoupled {
                         true => Either::Left(started),
                         false => Either::Right((step, started.0.only_response().await?)),
@@ -253,8 +254,8 @@ impl Journey {
             let (call, _place) = match frame.stream.take() {
                 Some(started) => started,
                 None => {
-                    let (request, ticket) = self.prepare(step, &mut frame)?;
-                    self.call(step, request, ticket).await?
+                    let (request, gate_entry) = self.prepare(step, &mut frame)?;
+                    self.call(step, request, gate_entry).await?
                 }
             };
             // Its `send` must not wait for a later step that needs the same instance.
@@ -294,7 +295,7 @@ impl Journey {
         let answer = Answer { request: 0, outcome: Some(Ok(self.response(frame)?)), last: false };
         let cost = answer.cost();
         self.window.charge(cost);
-        self.caller.tell(Event { outcome: answer.outcome, last: false, cost });
+        self.caller.send(Event { outcome: answer.outcome, last: false, cost });
         self.window.room().await;
         Ok(())
     }
@@ -304,7 +305,7 @@ impl Journey {
         &self,
         step: &Step,
         frame: &mut Frame,
-    ) -> Result<(Request<Payload>, Option<Ticket>)> {
+    ) -> Result<(Request<Payload>, Option<GateEntry>)> {
         let model = self.model_of(step);
         let mut request = self.request.clone();
         let outputs = step.outputs.iter().filter(|it| self.readers[it.1] > 0);
@@ -314,27 +315,27 @@ impl Journey {
             model.signature.input(&input.name).inspect(|port| port.adapt(&mut input.shape));
             request.inputs.push(input);
         }
-        let ticket = frame.tickets.extract_if(.., |it| it.0 == step.number).next();
-        Ok((request, ticket.map(|it| it.1)))
+        let gate_entry = frame.gate_entries.extract_if(.., |it| it.0 == step.number).next();
+        Ok((request, gate_entry.map(|it| it.1)))
     }
 
     async fn call(
         &self,
         step: &Step,
         request: Request<Payload>,
-        ticket: Option<Ticket>,
+        gate_entry: Option<GateEntry>,
     ) -> Result<Started> {
-        if let Some(ticket) = &ticket {
-            ticket.turn().await;
+        if let Some(gate_entry) = &gate_entry {
+            gate_entry.wait().await;
         }
         let call = self.model_of(step).clone().pass(request)?;
-        let place = call.place();
-        if let Place::Steps(steps) = &*self.place {
+        let location = call.location();
+        if let Location::Steps(steps) = &*self.location {
             let mut steps = locked(steps);
             steps.retain(|step| step.strong_count() > 0);
-            steps.push(Arc::downgrade(&place));
+            steps.push(Arc::downgrade(&location));
         }
-        Ok((call, place))
+        Ok((call, location))
     }
 
     fn response(&self, mut frame: Frame) -> Result<Response<Payload>> {

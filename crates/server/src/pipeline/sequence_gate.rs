@@ -1,7 +1,7 @@
 //! The order of one sequence's requests on their way through an ensemble.
 //!
-//! One may overtake another in a step that has several instances. So each joins a lane on arrival,
-//! for every step that keeps state, and is handed to that step only from the lane's front.
+//! One may overtake another in a step that has several instances. So each joins a queue on arrival,
+//! for every step that keeps state, and is handed to that step only from the queue's front.
 
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
@@ -14,48 +14,48 @@ use tensorferry_protocol::sequence::SequenceId;
 use crate::base::sync::locked;
 
 /// An ensemble's name, which a reload keeps, the number of its step, and a sequence.
-pub type Lane = (String, usize, SequenceId);
+pub type GateKey = (String, usize, SequenceId);
 
-/// None is empty.
+/// No queue in the map is empty.
 #[derive(Clone, Default)]
-pub struct Lanes(Arc<Mutex<HashMap<Lane, VecDeque<Arc<AtomicWaker>>>>>);
+pub struct SequenceGate(Arc<Mutex<HashMap<GateKey, VecDeque<Arc<AtomicWaker>>>>>);
 
-/// A place in a lane, until it is dropped.
-pub struct Ticket {
-    lanes: Lanes,
-    lane: Lane,
+/// A request's position in a queue of the gate, until it is dropped.
+pub struct GateEntry {
+    gate: SequenceGate,
+    key: GateKey,
     waker: Arc<AtomicWaker>,
 }
 
-impl Lanes {
-    pub fn join(&self, lane: Lane) -> Ticket {
+impl SequenceGate {
+    pub fn join(&self, key: GateKey) -> GateEntry {
         let waker = Arc::<AtomicWaker>::default();
-        locked(&self.0).entry(lane.clone()).or_default().push_back(waker.clone());
-        Ticket { lanes: self.clone(), lane, waker }
+        locked(&self.0).entry(key.clone()).or_default().push_back(waker.clone());
+        GateEntry { gate: self.clone(), key, waker }
     }
 }
 
-impl Ticket {
+impl GateEntry {
     /// Waits until those before it have been dropped.
-    pub async fn turn(&self) {
+    pub async fn wait(&self) {
         poll_fn(|context| {
             self.waker.register(context.waker());
-            let is_first = Arc::ptr_eq(&locked(&self.lanes.0)[&self.lane][0], &self.waker);
+            let is_first = Arc::ptr_eq(&locked(&self.gate.0)[&self.key][0], &self.waker);
             if is_first { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
 }
 
-impl Drop for Ticket {
+impl Drop for GateEntry {
     fn drop(&mut self) {
-        let mut lanes = locked(&self.lanes.0);
-        let Some(lane) = lanes.get_mut(&self.lane) else { return };
-        if let Some(index) = lane.iter().position(|it| Arc::ptr_eq(it, &self.waker)) {
-            lane.remove(index);
+        let mut gate = locked(&self.gate.0);
+        let Some(queue) = gate.get_mut(&self.key) else { return };
+        if let Some(index) = queue.iter().position(|it| Arc::ptr_eq(it, &self.waker)) {
+            queue.remove(index);
         }
-        let Some(next) = lane.front().cloned() else { return drop(lanes.remove(&self.lane)) };
-        drop(lanes);
+        let Some(next) = queue.front().cloned() else { return drop(gate.remove(&self.key)) };
+        drop(gate);
         next.wake();
     }
 }

@@ -21,11 +21,11 @@ use crate::base::options::Options;
 use crate::base::sync::locked;
 
 /// The model's parameter that names its environment.
-pub const SETTING: &str = "EXECUTION_ENV_PATH";
+pub const ENV_PATH_PARAMETER: &str = "EXECUTION_ENV_PATH";
 
-const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
-/// The path that a value of [`SETTING`] stands for.
+/// The path that a value of [`ENV_PATH_PARAMETER`] stands for.
 pub fn path(setting: &str, model_folder: &Path) -> PathBuf {
     setting.replace("$$TRITON_MODEL_DIRECTORY", &model_folder.to_string_lossy()).into()
 }
@@ -35,7 +35,7 @@ pub struct Environment {
     script: PathBuf,
     /// The folder of an environment that is not the server's.
     prefix: Option<PathBuf>,
-    _unpacked: Option<Scratch>,
+    _unpacked: Option<TempDir>,
 }
 
 type Opened = Result<Arc<Environment>, String>;
@@ -55,7 +55,8 @@ impl Environments {
             let python = options.python.clone();
             return Ok(Arc::new(Environment { python, script, prefix: None, _unpacked: None }));
         };
-        let explain = |cause| format!("{SETTING} {} cannot be used: {cause}", path.display());
+        let explain =
+            |cause| format!("{ENV_PATH_PARAMETER} {} cannot be used: {cause}", path.display());
         let path = fs::canonicalize(path).map_err(|error| explain(error.to_string()))?;
         let file = fs::metadata(&path).map_err(|error| explain(error.to_string()))?;
         let changed = (file.ctime(), file.ctime_nsec());
@@ -66,7 +67,7 @@ impl Environments {
                 Err(TryLockError::Poisoned(known)) => break known.into_inner(),
                 Err(TryLockError::WouldBlock) => wait.check()?,
             }
-            thread::sleep(POLL_INTERVAL);
+            thread::sleep(CHECK_INTERVAL);
         };
         if let Some(environment) = known.0.upgrade().filter(|_| known.1 == changed) {
             return Ok(environment);
@@ -83,7 +84,7 @@ impl Environment {
             let source = std::error::Error::source(&error).map(|it| format!(": {it}"));
             format!("it cannot be unpacked as a .tar.gz: {error}{}", source.unwrap_or_default())
         })?;
-        let prefix = unpacked.as_ref().map_or(path, |scratch| scratch.path.clone());
+        let prefix = unpacked.as_ref().map_or(path, |temp_dir| temp_dir.path.clone());
         let python = prefix.join("bin/python");
         if !python.exists() {
             return Err("it has no bin/python".into());
@@ -112,16 +113,16 @@ impl Environment {
                 let _ = child.wait();
                 return Err(cause);
             }
-            thread::sleep(POLL_INTERVAL);
+            thread::sleep(CHECK_INTERVAL);
         };
         if status.success() {
             return Ok(());
         }
-        let mut complaint = Vec::new();
-        let _ = output.rewind().and_then(|()| output.read_to_end(&mut complaint));
-        let complaint = String::from_utf8_lossy(&complaint);
+        let mut stderr = Vec::new();
+        let _ = output.rewind().and_then(|()| output.read_to_end(&mut stderr));
+        let stderr = String::from_utf8_lossy(&stderr);
         let silent = || format!("its bin/python ended with {status}");
-        Err(complaint.trim().lines().last().map_or_else(silent, String::from))
+        Err(stderr.trim().lines().last().map_or_else(silent, String::from))
     }
 
     /// The command that runs the worker's script.
@@ -157,43 +158,43 @@ fn prepend(folder: PathBuf, variable: &str) -> OsString {
     value
 }
 
-fn unpack(archive: &Path) -> io::Result<Scratch> {
-    let scratch = Scratch::new()?;
+fn unpack(archive: &Path) -> io::Result<TempDir> {
+    let temp_dir = TempDir::new()?;
     let mut archive = tar::Archive::new(MultiGzDecoder::new(BufReader::new(File::open(archive)?)));
     for entry in archive.entries()? {
         let mut entry = entry?;
         // `unpack_in` also refuses to write through a link that leads outside.
-        if entry.path()?.is_absolute() || !entry.unpack_in(&scratch.path)? {
+        if entry.path()?.is_absolute() || !entry.unpack_in(&temp_dir.path)? {
             let name = entry.path()?.display().to_string();
             return Err(io::Error::other(format!("'{name}' lies outside the archive's folder")));
         }
     }
-    Ok(scratch)
+    Ok(temp_dir)
 }
 
 /// A temporary folder that goes even if the server is killed: a shell removes it once its input,
 /// which only we hold open, ends.
-pub struct Scratch {
+pub struct TempDir {
     pub path: PathBuf,
-    sweeper: Child,
+    remover: Child,
 }
 
-impl Scratch {
+impl TempDir {
     pub fn new() -> io::Result<Self> {
         let folder = tempfile::Builder::new().prefix("tensorferry-").tempdir()?;
-        let sweeper = Command::new("/bin/sh")
+        let remover = Command::new("/bin/sh")
             .args(["-c", r#"trap '' TERM INT HUP; read -r _; rm -rf -- "$0""#])
             .arg(folder.path())
             .stdin(Stdio::piped())
             .process_group(0)
             .spawn()?;
-        Ok(Self { path: folder.keep(), sweeper })
+        Ok(Self { path: folder.keep(), remover })
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TempDir {
     fn drop(&mut self) {
         // Waiting closes its input first.
-        let _ = self.sweeper.wait();
+        let _ = self.remover.wait();
     }
 }

@@ -20,23 +20,23 @@ use crate::base::sync::locked;
 use crate::lifecycle::workers::worker::{self, Asker};
 use crate::pipeline::bls_server::BlsServer;
 use crate::run::Context;
-use crate::stats::custom::Holdings;
+use crate::stats::custom::MetricHandles;
 use crate::wire::channel::Channel;
-use crate::wire::messages::{Greeting, Order, Reply};
-use crate::wire::spin_wait::Vigil;
+use crate::wire::messages::{Handshake, Order, Reply};
+use crate::wire::spin_wait::SpinWait;
 
 /// How often a thread that waits for a worker looks at the clock and at the server.
-pub const TICK: Duration = Duration::from_millis(100);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Responses are bounded by their windows. This bounds what a model logs.
-const MOST_REPLIES: usize = 16384;
+const MAX_REPLIES: usize = 16384;
 
 /// Dropping it kills the worker.
 pub struct Process {
     pub orders: Channel,
     pub notices: Channel,
     replies: Channel,
-    vigil: Vigil,
+    spin: SpinWait,
     pub calls: BlsServer,
     pub pid: Pid,
     /// The instance, for the log.
@@ -46,7 +46,7 @@ pub struct Process {
     ending: Arc<Mutex<Option<String>>>,
     /// Why a reply could not be read. No later one is, or a stream would go on with a gap.
     loss: OnceCell<String>,
-    metrics: RefCell<Holdings>,
+    metrics: RefCell<MetricHandles>,
 }
 
 impl Process {
@@ -65,7 +65,7 @@ impl Process {
         name: &str,
     ) -> tensorferry::Result<Self> {
         let channel = |maxsize| Channel::new(&context.control_arena, &context.arena, maxsize);
-        let (orders, notices, replies) = (channel(0)?, channel(0)?, channel(MOST_REPLIES)?);
+        let (orders, notices, replies) = (channel(0)?, channel(0)?, channel(MAX_REPLIES)?);
         let results = channel(0)?;
         let calls = BlsServer::new(context.clone(), results.clone());
         let mut command = environment.command();
@@ -79,7 +79,7 @@ impl Process {
             match orders.spawn(command) {
                 Ok(child) => {
                     let _ = started.send(Ok(Pid::from_child(&child)));
-                    outlive(child, &ending, &replies);
+                    wait_for_exit(child, &ending, &replies);
                 }
                 Err(error) => drop(started.send(Err(error))),
             }
@@ -90,33 +90,33 @@ impl Process {
             .map_err(Error::os("start a thread"))?;
         let pid = start.recv().map_err(|_| Error::Interrupted)??;
         let window = context.options.stream_buffer_size;
-        let greeting =
-            Greeting { notices: notices.clone(), replies: replies.clone(), results, window };
+        let handshake =
+            Handshake { notices: notices.clone(), replies: replies.clone(), results, window };
         let process = Self {
             orders,
             notices,
             replies,
-            vigil: Vigil::default(),
+            spin: SpinWait::default(),
             calls,
             pid,
             name: name.into(),
             context: context.clone(),
             ending,
             loss: OnceCell::new(),
-            metrics: RefCell::new(Holdings::new(context.metrics.custom.clone())),
+            metrics: RefCell::new(MetricHandles::new(context.metrics.custom.clone())),
         };
-        process.orders.send_control(&greeting).map(|()| process)
+        process.orders.send_control(&handshake).map(|()| process)
     }
 
     /// The worker's next reply, other than for the log, a question or a call. `None` after about a
-    /// [`TICK`] without one. The error says how it ended, and comes only after all that it said.
-    pub fn hear(&self) -> Result<Option<Reply>, String> {
+    /// [`POLL_INTERVAL`] without one. The error says how it ended, and comes only after all that it said.
+    pub fn recv(&self) -> Result<Option<Reply>, String> {
         if let Some(loss) = self.loss.get() {
-            thread::sleep(TICK / 10);
+            thread::sleep(POLL_INTERVAL / 10);
             return self.ending().map_or(Ok(None), |how| Err(format!("{how}; {loss}")));
         }
-        self.vigil.keep(&self.replies);
-        match self.replies.recv(TICK) {
+        self.spin.wait(&self.replies);
+        match self.replies.recv(POLL_INTERVAL) {
             Ok(Some(Reply::Log(level, message))) => {
                 self.context.log.write(level, format_args!("[{}] {message}", self.name));
                 Ok(None)
@@ -126,8 +126,8 @@ impl Process {
                 worker::hear(&self.context, &mut self.metrics.borrow_mut(), &question, asker);
                 Ok(None)
             }
-            Ok(Some(Reply::Call(number, news))) => {
-                self.calls.hear(number, news);
+            Ok(Some(Reply::Bls(number, message))) => {
+                self.calls.handle(number, message);
                 Ok(None)
             }
             Ok(Some(Reply::Exited)) => Err(self.ending().unwrap_or_default()),
@@ -151,7 +151,7 @@ impl Process {
         }
     }
 
-    pub fn was_fully_heard(&self) -> bool {
+    pub fn lost_no_reply(&self) -> bool {
         self.loss.get().is_none()
     }
 
@@ -169,7 +169,7 @@ impl Process {
     pub fn outcome(&self, give_up: impl Fn() -> bool) -> Result<String, String> {
         while !give_up() {
             let reply =
-                self.hear().map_err(|how| format!("the worker of '{}' {how}", self.name))?;
+                self.recv().map_err(|how| format!("the worker of '{}' {how}", self.name))?;
             if let Some(Reply::Hook(outcome)) = reply {
                 return outcome;
             }
@@ -193,7 +193,7 @@ impl Drop for Process {
     }
 }
 
-fn outlive(mut child: Child, ending: &Mutex<Option<String>>, replies: &Channel) {
+fn wait_for_exit(mut child: Child, ending: &Mutex<Option<String>>, replies: &Channel) {
     let pid = Pid::from_child(&child);
     let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     while matches!(waitid(WaitId::Pid(pid), unreaped), Err(Errno::INTR)) {}
@@ -202,7 +202,7 @@ fn outlive(mut child: Child, ending: &Mutex<Option<String>>, replies: &Channel) 
     let _ = kill_process_group(pid, Signal::KILL);
     *ending = Some(child.wait().map_or_else(|error| format!("ended ({error})"), describe));
     drop(ending);
-    if replies.len() < MOST_REPLIES {
+    if replies.len() < MAX_REPLIES {
         let _ = replies.send_control(&Reply::Exited);
     }
 }

@@ -7,22 +7,22 @@ use super::microseconds;
 pub struct Batching {
     /// In rising order.
     preferred: Vec<usize>,
-    most: usize,
+    max: usize,
     delay: Duration,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum Decision {
     Take(usize),
     /// Unless more requests come first.
     WaitUntil(Instant),
 }
 
 impl Batching {
-    pub fn new(preferred: &[i32], most: usize, delay_microseconds: u64) -> Self {
+    pub fn new(preferred: &[i32], max: usize, delay_microseconds: u64) -> Self {
         let mut preferred: Vec<_> = preferred.iter().map(|&size| size as usize).collect();
         preferred.sort_unstable();
-        Self { preferred, most, delay: microseconds(delay_microseconds) }
+        Self { preferred, max, delay: microseconds(delay_microseconds) }
     }
 
     /// `waiting` has the batch size of each request, oldest first, or `None` for one that cannot
@@ -32,12 +32,12 @@ impl Batching {
         waiting: impl Iterator<Item = Option<usize>>,
         since: Instant,
         now: Instant,
-    ) -> Verdict {
-        let largest = self.preferred.last().copied().unwrap_or(self.most);
+    ) -> Decision {
+        let largest = self.preferred.last().copied().unwrap_or(self.max);
         let (mut count, mut total, mut preferred, mut closed) = (0, 0, None, false);
         for size in waiting {
             // Past the largest preferred size, go on only if none was met on the way.
-            let room = if preferred.is_some() { largest } else { self.most };
+            let room = if preferred.is_some() { largest } else { self.max };
             let Some(sum) = size.map(|size| total + size).filter(|&sum| sum <= room) else {
                 closed = true;
                 break;
@@ -47,10 +47,10 @@ impl Batching {
         }
         let due = since + self.delay;
         match preferred {
-            _ if !self.delay.is_zero() && now >= due => Verdict::Take(count),
-            Some(count) => Verdict::Take(count),
-            None if closed || total >= largest || now >= due => Verdict::Take(count),
-            None => Verdict::WaitUntil(due),
+            _ if !self.delay.is_zero() && now >= due => Decision::Take(count),
+            Some(count) => Decision::Take(count),
+            None if closed || total >= largest || now >= due => Decision::Take(count),
+            None => Decision::WaitUntil(due),
         }
     }
 }
@@ -63,11 +63,11 @@ mod tests {
 
     /// A size of zero stands for a request of another shape.
     fn decide(preferred: &[usize], sizes: &[usize], waited: Duration) -> Option<usize> {
-        let batching = Batching { preferred: preferred.into(), most: 8, delay: DELAY };
+        let batching = Batching { preferred: preferred.into(), max: 8, delay: DELAY };
         let (since, sizes) = (Instant::now(), sizes.iter().map(|&it| (it > 0).then_some(it)));
         match batching.decide(sizes, since, since + waited) {
-            Verdict::Take(count) => Some(count),
-            Verdict::WaitUntil(due) => {
+            Decision::Take(count) => Some(count),
+            Decision::WaitUntil(due) => {
                 assert_eq!(due, since + DELAY);
                 None
             }
@@ -75,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_waits_for_a_preferred_size_until_the_delay_is_over() {
+    fn a_batch_waits_for_a_preferred_size_until_the_delay_is_set() {
         assert_eq!(decide(&[4], &[1, 2], Duration::ZERO), None);
         assert_eq!(decide(&[4], &[1, 2], DELAY), Some(2));
     }

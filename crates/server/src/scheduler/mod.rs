@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `line` | Requests that any instance may take: priorities, limits and timeouts |
+//! | `queue` | Requests that any instance may take: priorities, limits and timeouts |
 //! | `sequences`, `strategy` | Requests that are bound to one instance, and their batches |
 //! | `batching` | How many requests make the next call of `execute` |
 //! | `worker` | What one worker has been given |
@@ -24,15 +24,15 @@ use tensorferry_protocol::config::Config;
 use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature};
 use tokio::sync::oneshot;
 
-use self::ordering::Ordering;
-use self::queue::Line;
+use self::ordering::ResponseOrder;
+use self::queue::RequestQueue;
 use self::sequences::Sequences;
 use self::worker::{Execution, Worker};
 use crate::base::log::Level;
 use crate::base::memory::Charge;
 use crate::base::sync::locked;
 use crate::model::call::Caller;
-use crate::process::{Process, TICK};
+use crate::process::{POLL_INTERVAL, Process};
 use crate::run::Context;
 use crate::wire::messages::{Answer, Notice, Progress};
 use crate::wire::payload::Payload;
@@ -46,17 +46,17 @@ pub struct Scheduler {
     signature: Arc<Signature>,
     lookahead: usize,
     context: Arc<Context>,
-    ordering: Option<Arc<Ordering>>,
+    ordering: Option<Arc<ResponseOrder>>,
     state: Mutex<State>,
     /// Told when `State::due` comes nearer.
-    clock: Condvar,
+    timer: Condvar,
 }
 
 struct State {
     waiting: Waiting,
     /// `None` while an instance has no worker.
-    seats: Vec<Option<Worker>>,
-    next_seat: usize,
+    workers: Vec<Option<Worker>>,
+    next_instance: usize,
     latest_request: u64,
     latest_batch: u64,
     /// No delay or timeout ends before this.
@@ -64,7 +64,7 @@ struct State {
 }
 
 enum Waiting {
-    Line(Line),
+    Queue(RequestQueue),
     Sequences(Sequences),
 }
 
@@ -101,9 +101,9 @@ fn microseconds(count: u64) -> Duration {
     Duration::from_micros(count.min(1 << 50))
 }
 
-fn overfull(model: &str, most: usize) -> Failure {
+fn queue_full(model: &str, max: usize) -> Failure {
     Code::Unavailable.because(format_args!(
-        "Exceeds maximum queue size: {most} requests are waiting for model '{model}'"
+        "Exceeds maximum queue size: {max} requests are waiting for model '{model}'"
     ))
 }
 
@@ -111,28 +111,30 @@ impl Scheduler {
     pub fn new(
         config: &Config,
         signature: Arc<Signature>,
-        seats: usize,
+        instance_count: usize,
         context: Arc<Context>,
     ) -> Self {
         let waiting = match config.sequences() {
-            Some(settings) => Waiting::Sequences(Sequences::new(settings, &signature, seats)),
-            None => Waiting::Line(Line::new(config.batching(), &signature)),
+            Some(settings) => {
+                Waiting::Sequences(Sequences::new(settings, &signature, instance_count))
+            }
+            None => Waiting::Queue(RequestQueue::new(config.batching(), &signature)),
         };
         let is_plain = config.settings.scheduling_choice.is_none();
         let state = State {
             waiting,
-            seats: (0..seats).map(|_| None).collect(),
-            next_seat: 0,
+            workers: (0..instance_count).map(|_| None).collect(),
+            next_instance: 0,
             latest_request: 0,
             latest_batch: 0,
             due: None,
         };
         Self {
-            lookahead: if seats == 1 && is_plain { LOOKAHEAD } else { 0 },
+            lookahead: if instance_count == 1 && is_plain { LOOKAHEAD } else { 0 },
             // A stream that is read slowly would hold up all those behind it.
             ordering: (config.preserves_ordering() && !signature.decoupled).then(Arc::default),
             state: Mutex::new(state),
-            clock: Condvar::new(),
+            timer: Condvar::new(),
             signature,
             context,
         }
@@ -146,24 +148,24 @@ impl Scheduler {
         charges: [Charge; 2],
     ) -> Result<u64> {
         let (state, model) = (&mut *locked(&self.state), &self.signature.model);
-        if !state.is_staffed() {
+        if !state.has_worker() {
             let cause = format!("model '{model}' is not ready: its worker died and is restarting");
             return Err(Code::Unavailable.because(cause));
         }
-        let (most_open, most_waiting) =
+        let (max_open, max_queued) =
             (self.context.options.max_open_requests, self.context.options.max_queued_requests);
-        if state.open() >= most_open {
+        if state.open() >= max_open {
             return Err(Code::Unavailable.because(format_args!(
-                "model '{model}' has {most_open} open requests (--max-open-requests)"
+                "model '{model}' has {max_open} open requests (--max-open-requests)"
             )));
         }
-        let has_room = state.pending() < most_waiting;
-        let room = || has_room.then_some(()).ok_or_else(|| overfull(model, most_waiting));
+        let has_room = state.pending() < max_queued;
+        let room = || has_room.then_some(()).ok_or_else(|| queue_full(model, max_queued));
         state.latest_request += 1;
         let number = state.latest_request;
         let job = Job { number, request, caller: Some(caller), since: Instant::now(), charges };
         let deadline = match &mut state.waiting {
-            Waiting::Line(line) => line.push(job, room)?,
+            Waiting::Queue(queue) => queue.push(job, room)?,
             Waiting::Sequences(sequences) => {
                 room().and_then(|()| sequences.push(job)).map(|()| None)?
             }
@@ -175,34 +177,35 @@ impl Scheduler {
 
     /// Gives work to each worker that has room for it.
     fn dispatch(&self, state: &mut State) {
-        let State { waiting, seats, next_seat, latest_batch, due, .. } = state;
+        let State { waiting, workers, next_instance, latest_batch, due, .. } = state;
         if let Waiting::Sequences(sequences) = waiting {
-            sequences.place(|seat| seats[seat].is_some());
+            sequences.assign_slots(|instance| workers[instance].is_some());
         }
-        let (mut seat, mut passed) = (*next_seat, 0);
-        while passed < seats.len() && waiting.len() > 0 {
-            let this = seat % seats.len();
-            (seat, passed) = (this + 1, passed + 1);
-            let Some(worker) = seats[this].as_mut().filter(|it| it.has_room(self.lookahead)) else {
+        let (mut instance, mut passed) = (*next_instance, 0);
+        while passed < workers.len() && waiting.len() > 0 {
+            let this = instance % workers.len();
+            (instance, passed) = (this + 1, passed + 1);
+            let Some(worker) = workers[this].as_mut().filter(|it| it.has_room(self.lookahead))
+            else {
                 continue;
             };
             let next = match waiting {
-                Waiting::Line(line) => line.next(),
+                Waiting::Queue(queue) => queue.next(),
                 Waiting::Sequences(sequences) => sequences.next(this),
             };
             match next {
                 Next::Batch(mut jobs) => {
                     if let Some(ordering) = &self.ordering {
                         let callers = jobs.iter_mut().flat_map(|job| &mut job.caller);
-                        callers.for_each(|caller| caller.turn = Some(ordering.next_turn()));
+                        callers.for_each(|caller| caller.slot = Some(ordering.next_slot()));
                     }
-                    (*next_seat, passed) = (seat, 0);
+                    (*next_instance, passed) = (instance, 0);
                     *latest_batch += 1;
-                    if let Err(failure) = worker.give(*latest_batch, jobs, &self.signature)
+                    if let Err(failure) = worker.send_batch(*latest_batch, jobs, &self.signature)
                         && let Waiting::Sequences(sequences) = waiting
                     {
-                        sequences.ran(this, Err(&failure));
-                        sequences.place(|seat| seats[seat].is_some());
+                        sequences.finish_batch(this, Err(&failure));
+                        sequences.assign_slots(|instance| workers[instance].is_some());
                     }
                 }
                 Next::WaitUntil(time) => self.wake_by(due, Some(time)),
@@ -214,33 +217,35 @@ impl Scheduler {
     fn wake_by(&self, due: &mut Option<Instant>, time: Option<Instant>) {
         if time.is_some_and(|time| due.is_none_or(|due| time < due)) {
             *due = time;
-            self.clock.notify_one();
+            self.timer.notify_one();
         }
     }
 
-    /// Whether [`Self::keep_time`] needs a thread.
-    pub fn needs_a_clock(&self) -> bool {
+    /// Whether [`Self::run_timer`] needs a thread.
+    pub fn needs_timer(&self) -> bool {
         match &locked(&self.state).waiting {
-            Waiting::Line(line) => line.needs_a_clock(),
+            Waiting::Queue(queue) => queue.needs_timer(),
             Waiting::Sequences(_) => true,
         }
     }
 
     /// Sends off batches whose delay is over, and ends what has timed out. Delays are often far
     /// below the millisecond that tokio's timers can tell.
-    pub fn keep_time(&self, stop: impl Fn() -> bool) {
+    pub fn run_timer(&self, stop: impl Fn() -> bool) {
         while !stop() {
             let mut state = locked(&self.state);
             let now = Instant::now();
             if state.due.is_some_and(|due| due <= now) {
                 state.due = match &mut state.waiting {
-                    Waiting::Line(line) => line.expire(now),
+                    Waiting::Queue(queue) => queue.expire(now),
                     Waiting::Sequences(sequences) => sequences.expire(now),
                 };
                 self.dispatch(&mut state);
             }
-            let pause = state.due.map_or(TICK, |due| due.saturating_duration_since(now).min(TICK));
-            drop(self.clock.wait_timeout(state, pause));
+            let pause = state
+                .due
+                .map_or(POLL_INTERVAL, |due| due.saturating_duration_since(now).min(POLL_INTERVAL));
+            drop(self.timer.wait_timeout(state, pause));
         }
     }
 
@@ -248,22 +253,22 @@ impl Scheduler {
     /// that has returned, if one has.
     pub fn receive(
         &self,
-        seat: usize,
+        instance: usize,
         answers: &[Answer],
         progress: Option<Progress>,
     ) -> (Vec<Option<Caller>>, Option<Execution>) {
         let state = &mut *locked(&self.state);
-        let Some(worker) = &mut state.seats[seat] else { return (Vec::new(), None) };
+        let Some(worker) = &mut state.workers[instance] else { return (Vec::new(), None) };
         let callers = answers.iter().map(|answer| worker.caller_of(answer)).collect();
         let Some(progress) = progress else { return (callers, None) };
         let execution = worker.advance(progress);
         if let Waiting::Sequences(sequences) = &mut state.waiting {
             if matches!(progress, Progress::Skipped) {
                 let lost = Code::Unavailable.because("an earlier request of the sequence was lost");
-                sequences.ran(seat, Err(&lost));
+                sequences.finish_batch(instance, Err(&lost));
             } else if !matches!(progress, Progress::Rejoined(_)) {
                 let again = answers.iter().filter(|it| it.reschedules()).map(|it| it.request);
-                sequences.ran(seat, Ok(&again.collect::<Vec<_>>()));
+                sequences.finish_batch(instance, Ok(&again.collect::<Vec<_>>()));
             }
             self.wake_by(&mut state.due, Some(Instant::now() + sequences.idle_limit));
         }
@@ -281,7 +286,7 @@ impl Scheduler {
             return;
         }
         match &mut state.waiting {
-            Waiting::Line(line) => drop(line.remove(request)),
+            Waiting::Queue(queue) => drop(queue.remove(request)),
             Waiting::Sequences(sequences) => sequences.cancel(request),
         }
         self.dispatch(state);
@@ -289,52 +294,58 @@ impl Scheduler {
 
     /// The caller wants an early end, and still reads. False unless a worker has begun the request.
     pub fn ask_to_stop(&self, request: u64) -> bool {
-        locked(&self.state).seats.iter_mut().flatten().any(|worker| worker.ask_to_stop(request))
+        locked(&self.state).workers.iter_mut().flatten().any(|worker| worker.ask_to_stop(request))
     }
 
     /// The client has taken responses of this cost. Even with none, it shows that it is reading.
     pub fn credit(&self, request: u64, cost: usize) {
-        locked(&self.state).seats.iter_mut().flatten().any(|worker| worker.credit(request, cost));
+        locked(&self.state).workers.iter_mut().flatten().any(|worker| worker.credit(request, cost));
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        locked(&self.state).seats.iter().flatten().map(|worker| worker.pid).collect()
+        locked(&self.state).workers.iter().flatten().map(|worker| worker.pid).collect()
     }
 
-    pub fn seat(&self, seat: usize, process: &Process) {
+    pub fn add_worker(&self, instance: usize, process: &Process) {
         let mut state = locked(&self.state);
-        state.seats[seat] = Some(Worker::new(process));
+        state.workers[instance] = Some(Worker::new(process));
         self.dispatch(&mut state);
     }
 
     /// Fails the requests that a worker had begun, and the sequences whose state it had. Other
-    /// requests are taken back, if all its progress is `known`. Returns whether it ever finished a
+    /// requests are taken back, if all its progress is known. Returns whether it ever finished a
     /// call.
-    pub fn unseat(&self, seat: usize, failure: &Failure, known: bool) -> bool {
+    pub fn remove_worker(
+        &self,
+        instance: usize,
+        failure: &Failure,
+        is_progress_known: bool,
+    ) -> bool {
         let state = &mut *locked(&self.state);
-        let Some(worker) = state.seats[seat].take() else { return false };
-        let (has_worked, unbegun) = (worker.has_worked, worker.dismiss(failure, known));
+        let Some(worker) = state.workers[instance].take() else { return false };
+        let (has_worked, unbegun) =
+            (worker.has_worked, worker.fail_begun(failure, is_progress_known));
         match &mut state.waiting {
-            Waiting::Line(line) => unbegun.into_iter().for_each(|job| line.take_back(job)),
-            Waiting::Sequences(sequences) => sequences.evict(seat, failure),
+            Waiting::Queue(queue) => unbegun.into_iter().for_each(|job| queue.take_back(job)),
+            Waiting::Sequences(sequences) => sequences.evict(instance, failure),
         }
         self.dispatch(state);
         has_worked
     }
 
     /// Fails the waiting requests if no worker is left to take them.
-    pub fn give_up_unless_staffed(&self, failure: &Failure) {
+    pub fn fail_waiting_if_no_worker(&self, failure: &Failure) {
         let mut state = locked(&self.state);
-        if !state.is_staffed() {
+        if !state.has_worker() {
             match &mut state.waiting {
-                Waiting::Line(line) => line.clear(failure),
+                Waiting::Queue(queue) => queue.clear(failure),
                 Waiting::Sequences(sequences) => sequences.clear(failure),
             }
         }
     }
 
-    pub fn is_staffed(&self) -> bool {
-        locked(&self.state).is_staffed()
+    pub fn has_worker(&self) -> bool {
+        locked(&self.state).has_worker()
     }
 
     /// How many requests no worker has begun.
@@ -362,16 +373,16 @@ impl Scheduler {
     }
 
     /// The only instance that can take a waiting request, if its sequence binds it to one.
-    pub fn seat_for(&self, request: u64) -> Option<usize> {
-        locked(&self.state).sequences()?.seat_for(request)
+    pub fn instance_for(&self, request: u64) -> Option<usize> {
+        locked(&self.state).sequences()?.instance_for(request)
     }
 
     /// Ends the worker's requests that have stalled, and returns for how long it has been silent in
     /// a call of `execute`.
-    pub fn tend(&self, seat: usize) -> Duration {
+    pub fn check_stalls(&self, instance: usize) -> Duration {
         let mut state = locked(&self.state);
         let has_backlog = state.pending() > 0;
-        let Some(worker) = &mut state.seats[seat] else { return Duration::ZERO };
+        let Some(worker) = &mut state.workers[instance] else { return Duration::ZERO };
         let (silence, stalled) =
             worker.find_stalls(&self.context.options, has_backlog, Instant::now());
         let mut causes = Vec::new();
@@ -388,11 +399,11 @@ impl Scheduler {
 
     /// Asks each worker whether its model is ready.
     pub fn probe(&self) -> Vec<oneshot::Receiver<bool>> {
-        locked(&self.state).seats.iter_mut().flatten().map(Worker::probe).collect()
+        locked(&self.state).workers.iter_mut().flatten().map(Worker::probe).collect()
     }
 
-    pub fn probed(&self, seat: usize, ready: bool) {
-        if let Some(worker) = &mut locked(&self.state).seats[seat] {
+    pub fn probed(&self, instance: usize, ready: bool) {
+        if let Some(worker) = &mut locked(&self.state).workers[instance] {
             worker.probed(ready);
         }
     }
@@ -401,36 +412,36 @@ impl Scheduler {
 impl Waiting {
     fn len(&self) -> usize {
         match self {
-            Self::Line(line) => line.len(),
+            Self::Queue(queue) => queue.len(),
             Self::Sequences(sequences) => sequences.waiting(),
         }
     }
 }
 
 impl State {
-    fn is_staffed(&self) -> bool {
-        self.seats.iter().any(Option::is_some)
+    fn has_worker(&self) -> bool {
+        self.workers.iter().any(Option::is_some)
     }
 
     fn pending(&self) -> usize {
-        self.waiting.len() + self.seats.iter().flatten().map(Worker::unbegun).sum::<usize>()
+        self.waiting.len() + self.workers.iter().flatten().map(Worker::unbegun).sum::<usize>()
     }
 
     /// How many requests have not ended.
     fn open(&self) -> usize {
-        self.waiting.len() + self.seats.iter().flatten().map(|it| it.flights.len()).sum::<usize>()
+        self.waiting.len() + self.workers.iter().flatten().map(|it| it.open.len()).sum::<usize>()
     }
 
     fn sequences(&self) -> Option<&Sequences> {
         match &self.waiting {
             Waiting::Sequences(sequences) => Some(sequences),
-            Waiting::Line(_) => None,
+            Waiting::Queue(_) => None,
         }
     }
 
     /// Tells the worker that has the request, if any does. `notice` is given its batch.
     fn notify(&mut self, request: u64, notice: impl Fn(u64) -> Notice) -> bool {
-        self.seats.iter_mut().flatten().any(|worker| {
+        self.workers.iter_mut().flatten().any(|worker| {
             worker.batch_of(request).map(|batch| worker.notify(notice(batch))).is_some()
         })
     }

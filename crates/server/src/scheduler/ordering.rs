@@ -5,58 +5,58 @@ use std::sync::{Arc, Mutex};
 
 use crate::base::sync::locked;
 
-type Delivery = Box<dyn FnOnce() + Send>;
+type DeferredSend = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub struct Ordering(Mutex<Turns>);
+pub struct ResponseOrder(Mutex<Slots>);
 
 #[derive(Default)]
-struct Turns {
-    /// The number of the turn at the front.
+struct Slots {
+    /// The number of the slot at the front.
     first: u64,
     open: VecDeque<Held>,
 }
 
 #[derive(Default)]
 struct Held {
-    deliveries: Vec<Delivery>,
+    deliveries: Vec<DeferredSend>,
     is_over: bool,
 }
 
 /// One request's place in the order. It is over when it is dropped, however the request ended.
-pub struct Turn {
-    ordering: Arc<Ordering>,
+pub struct OrderSlot {
+    ordering: Arc<ResponseOrder>,
     number: u64,
 }
 
-impl Ordering {
-    pub fn next_turn(self: &Arc<Self>) -> Arc<Turn> {
-        let mut turns = locked(&self.0);
-        let number = turns.first + turns.open.len() as u64;
-        turns.open.push_back(Held::default());
-        Arc::new(Turn { ordering: self.clone(), number })
+impl ResponseOrder {
+    pub fn next_slot(self: &Arc<Self>) -> Arc<OrderSlot> {
+        let mut slots = locked(&self.0);
+        let number = slots.first + slots.open.len() as u64;
+        slots.open.push_back(Held::default());
+        Arc::new(OrderSlot { ordering: self.clone(), number })
     }
 }
 
-impl Turn {
-    /// Calls `deliver` once this turn and all before it are over.
+impl OrderSlot {
+    /// Calls `deliver` once this slot and all before it are over.
     pub fn hold(&self, deliver: impl FnOnce() + Send + 'static) {
         locked(&self.ordering.0).held(self.number).deliveries.push(Box::new(deliver));
     }
 }
 
-impl Turns {
+impl Slots {
     fn held(&mut self, number: u64) -> &mut Held {
         &mut self.open[(number - self.first) as usize]
     }
 }
 
-impl Drop for Turn {
+impl Drop for OrderSlot {
     fn drop(&mut self) {
-        let mut turns = locked(&self.ordering.0);
-        turns.held(self.number).is_over = true;
-        while let Some(held) = turns.open.pop_front_if(|held| held.is_over) {
-            turns.first += 1;
+        let mut slots = locked(&self.ordering.0);
+        slots.held(self.number).is_over = true;
+        while let Some(held) = slots.open.pop_front_if(|held| held.is_over) {
+            slots.first += 1;
             held.deliveries.into_iter().for_each(|deliver| deliver());
         }
     }

@@ -8,16 +8,16 @@ use tensorferry_protocol::schema::model_queue_policy::TimeoutAction;
 use tensorferry_protocol::schema::{ModelDynamicBatching, ModelQueuePolicy};
 use tensorferry_protocol::{Code, Failure, Request, Result, Signature};
 
-use super::batching::{Batching, Verdict};
-use super::{Job, Next, microseconds, overfull};
+use super::batching::{Batching, Decision};
+use super::{Job, Next, microseconds, queue_full};
 use crate::wire::payload::Payload;
 
-pub struct Line {
+pub struct RequestQueue {
     signature: Arc<Signature>,
     settings: ModelDynamicBatching,
     batching: Option<Batching>,
     /// Each in the order of its jobs' numbers. Only the last to be used may be empty.
-    lanes: BTreeMap<Lane, VecDeque<Job>>,
+    queues: BTreeMap<QueueKey, VecDeque<Job>>,
     len: usize,
     /// Of the jobs that are not yet late.
     deadlines: BTreeSet<(Instant, u64)>,
@@ -25,13 +25,13 @@ pub struct Line {
 
 /// The least is served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Lane {
+struct QueueKey {
     level: u64,
     /// Its jobs timed out, and the policy is to delay them.
     is_late: bool,
 }
 
-impl Line {
+impl RequestQueue {
     pub fn new(settings: Option<&ModelDynamicBatching>, signature: &Arc<Signature>) -> Self {
         let batching = settings.filter(|_| signature.max_batch_size > 0).map(|it| {
             let delay = it.max_queue_delay_microseconds;
@@ -41,7 +41,7 @@ impl Line {
             signature: signature.clone(),
             settings: settings.cloned().unwrap_or_default(),
             batching,
-            lanes: BTreeMap::new(),
+            queues: BTreeMap::new(),
             len: 0,
             deadlines: BTreeSet::new(),
         }
@@ -51,7 +51,7 @@ impl Line {
         self.len
     }
 
-    pub fn needs_a_clock(&self) -> bool {
+    pub fn needs_timer(&self) -> bool {
         let it = &self.settings;
         let mut policies = it.default_queue_policy.iter().chain(it.priority_queue_policy.values());
         it.max_queue_delay_microseconds > 0
@@ -83,11 +83,11 @@ impl Line {
         room: impl Fn() -> Result<()>,
     ) -> Result<Option<Instant>> {
         let level = self.level(&job.request);
-        let len = |is_late| self.lanes.get(&Lane { level, is_late }).map_or(0, VecDeque::len);
+        let len = |is_late| self.queues.get(&QueueKey { level, is_late }).map_or(0, VecDeque::len);
         match self.policy(level).max_queue_size as usize {
             0 => room()?,
-            most if len(false) + len(true) >= most => {
-                return Err(overfull(&self.signature.model, most));
+            max if len(false) + len(true) >= max => {
+                return Err(queue_full(&self.signature.model, max));
             }
             _ => {}
         }
@@ -103,16 +103,16 @@ impl Line {
     }
 
     fn insert(&mut self, job: Job, is_late: bool) {
-        let lane = Lane { level: self.level(&job.request), is_late };
+        let key = QueueKey { level: self.level(&job.request), is_late };
         // Clients choose among up to 2^64 levels.
-        self.lanes.retain(|it, jobs| *it == lane || !jobs.is_empty());
-        let jobs = self.lanes.entry(lane).or_default();
+        self.queues.retain(|it, jobs| *it == key || !jobs.is_empty());
+        let jobs = self.queues.entry(key).or_default();
         jobs.insert(jobs.partition_point(|it| it.number < job.number), job);
         self.len += 1;
     }
 
     pub(super) fn remove(&mut self, number: u64) -> Option<Job> {
-        let job = self.lanes.values_mut().find_map(|jobs| {
+        let job = self.queues.values_mut().find_map(|jobs| {
             jobs.remove(jobs.binary_search_by_key(&number, |job| job.number).ok()?)
         })?;
         self.len -= 1;
@@ -123,7 +123,7 @@ impl Line {
     }
 
     fn pop(&mut self) -> Option<Job> {
-        self.remove(self.lanes.values().find_map(VecDeque::front)?.number)
+        self.remove(self.queues.values().find_map(VecDeque::front)?.number)
     }
 
     pub(super) fn next(&mut self) -> Next {
@@ -131,19 +131,19 @@ impl Line {
             // The clock's thread may be behind.
             self.expire(Instant::now());
         }
-        let jobs = || self.lanes.values().flatten();
+        let jobs = || self.queues.values().flatten();
         let Some(first) = jobs().next() else { return Next::Nothing };
-        let verdict = self.batching.as_ref().map_or(Verdict::Take(1), |batching| {
+        let decision = self.batching.as_ref().map_or(Decision::Take(1), |batching| {
             let sizes = jobs().map(|job| {
                 let fits = self.signature.batchable(&first.request, &job.request);
                 fits.then(|| self.signature.batch_size(&job.request))
             });
-            let oldest = self.lanes.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
+            let oldest = self.queues.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
             batching.decide(sizes, oldest.unwrap_or(first.since), Instant::now())
         });
-        match verdict {
-            Verdict::Take(count) => Next::Batch((0..count).filter_map(|_| self.pop()).collect()),
-            Verdict::WaitUntil(due) => Next::WaitUntil(due),
+        match decision {
+            Decision::Take(count) => Next::Batch((0..count).filter_map(|_| self.pop()).collect()),
+            Decision::WaitUntil(due) => Next::WaitUntil(due),
         }
     }
 

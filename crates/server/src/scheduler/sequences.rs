@@ -1,7 +1,7 @@
 //! Sequences: runs of requests that go to one instance, one at a time and in order.
 //!
 //! The model keeps a sequence's state, so no request may run after one before it was lost. A
-//! sequence that loses a request is broken off, and what follows fails until it is started again.
+//! sequence that loses a request is ended, and what follows fails until it is started again.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use super::{Job, Next, microseconds};
 use crate::wire::payload::Payload;
 
 /// The requests that fill empty slots are numbered from here, apart from all others.
-const FIRST_FILLER: u64 = 1 << 63;
+const FIRST_PADDING: u64 = 1 << 63;
 
 pub struct Sequences {
     signature: Arc<Signature>,
@@ -27,18 +27,18 @@ pub struct Sequences {
     is_iterative: bool,
     pub idle_limit: Duration,
     all: HashMap<SequenceId, Sequence>,
-    /// For each seat, who is in each of its slots.
+    /// For each instance, who is in each of its slots.
     slots: Vec<Vec<Option<SequenceId>>>,
     /// Those with no slot, oldest first.
     backlog: VecDeque<SequenceId>,
     /// The sequence of each job that waits.
     owners: HashMap<u64, SequenceId>,
     latest_id: u64,
-    latest_filler: u64,
+    latest_padding: u64,
 }
 
 struct Sequence {
-    /// Its seat and slot.
+    /// Its instance and slot.
     place: Option<(usize, usize)>,
     /// They run on into the next sequence, if the client uses the id again.
     jobs: VecDeque<Job>,
@@ -55,7 +55,11 @@ struct Running {
 }
 
 impl Sequences {
-    pub fn new(settings: &ModelSequenceBatching, signature: &Arc<Signature>, seats: usize) -> Self {
+    pub fn new(
+        settings: &ModelSequenceBatching,
+        signature: &Arc<Signature>,
+        instance_count: usize,
+    ) -> Self {
         Self {
             strategy: Strategy::new(settings, signature.max_batch_size),
             controls: Controls::new(settings, signature).expect("the config was checked"),
@@ -63,11 +67,11 @@ impl Sequences {
             idle_limit: microseconds(settings.max_sequence_idle_microseconds),
             signature: signature.clone(),
             all: HashMap::new(),
-            slots: vec![Vec::new(); seats],
+            slots: vec![Vec::new(); instance_count],
             backlog: VecDeque::new(),
             owners: HashMap::new(),
             latest_id: 0,
-            latest_filler: FIRST_FILLER,
+            latest_padding: FIRST_PADDING,
         }
     }
 
@@ -91,7 +95,7 @@ impl Sequences {
         }
     }
 
-    pub fn seat_for(&self, request: u64) -> Option<usize> {
+    pub fn instance_for(&self, request: u64) -> Option<usize> {
         Some(self.all.get(self.owners.get(&request)?)?.place?.0)
     }
 
@@ -145,40 +149,41 @@ impl Sequences {
     }
 
     /// Gives free slots to the backlog: the lowest first, which spreads it over the instances.
-    pub fn place(&mut self, is_staffed: impl Fn(usize) -> bool) {
+    pub fn assign_slots(&mut self, has_worker: impl Fn(usize) -> bool) {
         while !self.backlog.is_empty() {
-            let free = self.slots.iter().enumerate().filter(|&(seat, _)| is_staffed(seat));
-            let free = free.map(|(seat, slots)| {
-                (slots.iter().position(Option::is_none).unwrap_or(slots.len()), seat)
+            let free = self.slots.iter().enumerate().filter(|&(instance, _)| has_worker(instance));
+            let free = free.map(|(instance, slots)| {
+                (slots.iter().position(Option::is_none).unwrap_or(slots.len()), instance)
             });
-            let Some((slot, seat)) = free.min().filter(|it| it.0 < self.strategy.slots()) else {
+            let Some((slot, instance)) = free.min().filter(|it| it.0 < self.strategy.slots())
+            else {
                 return;
             };
-            let (id, slots) = (self.backlog.pop_front(), &mut self.slots[seat]);
+            let (id, slots) = (self.backlog.pop_front(), &mut self.slots[instance]);
             if let Some(sequence) = id.as_ref().and_then(|id| self.all.get_mut(id)) {
-                sequence.place = Some((seat, slot));
+                sequence.place = Some((instance, slot));
             }
             slots.resize(slots.len().max(slot + 1), None);
             slots[slot] = id;
         }
     }
 
-    /// The seat's worker is idle, so none of its sequences is running.
-    pub(super) fn next(&mut self, seat: usize) -> Next {
+    /// The instance's worker is idle, so none of its sequences is running.
+    pub(super) fn next(&mut self, instance: usize) -> Next {
         let head = |id: &Option<SequenceId>| self.all.get(id.as_ref()?)?.jobs.front();
-        let heads: Vec<_> = self.slots[seat].iter().map(head).collect();
+        let heads: Vec<_> = self.slots[instance].iter().map(head).collect();
         let slots = match self.strategy.choose(&heads, &self.signature) {
             Choice::Slots(slots) => slots,
             Choice::WaitUntil(due) => return Next::WaitUntil(due),
             Choice::Nothing => return Next::Nothing,
         };
         let model = slots.iter().flatten().find_map(|&slot| heads[slot]);
-        let filler = model.filter(|_| slots.contains(&None)).map(|job| self.filler(&job.request));
+        let padding = model.filter(|_| slots.contains(&None)).map(|job| self.padding(&job.request));
         let jobs = slots.into_iter().filter_map(|slot| match slot {
-            Some(slot) => self.begin(self.slots[seat][slot].clone()?),
+            Some(slot) => self.begin(self.slots[instance][slot].clone()?),
             None => {
-                self.latest_filler += 1;
-                let (number, request) = (self.latest_filler, filler.clone()?);
+                self.latest_padding += 1;
+                let (number, request) = (self.latest_padding, padding.clone()?);
                 Some(Job::new(number, request, None, Instant::now()))
             }
         });
@@ -190,7 +195,7 @@ impl Sequences {
         let mut job = sequence.jobs.pop_front()?;
         self.owners.remove(&job.number);
         let request = self.is_iterative.then(|| {
-            job.request.inputs.iter_mut().for_each(|input| input.data.keep());
+            job.request.inputs.iter_mut().for_each(|input| input.data.mark_shared());
             job.request.clone()
         });
         sequence.running = Some(Running { number: job.number, request });
@@ -199,22 +204,22 @@ impl Sequences {
         Some(job)
     }
 
-    fn filler(&self, like: &Request<Payload>) -> Request<Payload> {
+    fn padding(&self, like: &Request<Payload>) -> Request<Payload> {
         let zeroes = like.inputs.iter().map(|input| input.clone().with(Payload::zeroes()));
         let inputs = zeroes.chain(self.controls.inputs(None, Payload::Inline)).collect();
         Request { inputs, ..Request::default() }
     }
 
-    /// The seat's batch is over. It ran, and these of its requests are to run again; or it did not.
-    pub fn ran(&mut self, seat: usize, outcome: Result<&[u64], &Failure>) {
+    /// The instance's batch is over. It ran, and these of its requests are to run again; or it did not.
+    pub fn finish_batch(&mut self, instance: usize, outcome: Result<&[u64], &Failure>) {
         let now = Instant::now();
-        for slot in 0..self.slots[seat].len() {
-            let Some(id) = self.slots[seat][slot].clone() else { continue };
+        for slot in 0..self.slots[instance].len() {
+            let Some(id) = self.slots[instance][slot].clone() else { continue };
             let Some(sequence) = self.all.get_mut(&id) else { continue };
             let Some(Running { number, request }) = sequence.running.take() else { continue };
             sequence.last_ran = now;
             match (outcome.map(|again| again.contains(&number)), request) {
-                (Err(failure), _) => self.break_off(&id, 0, failure),
+                (Err(failure), _) => self.fail_from(&id, 0, failure),
                 (Ok(true), Some(request)) => {
                     let request = Request { flags: 0, ..request };
                     sequence.jobs.push_front(Job::new(number, request, None, now));
@@ -222,7 +227,7 @@ impl Sequences {
                 }
                 (Ok(false), Some(_)) => {
                     let failure = invalid!("iterative sequence {id} ended before this request");
-                    self.break_off(&id, 0, &failure);
+                    self.fail_from(&id, 0, &failure);
                 }
                 (Ok(_), None) => self.release_if_over(&id),
             }
@@ -234,7 +239,7 @@ impl Sequences {
         let Some(Sequence { jobs, .. }) = self.all.get_mut(&id) else { return };
         let Some(index) = jobs.iter().position(|job| job.number == number) else { return };
         jobs.remove(index);
-        self.break_off(
+        self.fail_from(
             &id,
             index,
             &Code::Cancelled.because("an earlier request of the sequence was cancelled"),
@@ -242,7 +247,7 @@ impl Sequences {
     }
 
     /// Fails a sequence's jobs from `index` up to the next that starts it again.
-    fn break_off(&mut self, id: &SequenceId, index: usize, failure: &Failure) {
+    fn fail_from(&mut self, id: &SequenceId, index: usize, failure: &Failure) {
         let Some(sequence) = self.all.get_mut(id) else { return };
         let lost = sequence.jobs.range(index..).take_while(|job| job.request.flags & START == 0);
         let end = index + lost.count();
@@ -257,7 +262,7 @@ impl Sequences {
     fn release_if_over(&mut self, id: &SequenceId) {
         if self.all.get(id).is_some_and(|it| it.is_idle() && !it.is_open) {
             match self.all.remove(id).and_then(|sequence| sequence.place) {
-                Some((seat, slot)) => self.slots[seat][slot] = None,
+                Some((instance, slot)) => self.slots[instance][slot] = None,
                 None => self.backlog.retain(|other| other != id),
             }
         }
@@ -276,17 +281,17 @@ impl Sequences {
         next
     }
 
-    /// The seat's worker is gone, with the state of its sequences. Those that had not begun move.
-    pub fn evict(&mut self, seat: usize, failure: &Failure) {
-        for id in std::mem::take(&mut self.slots[seat]).into_iter().flatten().rev() {
+    /// The instance's worker is gone, with the state of its sequences. Those that had not begun move.
+    pub fn evict(&mut self, instance: usize, failure: &Failure) {
+        for id in std::mem::take(&mut self.slots[instance]).into_iter().flatten().rev() {
             let Some(sequence) = self.all.get_mut(&id) else { continue };
             (sequence.place, sequence.running) = (None, None);
             self.backlog.push_front(id.clone());
-            self.break_off(&id, 0, failure);
+            self.fail_from(&id, 0, failure);
         }
     }
 
-    /// Every seat has been evicted.
+    /// Every instance has been evicted.
     pub fn clear(&mut self, failure: &Failure) {
         self.all.drain().flat_map(|(_, sequence)| sequence.jobs).for_each(|job| job.fail(failure));
         self.backlog.clear();

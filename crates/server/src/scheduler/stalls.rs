@@ -31,27 +31,30 @@ impl Worker {
         let mut stalled = Vec::new();
 
         // A plain `execute` blocks at one window, and the event loop of an async one at two.
-        let in_current = self.flights.values().filter(|it| Some(it.batch) == current).count();
-        let is_loop_wanted = self.flights.len() > 1 && self.quiet_since.is_some();
+        let in_current = self.open.values().filter(|it| Some(it.batch) == current).count();
+        let is_loop_wanted = self.open.len() > 1 && self.quiet_since.is_some();
         let mut is_loop_blocked = false;
-        for (&request, flight) in &mut self.flights {
-            let blocks_call = flight.unread >= window && Some(flight.batch) == current;
-            let blocks_loop = flight.unread >= 2 * window && is_loop_wanted;
+        for (&request, open_request) in &mut self.open {
+            let blocks_call = open_request.unread >= window && Some(open_request.batch) == current;
+            let blocks_loop = open_request.unread >= 2 * window && is_loop_wanted;
             is_loop_blocked |= blocks_loop;
             if !(blocks_loop || blocks_call && (has_backlog || in_current > 1)) {
-                flight.blocking_since = None;
-            } else if elapsed(&mut flight.blocking_since, now) > BLOCKING_TIMEOUT {
+                open_request.blocking_since = None;
+            } else if elapsed(&mut open_request.blocking_since, now) > BLOCKING_TIMEOUT {
                 let cause =
                     format!("its client took nothing for {BLOCKING_TIMEOUT:?} while others waited");
                 stalled.push((request, cause));
             }
         }
 
-        for flight in self.flights.values_mut() {
-            if mem::take(&mut flight.has_moved) || is_loop_blocked || flight.unread >= window {
-                flight.quiet_since = None;
-                let batch = self.current.as_mut().filter(|it| it.number == flight.batch);
-                if let Some(batch) = batch.or(self.detached.get_mut(&flight.batch)) {
+        for open_request in self.open.values_mut() {
+            if mem::take(&mut open_request.has_moved)
+                || is_loop_blocked
+                || open_request.unread >= window
+            {
+                open_request.quiet_since = None;
+                let batch = self.current.as_mut().filter(|it| it.number == open_request.batch);
+                if let Some(batch) = batch.or(self.detached.get_mut(&open_request.batch)) {
                     batch.quiet_since = None;
                 }
             }
@@ -65,11 +68,12 @@ impl Worker {
 
         let (limit, first_unbegun) =
             (options.execute_timeout_secs.map(Duration::from_secs_f64), self.first_unbegun());
-        for (&request, flight) in self.flights.iter_mut().filter(|it| it.1.batch < first_unbegun) {
-            let quiet = elapsed(&mut flight.quiet_since, now);
+        for (&request, open_request) in self.open.iter_mut().filter(|it| it.1.batch < first_unbegun)
+        {
+            let quiet = elapsed(&mut open_request.quiet_since, now);
             // A request of the running call may only be waiting for its turn in the batch.
             if let Some(limit) = limit.filter(|&limit| quiet > limit && silence <= limit)
-                && Some(flight.batch) != current
+                && Some(open_request.batch) != current
             {
                 let cause = format!(
                     "execute timed out after {limit:?} with no response (--execute-timeout-secs)"

@@ -7,7 +7,7 @@ use tensorferry_protocol::Signature;
 use tensorferry_protocol::schema::ModelSequenceBatching;
 use tensorferry_protocol::schema::model_sequence_batching::StrategyChoice;
 
-use super::batching::{Batching, Verdict};
+use super::batching::{Batching, Decision};
 use super::{Job, microseconds};
 
 pub enum Strategy {
@@ -19,7 +19,7 @@ pub enum Strategy {
 }
 
 pub enum Choice {
-    /// For each place in the batch, the slot whose next request goes there, or `None` for a filler.
+    /// For each place in the batch, the slot whose next request goes there, or `None` for a padding.
     Slots(Vec<Option<usize>>),
     WaitUntil(Instant),
     Nothing,
@@ -27,24 +27,24 @@ pub enum Choice {
 
 impl Strategy {
     pub fn new(settings: &ModelSequenceBatching, max_batch_size: usize) -> Self {
-        let most = max_batch_size.max(1);
+        let max = max_batch_size.max(1);
         match &settings.strategy_choice {
             Some(StrategyChoice::Oldest(it)) => Self::Oldest {
                 slots: Some(it.max_candidate_sequences as usize)
                     .filter(|&it| it > 0)
-                    .unwrap_or(most),
+                    .unwrap_or(max),
                 batching: Batching::new(
                     &it.preferred_batch_size,
-                    most,
+                    max,
                     it.max_queue_delay_microseconds,
                 ),
             },
             Some(StrategyChoice::Direct(it)) => Self::Direct {
-                slots: most,
-                enough: (it.minimum_slot_utilization * most as f32).ceil() as usize,
+                slots: max,
+                enough: (it.minimum_slot_utilization * max as f32).ceil() as usize,
                 delay: microseconds(it.max_queue_delay_microseconds),
             },
-            None => Self::Direct { slots: most, enough: 0, delay: Duration::ZERO },
+            None => Self::Direct { slots: max, enough: 0, delay: Duration::ZERO },
         }
     }
 
@@ -76,10 +76,10 @@ impl Strategy {
             Self::Oldest { batching, .. } => {
                 let sizes = ready.iter().map(|(_, job)| fits(job).then_some(1));
                 match batching.decide(sizes, oldest.since, now) {
-                    Verdict::Take(count) => {
+                    Decision::Take(count) => {
                         Choice::Slots(ready[..count].iter().map(|it| Some(it.0)).collect())
                     }
-                    Verdict::WaitUntil(due) => Choice::WaitUntil(due),
+                    Decision::WaitUntil(due) => Choice::WaitUntil(due),
                 }
             }
         }

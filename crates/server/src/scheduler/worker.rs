@@ -22,7 +22,7 @@ pub struct Worker {
     orders: Channel,
     notices: Channel,
     /// The open requests.
-    pub(super) flights: HashMap<u64, Flight>,
+    pub(super) open: HashMap<u64, OpenRequest>,
     /// The batch that it is working on.
     pub(super) current: Option<Batch>,
     /// Batches that it has been given and has not begun. They survive its death.
@@ -36,7 +36,7 @@ pub struct Worker {
     pub(super) quiet_since: Option<Instant>,
 }
 
-pub(super) struct Flight {
+pub(super) struct OpenRequest {
     pub batch: u64,
     caller: Caller,
     /// The cost of the responses that the client has yet to take.
@@ -72,7 +72,7 @@ impl Worker {
             pid: process.pid.as_raw_pid() as u32,
             orders: process.orders.clone(),
             notices: process.notices.clone(),
-            flights: HashMap::new(),
+            open: HashMap::new(),
             current: None,
             ahead: VecDeque::new(),
             detached: HashMap::new(),
@@ -96,14 +96,14 @@ impl Worker {
     }
 
     /// If the batch cannot be sent, its requests have been failed with the error.
-    pub(super) fn give(
+    pub(super) fn send_batch(
         &mut self,
         number: u64,
         jobs: Vec<Job>,
         signature: &Signature,
     ) -> Result<()> {
         let (since, mut execution) = (Instant::now(), Execution::default());
-        let flight = |caller| Flight {
+        let open_request = |caller| OpenRequest {
             batch: number,
             caller,
             unread: 0,
@@ -113,9 +113,9 @@ impl Worker {
         };
         let mut charges = Vec::new();
         let requests = jobs.into_iter().map(|job| {
-            self.flights.extend(job.caller.map(|caller| (job.number, flight(caller))));
+            self.open.extend(job.caller.map(|caller| (job.number, open_request(caller))));
             charges.extend(job.charges.into_iter().filter(|charge| !charge.is_empty()));
-            if self.flights.contains_key(&job.number) {
+            if self.open.contains_key(&job.number) {
                 execution.batch_size += signature.batch_size(&job.request);
                 execution.requests += 1;
                 execution.queued += since - job.since;
@@ -134,30 +134,30 @@ impl Worker {
             Ok(()) if self.current.is_none() => self.current = Some(batch),
             Ok(()) => self.ahead.push_back((batch, requests, charges)),
             Err(failure) => {
-                let flights = requests.iter().filter_map(|(number, _)| self.flights.remove(number));
-                flights.for_each(|flight| flight.caller.fail(failure.clone()));
+                let open = requests.iter().filter_map(|(number, _)| self.open.remove(number));
+                open.for_each(|open_request| open_request.caller.fail(failure.clone()));
             }
         }
         sent
     }
 
     pub fn batch_of(&self, request: u64) -> Option<u64> {
-        self.flights.get(&request).map(|flight| flight.batch)
+        self.open.get(&request).map(|open_request| open_request.batch)
     }
 
     /// Who is to be told an answer. The request is closed if it is the last.
     pub fn caller_of(&mut self, answer: &Answer) -> Option<Caller> {
         let request = answer.request;
-        let Entry::Occupied(mut entry) = self.flights.entry(request) else {
+        let Entry::Occupied(mut entry) = self.open.entry(request) else {
             if !answer.last {
                 // It only fills a place in a batch, and its sender would wait for credit.
                 self.notify(Notice::Cancel { request, batch: 0, must_run: true });
             }
             return None;
         };
-        let flight = entry.get_mut();
-        (flight.has_moved, self.quiet_since) = (true, None);
-        if let Some(current) = self.current.as_mut().filter(|it| it.number == flight.batch) {
+        let open_request = entry.get_mut();
+        (open_request.has_moved, self.quiet_since) = (true, None);
+        if let Some(current) = self.current.as_mut().filter(|it| it.number == open_request.batch) {
             current.quiet_since = None;
         }
         if answer.last {
@@ -166,14 +166,15 @@ impl Worker {
         if answer.reschedules() {
             return None;
         }
-        flight.unread += answer.cost();
-        Some(flight.caller.clone())
+        open_request.unread += answer.cost();
+        Some(open_request.caller.clone())
     }
 
     /// Returns whether it has the request.
     pub fn credit(&mut self, request: u64, cost: usize) -> bool {
-        let Some(flight) = self.flights.get_mut(&request) else { return false };
-        (flight.unread, flight.blocking_since) = (flight.unread.saturating_sub(cost), None);
+        let Some(open_request) = self.open.get_mut(&request) else { return false };
+        (open_request.unread, open_request.blocking_since) =
+            (open_request.unread.saturating_sub(cost), None);
         if cost > 0 {
             self.notify(Notice::Credit { request, cost });
         }
@@ -188,7 +189,7 @@ impl Worker {
 
     /// Ends a request for both its client and its model.
     pub fn abort(&mut self, request: u64, failure: Failure) {
-        if let Some(Flight { batch, caller, .. }) = self.flights.remove(&request) {
+        if let Some(OpenRequest { batch, caller, .. }) = self.open.remove(&request) {
             self.notify(Notice::Cancel { request, batch, must_run: true });
             caller.fail(failure);
         }
@@ -220,22 +221,22 @@ impl Worker {
         std::mem::replace(&mut self.current, next)
     }
 
-    /// Fails the requests that it had begun, and returns the others if all its progress is `known`.
-    pub(super) fn dismiss(mut self, failure: &Failure, known: bool) -> Vec<Job> {
+    /// Fails the requests that it had begun, and returns the others if all its progress is known.
+    pub(super) fn fail_begun(mut self, failure: &Failure, is_progress_known: bool) -> Vec<Job> {
         // If it still lives, its senders must not wait for credit.
-        for (&request, flight) in &self.flights {
-            self.notify(Notice::Cancel { request, batch: flight.batch, must_run: false });
+        for (&request, open_request) in &self.open {
+            self.notify(Notice::Cancel { request, batch: open_request.batch, must_run: false });
         }
         let mut unbegun = Vec::new();
-        for (batch, requests, _) in self.ahead.into_iter().filter(|_| known) {
+        for (batch, requests, _) in self.ahead.into_iter().filter(|_| is_progress_known) {
             for (number, request) in requests {
-                let caller = self.flights.remove(&number).map(|flight| flight.caller);
+                let caller = self.open.remove(&number).map(|open_request| open_request.caller);
                 if caller.as_ref().is_some_and(|caller| !caller.has_left()) {
                     unbegun.push(Job::new(number, request, caller, batch.since));
                 }
             }
         }
-        self.flights.into_values().for_each(|flight| flight.caller.fail(failure.clone()));
+        self.open.into_values().for_each(|open_request| open_request.caller.fail(failure.clone()));
         unbegun
     }
 

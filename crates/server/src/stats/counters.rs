@@ -14,13 +14,13 @@ use crate::base::sync::locked;
 /// A reload of the version takes them over.
 #[derive(Default)]
 pub struct Counters {
-    tally: Mutex<Tally>,
+    totals: Mutex<Totals>,
     pub restarts: AtomicU64,
     pub memory_refusals: AtomicU64,
 }
 
 #[derive(Clone, Default)]
-pub struct Tally {
+pub struct Totals {
     pub successes: StatisticDuration,
     /// Of every kind.
     failures: StatisticDuration,
@@ -37,7 +37,7 @@ pub struct Tally {
 }
 
 /// How a request that was well formed ended.
-pub enum Ending {
+pub enum RequestOutcome {
     /// With its batch size.
     Served(usize),
     Failed,
@@ -52,40 +52,40 @@ fn add(sum: &mut StatisticDuration, count: usize, time: Duration) {
 
 impl Counters {
     /// A request that was admitted at `since` has ended.
-    pub fn count(&self, ending: Ending, since: Instant) {
+    pub fn count(&self, ending: RequestOutcome, since: Instant) {
         let now = Instant::now();
-        let tally = &mut *locked(&self.tally);
-        tally.latest = Some(now);
+        let totals = &mut *locked(&self.totals);
+        totals.latest = Some(now);
         match ending {
-            Ending::Served(batch_size) => {
-                tally.inferences += batch_size as u64;
-                return add(&mut tally.successes, 1, now - since);
+            RequestOutcome::Served(batch_size) => {
+                totals.inferences += batch_size as u64;
+                return add(&mut totals.successes, 1, now - since);
             }
-            Ending::Failed => {}
-            Ending::Rejected => tally.rejected += 1,
-            Ending::Cancelled => tally.cancelled += 1,
+            RequestOutcome::Failed => {}
+            RequestOutcome::Rejected => totals.rejected += 1,
+            RequestOutcome::Cancelled => totals.cancelled += 1,
         }
-        add(&mut tally.failures, 1, now - since);
+        add(&mut totals.failures, 1, now - since);
     }
 
     /// A call of `execute` has returned. `queued` is the sum of its requests' waits.
     pub fn executed(&self, batch_size: usize, requests: usize, queued: Duration, took: Duration) {
-        let tally = &mut *locked(&self.tally);
-        add(&mut tally.queue, requests, queued);
-        add(&mut tally.compute, requests, took * requests as u32);
-        add(tally.batches.entry(batch_size).or_default(), 1, took);
+        let totals = &mut *locked(&self.totals);
+        add(&mut totals.queue, requests, queued);
+        add(&mut totals.compute, requests, took * requests as u32);
+        add(totals.batches.entry(batch_size).or_default(), 1, took);
     }
 
     pub fn count_restart(&self) {
         self.restarts.fetch_add(1, Relaxed);
     }
 
-    pub fn tally(&self) -> Tally {
-        locked(&self.tally).clone()
+    pub fn totals(&self) -> Totals {
+        locked(&self.totals).clone()
     }
 }
 
-impl Tally {
+impl Totals {
     pub fn executions(&self) -> u64 {
         self.batches.values().map(|it| it.count).sum()
     }

@@ -32,7 +32,7 @@ pub struct Number(u64);
 /// What a worker says of a metric. The first field is its own number for the family or series.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum News {
+pub enum MetricOp {
     /// A family's name, description and kind. The first description stays.
     Declare(u64, String, String, Kind),
     Hold(u64, Definition),
@@ -53,7 +53,7 @@ pub struct Definition {
 }
 
 #[derive(Default)]
-pub struct Custom(Mutex<BTreeMap<String, Family>>);
+pub struct CustomMetrics(Mutex<BTreeMap<String, Family>>);
 
 struct Family {
     /// How many declarations and series of it are held.
@@ -73,7 +73,7 @@ struct Series {
     buckets: Vec<(f64, u64)>,
 }
 
-impl Custom {
+impl CustomMetrics {
     pub fn report(&self, page: &mut Page) {
         for (name, family) in &*locked(&self.0) {
             for (labels, series) in &family.series {
@@ -113,25 +113,29 @@ impl Series {
 }
 
 /// The families and series that one worker holds. Dropping it lets go of them.
-pub struct Holdings {
-    custom: Arc<Custom>,
+pub struct MetricHandles {
+    custom: Arc<CustomMetrics>,
     held: HashMap<u64, (String, Option<Labels>)>,
 }
 
-impl Holdings {
-    pub fn new(custom: Arc<Custom>) -> Self {
+impl MetricHandles {
+    pub fn new(custom: Arc<CustomMetrics>) -> Self {
         Self { custom, held: HashMap::new() }
     }
 
     /// Returns the bits of the value that is read.
-    pub fn hear(&mut self, news: News) -> Result<Value> {
-        match news {
-            News::Declare(number, name, help, kind) => self.declare(number, name, help, kind)?,
-            News::Hold(number, definition) => self.hold(number, definition)?,
-            News::Release(number) => self.release(number),
-            News::Add(number, it) => self.with(number, |series| series.add(it.into()))?,
-            News::Set(number, it) => self.with(number, |series| series.value = it.into())?,
-            News::Read(number) => return self.with(number, |series| series.value.to_bits().into()),
+    pub fn apply(&mut self, op: MetricOp) -> Result<Value> {
+        match op {
+            MetricOp::Declare(number, name, help, kind) => {
+                self.declare(number, name, help, kind)?
+            }
+            MetricOp::Hold(number, definition) => self.hold(number, definition)?,
+            MetricOp::Release(number) => self.release(number),
+            MetricOp::Add(number, it) => self.with(number, |series| series.add(it.into()))?,
+            MetricOp::Set(number, it) => self.with(number, |series| series.value = it.into())?,
+            MetricOp::Read(number) => {
+                return self.with(number, |series| series.value.to_bits().into());
+            }
         }
         Ok(Value::Null)
     }
@@ -191,7 +195,7 @@ impl Holdings {
     }
 }
 
-impl Drop for Holdings {
+impl Drop for MetricHandles {
     fn drop(&mut self) {
         Vec::from_iter(self.held.keys().copied()).into_iter().for_each(|it| self.release(it));
     }

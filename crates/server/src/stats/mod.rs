@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tensorferry_protocol::schema::ModelStatisticsResponse;
 use tensorferry_protocol::{Code, Result, invalid};
 
-use self::custom::Custom;
+use self::custom::CustomMetrics;
 use self::machine::Machine;
 use self::page::Page;
 use self::page::Sample::{Counter, Gauge};
@@ -23,7 +23,7 @@ use crate::run::Context;
 
 #[derive(Default)]
 pub struct Metrics {
-    pub custom: Arc<Custom>,
+    pub custom: Arc<CustomMetrics>,
     machine: Machine,
     failed_loads: AtomicU64,
     pub open_connections: AtomicU64,
@@ -48,7 +48,7 @@ pub fn statistics(context: &Context, name: &str, version: &str) -> Result<ModelS
             return Err(invalid!("requested model version is not available for model '{name}'"));
         }
     }
-    let of = |it: &Arc<Model>| it.counters.tally().statistics(&it.signature.model, &it.version);
+    let of = |it: &Arc<Model>| it.counters.totals().statistics(&it.signature.model, &it.version);
     Ok(ModelStatisticsResponse { model_stats: models.iter().map(of).collect() })
 }
 
@@ -82,20 +82,20 @@ pub fn text(context: &Context) -> Result<String> {
 }
 
 fn report(model: &Model, usage: &Usage, page: &mut Page) {
-    let (tally, labels) = (
-        model.counters.tally(),
+    let (totals, labels) = (
+        model.counters.totals(),
         [("model", &*model.signature.model), ("version", &*model.version)],
     );
     for (name, help, count) in [
-        ("request_success", "Requests that succeeded", tally.successes.count),
-        ("count", "Batch sizes of successful requests", tally.inferences),
-        ("exec_count", "Calls of execute", tally.executions()),
-        ("request_duration_us", "Time that successful requests took", tally.successes.ns / 1000),
-        ("queue_duration_us", "Time that requests waited for a worker", tally.queue.ns / 1000),
+        ("request_success", "Requests that succeeded", totals.successes.count),
+        ("count", "Batch sizes of successful requests", totals.inferences),
+        ("exec_count", "Calls of execute", totals.executions()),
+        ("request_duration_us", "Time that successful requests took", totals.successes.ns / 1000),
+        ("queue_duration_us", "Time that requests waited for a worker", totals.queue.ns / 1000),
         (
             "compute_infer_duration_us",
             "Time that requests spent in a worker",
-            tally.compute.ns / 1000,
+            totals.compute.ns / 1000,
         ),
         ("compute_input_duration_us", "Zero: it is counted in compute_infer", 0),
         ("compute_output_duration_us", "Zero: it is counted in compute_infer", 0),
@@ -103,10 +103,10 @@ fn report(model: &Model, usage: &Usage, page: &mut Page) {
         page.add(&format!("nv_inference_{name}"), help, &labels, Counter(count as f64));
     }
     for (reason, count) in [
-        ("BACKEND", tally.failed()),
-        ("CANCELED", tally.cancelled),
+        ("BACKEND", totals.failed()),
+        ("CANCELED", totals.cancelled),
         ("OTHER", 0),
-        ("REJECTED", tally.rejected),
+        ("REJECTED", totals.rejected),
     ] {
         let labels = [labels[0], ("reason", reason), labels[1]];
         page.add(

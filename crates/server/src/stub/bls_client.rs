@@ -11,11 +11,11 @@ use tensorferry_protocol::Code;
 
 use crate::base::sync::locked;
 use crate::model::call::CREDIT_INTERVAL;
-use crate::process::TICK;
-use crate::wire::bls::{BlsRequest, CallNews, Stall};
+use crate::process::POLL_INTERVAL;
+use crate::wire::bls::{BlockedReport, BlsMessage, BlsRequest};
 use crate::wire::channel::{Channel, PID_SHIFT};
 use crate::wire::messages::{Answer, Reply};
-use crate::wire::spin_wait::Vigil;
+use crate::wire::spin_wait::SpinWait;
 
 /// The batches that a call may be made for. It is cancelled when their clients have all left.
 pub type Parents = Range<u64>;
@@ -34,16 +34,16 @@ pub enum Blocked {
 pub struct BlsClient {
     replies: Channel,
     results: Channel,
-    vigil: Vigil,
+    spin: SpinWait,
     window: usize,
     state: Mutex<State>,
     /// Told when the reader has finished its turn, or a watched call has news.
-    news: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    calls: HashMap<u64, Open>,
+    calls: HashMap<u64, OpenCall>,
     latest_call: u64,
     has_reader: bool,
     sleepers: usize,
@@ -52,7 +52,7 @@ struct State {
     reported_a_stall: bool,
 }
 
-struct Open {
+struct OpenCall {
     model: String,
     parents: Parents,
     /// Each with its cost, unless the server has had that back.
@@ -67,39 +67,39 @@ struct Open {
 
 impl BlsClient {
     pub(crate) fn new(replies: Channel, results: Channel, window: usize) -> Self {
-        let (vigil, state, news) = <_>::default();
-        Self { replies, results, vigil, window, state, news }
+        let (spin, state, changed) = <_>::default();
+        Self { replies, results, spin, window, state, changed }
     }
 
     /// One for a child that the model forked, with answers of its own.
     pub(crate) fn for_child(replies: Channel, window: usize) -> Result<Self> {
         let (results, first) = (replies.sibling()?, u64::from(std::process::id()) << PID_SHIFT);
-        replies.send_control(&Reply::Call(first, CallNews::Connect(results.clone())))?;
-        let dialer = Self::new(replies, results, window);
-        locked(&dialer.state).latest_call = first;
-        Ok(dialer)
+        replies.send_control(&Reply::Bls(first, BlsMessage::Connect(results.clone())))?;
+        let client = Self::new(replies, results, window);
+        locked(&client.state).latest_call = first;
+        Ok(client)
     }
 
     /// Returns the call's number, which must be given to [`Self::close`] in the end.
     pub(crate) fn start(&self, call: BlsRequest, parents: Parents) -> Result<u64> {
         let number = locked(&self.state).open(call.model.clone(), parents);
-        let sent = self.replies.send(&Reply::Call(number, CallNews::Start(call.into())), None);
+        let sent = self.replies.send(&Reply::Bls(number, BlsMessage::Start(call.into())), None);
         sent.map(|()| number).inspect_err(|_| drop(locked(&self.state).calls.remove(&number)))
     }
 
     /// It fails only if an arena is broken, and then so does the next read.
-    fn say(&self, number: u64, news: CallNews) {
-        let _ = self.replies.send_control(&Reply::Call(number, news));
+    fn send(&self, number: u64, message: BlsMessage) {
+        let _ = self.replies.send_control(&Reply::Bls(number, message));
     }
 
     /// Asks for the call to end. Responses that are on their way still come, and then the last.
     pub fn cancel(&self, number: u64) {
-        self.say(number, CallNews::Cancel);
+        self.send(number, BlsMessage::Cancel);
     }
 
     /// Asks the model that streams to stop. What it goes on to send still comes.
     pub fn stop(&self, number: u64) {
-        self.say(number, CallNews::Stop);
+        self.send(number, BlsMessage::Stop);
     }
 
     /// Forgets a call, and cancels it if it has not ended.
@@ -149,24 +149,24 @@ impl BlsClient {
                     open.credited = started;
                     let owed = mem::take(&mut open.owed);
                     drop(state);
-                    self.say(number, CallNews::Credit(owed));
+                    self.send(number, BlsMessage::Credit(owed));
                 }
                 return Some(answer);
             }
-            let holding = waiting.filter(|_| started.elapsed() < TICK)?;
-            open.awaited.get_or_insert((started, holding));
-            state = self.read(state, TICK);
+            let blocked = waiting.filter(|_| started.elapsed() < POLL_INTERVAL)?;
+            open.awaited.get_or_insert((started, blocked));
+            state = self.read(state, POLL_INTERVAL);
         }
     }
 
     /// Has [`Self::ready_calls`] tell once of the call, when it has an answer to take.
-    pub fn watch(&self, number: u64, holding: Option<Blocked>) {
+    pub fn watch(&self, number: u64, blocked: Option<Blocked>) {
         let mut state = locked(&self.state);
         match state.calls.get_mut(&number).filter(|it| it.inbox.is_empty() && !it.ended) {
-            Some(open) => (open.watched, open.awaited) = (true, Some((Instant::now(), holding))),
+            Some(open) => (open.watched, open.awaited) = (true, Some((Instant::now(), blocked))),
             None => {
                 state.ready_calls.push(number);
-                self.news.notify_all();
+                self.changed.notify_all();
                 if state.has_reader {
                     // No call has this number. It only ends the reader's turn.
                     let _ = self.results.send_control(&Answer {
@@ -183,7 +183,7 @@ impl BlsClient {
     pub fn ready_calls(&self) -> Vec<u64> {
         let mut state = locked(&self.state);
         if state.ready_calls.is_empty() {
-            state = self.read(state, TICK);
+            state = self.read(state, POLL_INTERVAL);
         }
         mem::take(&mut state.ready_calls)
     }
@@ -197,25 +197,29 @@ impl BlsClient {
         if mem::replace(&mut state.has_reader, true) {
             state.sleepers += 1;
             state =
-                self.news.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
+                self.changed.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner).0;
             state.sleepers -= 1;
             return state;
         }
         drop(state);
-        self.vigil.keep(&self.results);
+        self.spin.wait(&self.results);
         let answer = self.results.recv(timeout);
         let mut state = locked(&self.state);
         state.has_reader = false;
         if state.sleepers > 0 {
-            self.news.notify_all();
+            self.changed.notify_all();
         }
         match answer {
-            Ok(answer) => answer.into_iter().for_each(|answer| state.file(answer)),
+            Ok(answer) => answer.into_iter().for_each(|answer| state.store(answer)),
             // A device failed, say. There is no telling which call the answer was for.
             Err(error) => {
                 let failure = Code::Internal.because(format_args!("a response was lost: {error}"));
                 for request in state.calls.keys().copied().collect::<Vec<_>>() {
-                    state.file(Answer { request, outcome: Some(Err(failure.clone())), last: true });
+                    state.store(Answer {
+                        request,
+                        outcome: Some(Err(failure.clone())),
+                        last: true,
+                    });
                     self.cancel(request);
                 }
             }
@@ -223,32 +227,34 @@ impl BlsClient {
         state
     }
 
-    /// The regular chores. `stall` says which requests wait if those things are held.
-    pub(crate) fn tend(&self, stall: impl Fn(Blocked) -> Option<(Vec<u64>, Vec<u64>)>) {
+    /// The periodic work. `stall` says which requests wait if those things are held.
+    pub(crate) fn tick(&self, stall: impl Fn(Blocked) -> Option<(Vec<u64>, Vec<u64>)>) {
         let mut state = locked(&self.state);
-        // Answers to calls that were hung up would keep their memory until the next call.
+        // Answers to calls that were closed would keep their memory until the next call.
         for _ in 0..self.results.len() {
             if !state.has_reader {
                 state = self.read(state, Duration::ZERO);
             }
         }
         let late = state.calls.iter().filter_map(|(&number, open)| {
-            open.awaited.filter(|it| it.0.elapsed() >= TICK).map(|(_, holding)| (number, holding))
+            open.awaited
+                .filter(|it| it.0.elapsed() >= POLL_INTERVAL)
+                .map(|(_, blocked)| (number, blocked))
         });
         let late: Vec<_> = late.collect();
         let credits = state.release_earlier_streams(&late);
-        let mut holdings: Vec<_> = late.iter().filter_map(|it| it.1).collect();
-        holdings.dedup();
-        let found = holdings.into_iter().find_map(|holding| Some((holding, stall(holding)?)));
-        let report = found.map(|(holding, (held, begun))| {
-            let calls = late.iter().filter(|it| it.1 == Some(holding)).map(|it| it.0).collect();
-            Stall { calls, held, begun }
+        let mut blocks: Vec<_> = late.iter().filter_map(|it| it.1).collect();
+        blocks.dedup();
+        let found = blocks.into_iter().find_map(|blocked| Some((blocked, stall(blocked)?)));
+        let report = found.map(|(blocked, (held, begun))| {
+            let calls = late.iter().filter(|it| it.1 == Some(blocked)).map(|it| it.0).collect();
+            BlockedReport { calls, held, begun }
         });
         let was_stalled = mem::replace(&mut state.reported_a_stall, report.is_some());
         drop(state);
-        credits.into_iter().for_each(|(number, cost)| self.say(number, CallNews::Credit(cost)));
+        credits.into_iter().for_each(|(number, cost)| self.send(number, BlsMessage::Credit(cost)));
         if report.is_some() || was_stalled {
-            let _ = self.replies.send_control(&Reply::Stalled(report.unwrap_or_default()));
+            let _ = self.replies.send_control(&Reply::Blocked(report.unwrap_or_default()));
         }
     }
 }
@@ -257,13 +263,21 @@ impl State {
     fn open(&mut self, model: String, parents: Parents) -> u64 {
         self.latest_call += 1;
         let (inbox, ended, owed, watched, awaited) = <_>::default();
-        let open =
-            Open { model, parents, inbox, ended, owed, credited: Instant::now(), watched, awaited };
+        let open = OpenCall {
+            model,
+            parents,
+            inbox,
+            ended,
+            owed,
+            credited: Instant::now(),
+            watched,
+            awaited,
+        };
         self.calls.insert(self.latest_call, open);
         self.latest_call
     }
 
-    fn file(&mut self, answer: Answer) {
+    fn store(&mut self, answer: Answer) {
         let number = answer.request;
         let Some(open) = self.calls.get_mut(&number).filter(|open| !open.ended) else { return };
         (open.ended, open.awaited) = (answer.last, None);
@@ -277,7 +291,7 @@ impl State {
     /// A `late` call may be queued behind a stream from the same model, whose `send` waits for the
     /// very code that waits for the call. So such a stream may run ahead. Returns the credits.
     fn release_earlier_streams(&mut self, late: &[(u64, Option<Blocked>)]) -> Vec<(u64, usize)> {
-        let holds_up = |earlier: u64, open: &Open| {
+        let holds_up = |earlier: u64, open: &OpenCall| {
             let later = late.iter().filter(|it| it.0 > earlier).map(|it| &self.calls[&it.0]);
             { later }.any(|later| later.model == open.model && later.parents == open.parents)
         };

@@ -13,11 +13,11 @@ use tensorferry_protocol::Failure;
 
 use super::bls_client::{Blocked, BlsClient, Parents};
 use crate::base::sync::locked;
-use crate::process::TICK;
+use crate::process::POLL_INTERVAL;
 use crate::wire::bls::BlsRequest;
 use crate::wire::channel::Channel;
-use crate::wire::messages::{Answer, Greeting, Notice, Order, Progress, Reply};
-use crate::wire::spin_wait::Vigil;
+use crate::wire::messages::{Answer, Handshake, Notice, Order, Progress, Reply};
+use crate::wire::spin_wait::SpinWait;
 use crate::wire::{lazy_input, payload};
 
 /// The worker's connection to the server that started it. Any thread may use it.
@@ -25,7 +25,7 @@ pub struct Link {
     /// For calls to other models. Its lock is taken before ours.
     pub bls: BlsClient,
     orders: Channel,
-    vigil: Vigil,
+    spin: SpinWait,
     replies: Channel,
     window: usize,
     state: Mutex<State>,
@@ -77,9 +77,9 @@ impl Link {
             .map_err(Error::os("ask to die with the server"))?;
         let server = getppid();
         let orders = Channel::inherited()?;
-        let Greeting { notices, replies, results, window } = loop {
-            match orders.recv(TICK)? {
-                Some(greeting) => break greeting,
+        let Handshake { notices, replies, results, window } = loop {
+            match orders.recv(POLL_INTERVAL)? {
+                Some(handshake) => break handshake,
                 None if getppid() == server => {}
                 None => return Err(Error::PeerDied("the server has ended".into())),
             }
@@ -95,8 +95,8 @@ impl Link {
     }
 
     fn new(bls: BlsClient, orders: Channel, replies: Channel, window: usize) -> Arc<Self> {
-        let (vigil, state, room, probe) = <_>::default();
-        Arc::new(Self { bls, orders, vigil, replies, window, state, room, probe })
+        let (spin, state, room, probe) = <_>::default();
+        Arc::new(Self { bls, orders, spin, replies, window, state, room, probe })
     }
 
     /// A link for a child that the model forked, which has no requests and can call other models.
@@ -112,15 +112,15 @@ impl Link {
     }
 
     fn listen(&self, notices: &Channel, server: Option<Pid>) {
-        let mut tended = Instant::now();
+        let mut ticked = Instant::now();
         loop {
-            if tended.elapsed() >= TICK {
-                tended = Instant::now();
+            if ticked.elapsed() >= POLL_INTERVAL {
+                ticked = Instant::now();
                 self.cancel_orphans();
-                self.bls.tend(|holding| locked(&self.state).held_by(holding));
+                self.bls.tick(|holding| locked(&self.state).held_by(holding));
             }
-            match notices.recv(TICK) {
-                Ok(Some(notice)) => self.heed(notice),
+            match notices.recv(POLL_INTERVAL) {
+                Ok(Some(notice)) => self.handle(notice),
                 Ok(None) if getppid() == server => {}
                 Ok(None) => {
                     let _ = kill_process_group(getpid(), Signal::KILL);
@@ -136,7 +136,7 @@ impl Link {
         }
     }
 
-    fn heed(&self, notice: Notice) {
+    fn handle(&self, notice: Notice) {
         let cancels = matches!(notice, Notice::Cancel { .. } | Notice::Stop { .. });
         let mut state = locked(&self.state);
         match notice {
@@ -169,7 +169,7 @@ impl Link {
     pub fn next_order(&self, timeout: Duration) -> Result<Option<Order>> {
         loop {
             locked(&self.state).is_executing = false;
-            self.vigil.keep(&self.orders);
+            self.spin.wait(&self.orders);
             let mut order = self.orders.recv(timeout)?;
             let Some(Order::Execute(batch, requests)) = &mut order else { return Ok(order) };
             let mut state = locked(&self.state);

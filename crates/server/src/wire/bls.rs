@@ -2,7 +2,7 @@
 //!
 //! A worker's [`BlsClient`] sends each call with its other replies. The server's [`BlsServer`] for
 //! that worker starts it as any client would, and puts the responses in a channel of their own, which
-//! the calling thread reads itself. [`Stalls`] finds the calls that can never be answered.
+//! the calling thread reads itself. [`DeadlockDetector`] finds the calls that can never be answered.
 
 use serde::{Deserialize, Serialize};
 use tensorferry_protocol::Request;
@@ -24,7 +24,7 @@ pub struct BlsRequest {
 
 /// What a worker says of one of its calls.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum CallNews {
+pub enum BlsMessage {
     /// From a child that the model forked, whose pid is in its calls' numbers: where to answer them.
     Connect(Channel),
     Start(Box<BlsRequest>),
@@ -38,7 +38,7 @@ pub enum CallNews {
 
 /// What a worker says, again and again, while its instance waits long for calls.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Stall {
+pub struct BlockedReport {
     /// None once it waits no more.
     pub calls: Vec<u64>,
     /// Its own requests that wait with it.

@@ -15,7 +15,7 @@ impl Payload {
     }
 
     /// The server may send this input again, so the model must get a copy to write in.
-    pub(crate) fn keep(&mut self) {
+    pub(crate) fn mark_shared(&mut self) {
         if let Self::Tensor(tensor) = self {
             *tensor = tensor.clone().with_read_only(true);
         }

@@ -7,13 +7,13 @@
 use serde::{Deserialize, Serialize};
 use tensorferry_protocol::{Failure, Request, Response};
 
-use super::bls::{CallNews, Stall};
+use super::bls::{BlockedReport, BlsMessage};
 use super::channel::Channel;
 use super::payload::Payload;
 use crate::base::log::Level;
 
 /// The number of every batch of warm-up requests. The scheduler's are higher.
-pub const WARM_UP: u64 = 0;
+pub const WARMUP_BATCH: u64 = 0;
 
 /// Work for the worker's main thread.
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,9 +54,9 @@ pub enum Reply {
     /// A question as JSON, with a ticket if it waits for a [`Notice::Answer`].
     Ask(Option<u64>, String),
     /// News of the call to another model that has this number.
-    Call(u64, CallNews),
+    Bls(u64, BlsMessage),
     /// The instance has waited long for calls, or no longer does.
-    Stalled(Stall),
+    Blocked(BlockedReport),
     /// Put by the server, behind all that a worker said before it ended.
     Exited,
 }
@@ -107,7 +107,7 @@ impl Answer {
 
 /// The first message to a worker, ahead of its orders.
 #[derive(Serialize, Deserialize)]
-pub struct Greeting {
+pub struct Handshake {
     pub notices: Channel,
     pub replies: Channel,
     pub results: Channel,

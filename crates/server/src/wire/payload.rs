@@ -9,7 +9,7 @@ use tensorferry_protocol::http::Elements;
 use tensorferry_protocol::{Code, DataType, Failure, Result, Tensor};
 
 use crate::base::memory::Charge;
-use crate::base::sync::in_proportion;
+use crate::base::sync::block_if_large;
 use crate::model::Model;
 
 /// Up to this size, copying elements into a message is cheaper than a block of their own.
@@ -80,7 +80,7 @@ pub fn allocate<D>(arena: &Arena, input: &Tensor<D>, len: usize) -> Result<Exclu
         None => (&[len][..], DType::UInt8),
     };
     // Nearly free if the block is warm, and otherwise far quicker than parsing as many bytes.
-    in_proportion(len / 64, || exclusive(|| arena.empty(shape, dtype, Device::cpu())))
+    block_if_large(len / 64, || exclusive(|| arena.empty(shape, dtype, Device::cpu())))
 }
 
 impl Payload {
@@ -131,7 +131,7 @@ impl Payload {
         let Self::Tensor(tensor) = self else { return Ok(self.clone()) };
         let work = if tensor.device().is_host() { tensor.nbytes() / 32 } else { usize::MAX };
         let copy = || arena.snapshot(tensor, device.unwrap_or(tensor.device()));
-        in_proportion(work, copy).map(Self::Tensor).map_err(failure)
+        block_if_large(work, copy).map(Self::Tensor).map_err(failure)
     }
 
     /// The elements in row-major order on the host: in place if nobody else can change them, and
@@ -142,14 +142,14 @@ impl Payload {
             Self::Tensor(tensor) => tensor,
         };
         // The worker lets go just after its `put`. Wait no longer for that than a copy takes.
-        let patience = Duration::from_nanos(tensor.nbytes() as u64 / 8);
+        let timeout = Duration::from_nanos(tensor.nbytes() as u64 / 8);
         let started = Instant::now();
         while tensor.device() == Device::cpu() {
             match Exclusive::try_from(tensor) {
                 Ok(ours) => return Ok(Bytes::from_owner(ours)),
                 Err(shared) => tensor = shared,
             }
-            if started.elapsed() > patience {
+            if started.elapsed() > timeout {
                 break;
             }
             thread::yield_now();
@@ -157,6 +157,6 @@ impl Payload {
         let snapshot = || arena.snapshot(&tensor, Device::cpu());
         // A device may keep us waiting, however few the bytes.
         let work = if tensor.device() == Device::cpu() { tensor.nbytes() / 32 } else { usize::MAX };
-        in_proportion(work, || exclusive(snapshot)).map(Bytes::from_owner)
+        block_if_large(work, || exclusive(snapshot)).map(Bytes::from_owner)
     }
 }

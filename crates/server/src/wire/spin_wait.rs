@@ -2,7 +2,7 @@
 //!
 //! A small request passes four threads, and waking one on an idle processor takes longer than its
 //! work. A queue's own spin does not help where those threads outnumber the processors, since it
-//! keeps out the very thread that it waits for. A vigil yields between its looks instead.
+//! keeps out the very thread that it waits for. This yields between its looks instead.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
@@ -11,24 +11,24 @@ use std::time::{Duration, Instant};
 use super::channel::Channel;
 
 /// Longer than the round trip of a small request.
-const LONGEST: Duration = Duration::from_micros(200);
+const MAX_SPIN: Duration = Duration::from_micros(200);
 
 /// A yield that took this long gave a whole time slice to other work.
 const TIME_SLICE: Duration = Duration::from_millis(1);
 
-const LARGEST_PENALTY: u32 = 1024;
+const MAX_PENALTY: u32 = 1024;
 
 /// It is kept only while that has lately paid off.
 #[derive(Default)]
-pub struct Vigil {
+pub struct SpinWait {
     /// How many waits the last failure sat out. It doubles with each failure in a row.
     penalty: AtomicU32,
     sit_out: AtomicU32,
 }
 
-impl Vigil {
+impl SpinWait {
     /// Returns once the channel has a message, or sooner if the caller had better sleep on it.
-    pub fn keep(&self, channel: &Channel) {
+    pub fn wait(&self, channel: &Channel) {
         if !channel.is_empty() || self.sits_out() {
             return;
         }
@@ -36,7 +36,7 @@ impl Vigil {
         let waited = loop {
             thread::yield_now();
             let waited = started.elapsed();
-            if waited > LONGEST || !channel.is_empty() {
+            if waited > MAX_SPIN || !channel.is_empty() {
                 break waited;
             }
         };
@@ -49,12 +49,12 @@ impl Vigil {
 
     fn learn(&self, waited: Duration) {
         let penalty = self.penalty.load(Relaxed);
-        if waited <= LONGEST {
+        if waited <= MAX_SPIN {
             return self.penalty.store(penalty / 2, Relaxed);
         }
         // Enough that the lost slice costs each of those waits only a few microseconds.
-        let least = if waited > TIME_SLICE { LARGEST_PENALTY / 4 } else { 1 };
-        let penalty = (penalty * 2).clamp(least, LARGEST_PENALTY);
+        let least = if waited > TIME_SLICE { MAX_PENALTY / 4 } else { 1 };
+        let penalty = (penalty * 2).clamp(least, MAX_PENALTY);
         self.penalty.store(penalty, Relaxed);
         self.sit_out.store(penalty, Relaxed);
     }
@@ -65,22 +65,22 @@ mod tests {
     use super::*;
 
     /// How many of 10,000 waits that each take so long are spent awake.
-    fn kept(vigil: &Vigil, waited: Duration) -> usize {
-        (0..10_000).filter(|_| !vigil.sits_out()).inspect(|_| vigil.learn(waited)).count()
+    fn kept(spin: &SpinWait, waited: Duration) -> usize {
+        (0..10_000).filter(|_| !spin.sits_out()).inspect(|_| spin.learn(waited)).count()
     }
 
     #[test]
     fn it_is_rare_while_messages_are_slow_and_comes_back_when_they_are_quick() {
-        let vigil = Vigil::default();
-        assert_eq!(kept(&vigil, LONGEST / 2), 10_000);
-        assert!(kept(&vigil, LONGEST * 2) <= 20);
-        assert!(kept(&vigil, LONGEST / 2) >= 10_000 - LARGEST_PENALTY as usize);
+        let spin = SpinWait::default();
+        assert_eq!(kept(&spin, MAX_SPIN / 2), 10_000);
+        assert!(kept(&spin, MAX_SPIN * 2) <= 20);
+        assert!(kept(&spin, MAX_SPIN / 2) >= 10_000 - MAX_PENALTY as usize);
     }
 
     #[test]
     fn one_lost_time_slice_ends_it_for_hundreds_of_waits() {
-        let vigil = Vigil::default();
-        vigil.learn(TIME_SLICE * 3);
-        assert!((0..200).all(|_| vigil.sits_out()));
+        let spin = SpinWait::default();
+        spin.learn(TIME_SLICE * 3);
+        assert!((0..200).all(|_| spin.sits_out()));
     }
 }

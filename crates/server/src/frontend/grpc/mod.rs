@@ -29,18 +29,18 @@ use tonic::codec::EncodeBody;
 use self::codec::{Codec, Outgoing};
 use self::messages::Messages;
 pub use self::messages::read_grpc_body;
-use self::stream::Conversation;
+use self::stream::InferStream;
 use super::connection::{Activity, Busy, Command, Tracked};
 use super::tls::Connection;
 use crate::base::memory::Charge;
-use crate::base::sync::in_proportion;
+use crate::base::sync::block_if_large;
 use crate::lifecycle::control;
 use crate::run::Context;
 
 /// Clients drop a status whose trailers are over 8 KiB, and a byte can take three there.
-const LONGEST_STATUS: usize = 2048;
+const MAX_STATUS_BYTES: usize = 2048;
 
-const MOST_STREAMS: u32 = 4096;
+const MAX_STREAMS: u32 = 4096;
 
 const SERVING: u32 = 1;
 const NOT_SERVING: u32 = 2;
@@ -57,9 +57,9 @@ pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<
     let ping_interval = Some(options.grpc_keepalive_time).filter(|&time| time > 0);
     let mut connection = pin!(
         http2::Builder::new(TokioExecutor::new())
-            .max_concurrent_streams(MOST_STREAMS)
+            .max_concurrent_streams(MAX_STREAMS)
             // Cancelling many requests at once is ordinary here.
-            .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+            .max_pending_accept_reset_streams(MAX_STREAMS as usize)
             .initial_stream_window_size(4 << 20)
             .initial_connection_window_size(64 << 20)
             // An idle connection keeps a buffer of about this size.
@@ -87,18 +87,18 @@ async fn route(
     let method = Method { context, uri: request.uri().clone() };
     let keys = &method.context.options.grpc_keys;
     if let Some(header) =
-        operations::api(method.name()).and_then(|it| keys.lacking(it, request.headers()))
+        operations::api(method.name()).and_then(|it| keys.missing_key(it, request.headers()))
     {
         let cause = format!("This protocol is restricted, expecting header '{header}'");
         return Err(Status::unavailable(cause));
     }
     if method.name() == "ModelStreamInfer" {
-        let errors_end_it =
+        let ends_on_error =
             request.headers().get("triton_grpc_error").is_some_and(|it| it == "true");
-        return Ok(respond(Conversation::new(
+        return Ok(respond(InferStream::new(
             method.context,
             Messages::new(request)?,
-            errors_end_it,
+            ends_on_error,
         )));
     }
     let (limit, budget) = (method.context.options.grpc_max_input_size, &method.context.budget);
@@ -158,7 +158,8 @@ impl Method {
             }
             other => {
                 let name = other.to_owned();
-                control::aside(context, move |it| operations::operate(it, &name, bytes)).await?
+                control::run_blocking(context, move |it| operations::operate(it, &name, bytes))
+                    .await?
             }
         };
         Ok(Outgoing::Encoded(encoded))
@@ -188,7 +189,7 @@ fn output_bytes(response: &Response<Bytes>) -> usize {
 /// The charge is for typed contents, which are decoded and then packed.
 fn parse_inference(bytes: Bytes, context: &Context) -> Result<(schema::ModelInferRequest, Charge)> {
     // Raw contents, which most clients send, are not even copied.
-    in_proportion(bytes.len() / 32, || {
+    block_if_large(bytes.len() / 32, || {
         let mut charge = Charge::default();
         let size = grpc::typed_size(&bytes, context.options.grpc_max_input_size)?;
         context.budget.reserve(&mut charge, 2 * size)?;
@@ -208,8 +209,8 @@ fn status(failure: Failure) -> Status {
         Code::Cancelled => tonic::Code::Cancelled,
     };
     let mut message = failure.message;
-    if message.len() > LONGEST_STATUS {
-        message.replace_range(message.floor_char_boundary(LONGEST_STATUS).., "...");
+    if message.len() > MAX_STATUS_BYTES {
+        message.replace_range(message.floor_char_boundary(MAX_STATUS_BYTES).., "...");
     }
     Status::new(code, message)
 }

@@ -18,7 +18,7 @@ use crate::run::Context;
 use crate::stats;
 
 /// A message of many small entries takes many times its size once it is decoded.
-const LARGEST_MESSAGE: usize = 4 << 20;
+const MAX_MESSAGE_BYTES: usize = 4 << 20;
 
 /// The group of a method, for its key. An unknown method is in none, and does nothing.
 pub fn api(method: &str) -> Option<Api> {
@@ -39,9 +39,9 @@ pub fn api(method: &str) -> Option<Api> {
 /// Returns the encoded response. It may wait for files and workers.
 pub fn operate(context: &Arc<Context>, method: &str, bytes: Bytes) -> Result<Vec<u8>> {
     let may_have_files = method == "RepositoryModelLoad" && context.options.allow_model_upload;
-    if bytes.len() > LARGEST_MESSAGE && !may_have_files {
+    if bytes.len() > MAX_MESSAGE_BYTES && !may_have_files {
         return Err(invalid!(
-            "{method} takes at most {LARGEST_MESSAGE} bytes, unless it brings a model's files and \
+            "{method} takes at most {MAX_MESSAGE_BYTES} bytes, unless it brings a model's files and \
              the server has --allow-model-upload"
         ));
     }

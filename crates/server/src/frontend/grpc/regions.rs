@@ -5,7 +5,7 @@ use prost::Message;
 use tensorferry_protocol::grpc::parse;
 use tensorferry_protocol::{Code, Result, schema};
 
-use crate::shm::{Extension, Regions, Status};
+use crate::shm::{Extension, RegionStatus, Regions};
 
 /// Returns the encoded response. It may wait for a copy or a driver.
 pub fn answer(regions: &Regions, method: &str, bytes: Bytes) -> Result<Vec<u8>> {
@@ -35,13 +35,13 @@ pub fn answer(regions: &Regions, method: &str, bytes: Bytes) -> Result<Vec<u8>> 
 }
 
 /// The regions are all of one extension, and the other's response is empty.
-fn encode(regions: Vec<Status>) -> Vec<u8> {
+fn encode(regions: Vec<RegionStatus>) -> Vec<u8> {
     let mut system = schema::SystemSharedMemoryStatusResponse::default();
     let mut cuda = schema::CudaSharedMemoryStatusResponse::default();
     for status in regions {
         match status {
-            Status::System(it) => drop(system.regions.insert(it.name.clone(), it)),
-            Status::Cuda(it) => drop(cuda.regions.insert(it.name.clone(), it)),
+            RegionStatus::System(it) => drop(system.regions.insert(it.name.clone(), it)),
+            RegionStatus::Cuda(it) => drop(cuda.regions.insert(it.name.clone(), it)),
         }
     }
     [system.encode_to_vec(), cuda.encode_to_vec()].concat()

@@ -24,12 +24,12 @@ use crate::model::call::Call;
 use crate::run;
 
 /// Intake waits while this many requests of models that are not decoupled are unanswered.
-const MOST_IN_ORDER: usize = 256;
+const MAX_IN_ORDER: usize = 256;
 
 /// A message, and the failure that it reports, if it is a model's.
-type Turn = (Outgoing, Option<Failure>);
+type StreamItem = (Outgoing, Option<Failure>);
 
-pub struct Conversation {
+pub struct InferStream {
     server: Arc<run::Context>,
     /// `None` once no more requests are taken.
     requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
@@ -38,7 +38,7 @@ pub struct Conversation {
     in_order: VecDeque<Responses>,
     decoupled: SelectAll<Responses>,
     /// The client sent `triton_grpc_error`: a model's error ends the stream, with its status.
-    errors_end_it: bool,
+    ends_on_error: bool,
     /// How the stream ends, if not well.
     ending: Option<Status>,
 }
@@ -49,9 +49,9 @@ struct Responses {
 }
 
 impl Stream for Responses {
-    type Item = Turn;
+    type Item = StreamItem;
 
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Turn>> {
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<StreamItem>> {
         let event = std::task::ready!(self.call.poll_next_unpin(context));
         let event = event.filter(|event| event.outcome.is_some() || self.wants_empty_final);
         Poll::Ready(event.map(|event| {
@@ -64,8 +64,8 @@ impl Stream for Responses {
     }
 }
 
-impl Conversation {
-    pub fn new(server: Arc<run::Context>, messages: Messages, errors_end_it: bool) -> Self {
+impl InferStream {
+    pub fn new(server: Arc<run::Context>, messages: Messages, ends_on_error: bool) -> Self {
         let mut draining = server.draining.subscribe();
         let requests = stream::unfold((messages, server.clone()), |(mut messages, server)| async {
             let limit = server.options.grpc_max_input_size;
@@ -78,7 +78,7 @@ impl Conversation {
             draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
             in_order: VecDeque::new(),
             decoupled: SelectAll::new(),
-            errors_end_it,
+            ends_on_error,
             ending: None,
         }
     }
@@ -104,7 +104,7 @@ impl Conversation {
     }
 
     fn take_requests(&mut self, context: &mut Context) -> Option<ModelStreamInferResponse> {
-        while self.in_order.len() < MOST_IN_ORDER {
+        while self.in_order.len() < MAX_IN_ORDER {
             match self.requests.as_mut()?.poll_next_unpin(context) {
                 Poll::Ready(Some(Ok(bytes))) => match self.start(bytes) {
                     None => continue,
@@ -129,30 +129,30 @@ impl Conversation {
         self.decoupled.clear();
     }
 
-    fn next_turn(&mut self, context: &mut Context) -> Option<Turn> {
+    fn next_item(&mut self, context: &mut Context) -> Option<StreamItem> {
         if let Some(oldest) = self.in_order.front_mut()
-            && let Poll::Ready(turn) = oldest.poll_next_unpin(context)
+            && let Poll::Ready(item) = oldest.poll_next_unpin(context)
         {
             // Such a request has one event.
             self.in_order.pop_front();
-            return turn.or_else(|| self.next_turn(context));
+            return item.or_else(|| self.next_item(context));
         }
         match self.decoupled.poll_next_unpin(context) {
-            Poll::Ready(turn) => turn,
+            Poll::Ready(item) => item,
             Poll::Pending => None,
         }
     }
 }
 
-impl Stream for Conversation {
+impl Stream for InferStream {
     type Item = Result<Outgoing, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
         if let Some(refusal) = self.take_requests(context) {
             return Poll::Ready(Some(Ok(Outgoing::Streamed(refusal, Charge::default()))));
         }
-        match self.next_turn(context) {
-            Some((_, Some(failure))) if self.errors_end_it => self.abandon(status(failure)),
+        match self.next_item(context) {
+            Some((_, Some(failure))) if self.ends_on_error => self.abandon(status(failure)),
             Some((message, _)) => return Poll::Ready(Some(Ok(message))),
             None => {}
         }

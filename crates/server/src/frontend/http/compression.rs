@@ -11,10 +11,10 @@ use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use tensorferry_protocol::{Result, invalid};
 
 use crate::base::memory::{Budget, Buffer};
-use crate::base::sync::in_proportion;
+use crate::base::sync::block_if_large;
 
 /// A body that unpacks to more than this is measured before any more of it is kept.
-const TRUSTED: usize = 16 << 20;
+const MAX_UNMEASURED: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Encoding {
@@ -60,8 +60,9 @@ impl Encoding {
     pub fn decompress(self, packed: &[u8], limit: usize, budget: &Budget) -> Result<Option<Bytes>> {
         let mut buffer = Buffer::new(budget, limit);
         // Deflate expands up to a thousandfold.
-        in_proportion(packed.len().saturating_mul(256), || {
-            if self.unpack(packed, TRUSTED.min(limit), |piece| buffer.push(piece))?.is_none() {
+        block_if_large(packed.len().saturating_mul(256), || {
+            if self.unpack(packed, MAX_UNMEASURED.min(limit), |piece| buffer.push(piece))?.is_none()
+            {
                 let Some(len) = self.unpack(packed, limit, |_| Ok(()))? else { return Ok(None) };
                 buffer = Buffer::new(budget, len);
                 buffer.grow_to(len)?;

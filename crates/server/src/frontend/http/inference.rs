@@ -11,10 +11,10 @@ use tensorferry_protocol::http::{self, Format, Source};
 use tensorferry_protocol::{Code, DataType, Failure, Request, Result, Tensor, generate, invalid};
 
 use super::compression::Encoding;
-use super::request_body::{Upload, too_large};
-use super::response_body::{Download, JSON, Response, append_event, error, respond};
+use super::request_body::{RequestBody, too_large};
+use super::response_body::{JSON, Response, ResponseBody, append_event, error, respond};
 use crate::base::memory::Charge;
-use crate::base::sync::in_proportion;
+use crate::base::sync::block_if_large;
 use crate::model::Model;
 use crate::model::call::Call;
 use crate::wire::payload::{self, INLINE_BYTES, Payload};
@@ -24,9 +24,13 @@ static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-conte
 
 /// All uploads together may hold this much of the arena ahead of their bytes, or a sixteenth of it
 /// if that is less.
-const MOST_ADVANCED: usize = 64 << 20;
+const MAX_PREALLOCATED: usize = 64 << 20;
 
-pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload<'_>) -> Result<Response> {
+pub async fn infer(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    upload: RequestBody<'_>,
+) -> Result<Response> {
     if model.signature.decoupled {
         return Err(http::refuse_decoupled());
     }
@@ -35,13 +39,13 @@ pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload<'_>) -
     let as_json = response.outputs.iter().filter(|output| !format.is_binary(&output.name));
     let json_bytes = as_json.map(|output| output.data.len()).sum();
     let (json, mut pieces) =
-        in_proportion(json_bytes, || http::encode(call.origin(), response, &format))?;
+        block_if_large(json_bytes, || http::encode(call.origin(), response, &format))?;
     let json_length = (!pieces.is_empty()).then_some(json.len());
     pieces.insert(0, json);
     let encoding = Encoding::for_response(headers);
     if let Some(encoding) = encoding {
         let bytes = pieces.iter().map(Bytes::len).sum();
-        pieces = vec![in_proportion(bytes, || encoding.compress(&pieces))];
+        pieces = vec![block_if_large(bytes, || encoding.compress(&pieces))];
     }
     pieces[0] = call.charge_heap(pieces[0].len()).attach(std::mem::take(&mut pieces[0]));
     let mut response =
@@ -55,7 +59,7 @@ pub async fn infer(model: Arc<Model>, headers: &HeaderMap, upload: Upload<'_>) -
 async fn start(
     model: Arc<Model>,
     headers: &HeaderMap,
-    mut upload: Upload<'_>,
+    mut upload: RequestBody<'_>,
 ) -> Result<(Call, Format)> {
     let json = match json_length(headers)? {
         None => upload.rest().await?,
@@ -73,7 +77,7 @@ async fn start(
     };
     let (context, name) = (&model.context, &model.signature.model);
     let decode = || http::decode(&json, context.options.max_json_depth);
-    let (mut request, format) = in_proportion(json.len(), decode)?;
+    let (mut request, format) = block_if_large(json.len(), decode)?;
     model.signature.admit(&mut request)?;
     check_sizes(&request, name, &upload)?;
 
@@ -87,13 +91,13 @@ async fn start(
             Source::Binary(len) => {
                 read_binary(&model, &mut charge, input.with(()), len, &mut upload).await?
             }
-            Source::Json(elements) => in_proportion(json.len(), || {
+            Source::Json(elements) => block_if_large(json.len(), || {
                 Payload::of_json(&model, &mut charge, input.with(elements))
             })?,
         });
     }
     if !upload.take(1).await?.is_empty() {
-        return Err(surplus(name));
+        return Err(extra_bytes(name));
     }
     Ok((Call::start(model, request)?, format))
 }
@@ -107,57 +111,57 @@ fn json_length(headers: &HeaderMap) -> Result<Option<usize>> {
 }
 
 /// Refuses sizes that cannot be right, before anything is allocated for them.
-fn check_sizes(request: &Request<Source>, model: &str, upload: &Upload) -> Result<()> {
+fn check_sizes(request: &Request<Source>, model: &str, upload: &RequestBody) -> Result<()> {
     let mut total = 0usize;
     for input in request.inputs.iter().filter(|it| request.shared_input(&it.name).is_none()) {
         let Source::Binary(len) = input.data else { continue };
         input.check_len(model, len)?;
         total = total.saturating_add(len);
         if let Some(left) = upload.left().filter(|&left| total > left) {
-            return Err(short(&input.name, model, total - left));
+            return Err(missing_bytes(&input.name, model, total - left));
         }
     }
     match upload.left() {
-        Some(left) if left > total => Err(surplus(model)),
+        Some(left) if left > total => Err(extra_bytes(model)),
         _ if total > upload.limit() => Err(too_large(upload.limit())),
         _ => Ok(()),
     }
 }
 
-fn short(input: &str, model: &str, missing: usize) -> Failure {
+fn missing_bytes(input: &str, model: &str, missing: usize) -> Failure {
     invalid!(
         "unexpected size for input '{input}', expecting {missing} additional bytes for model '{model}'"
     )
 }
 
-fn surplus(model: &str) -> Failure {
+fn extra_bytes(model: &str) -> Failure {
     invalid!("unexpected additional input data for model '{model}'")
 }
 
 /// Reads a large input into its own block of the arena, piece by piece as it comes. Unless the
-/// block can be advanced to it, a quarter must come first: a client pays for what it holds.
+/// block can be allocated ahead of its bytes, a quarter must come first: a client pays for what it holds.
 async fn read_binary(
     model: &Model,
     charge: &mut Charge,
     input: Tensor<()>,
     len: usize,
-    upload: &mut Upload<'_>,
+    upload: &mut RequestBody<'_>,
 ) -> Result<Tensor<Payload>> {
     let (arena, name) = (&model.context.arena, &model.signature.model);
     let (advances, mut _advance) = (&model.context.advances, Charge::default());
-    let mut deposit = len;
+    let mut required = len;
     if len > INLINE_BYTES {
-        let awaited = len.saturating_sub(upload.at_hand().await?);
-        let most = MOST_ADVANCED.min(arena.limit() as usize / 16);
+        let awaited = len.saturating_sub(upload.buffered().await?);
+        let most = MAX_PREALLOCATED.min(arena.limit() as usize / 16);
         if awaited == 0 || advances.total() + awaited <= most {
-            (deposit, _advance) = (0, advances.charge(awaited));
+            (required, _advance) = (0, advances.charge(awaited));
         } else {
-            deposit = len / 4;
+            required = len / 4;
         }
     }
-    let first = upload.take(deposit).await?;
-    if first.len() < deposit {
-        return Err(short(&input.name, name, len - first.len()));
+    let first = upload.take(required).await?;
+    if first.len() < required {
+        return Err(missing_bytes(&input.name, name, len - first.len()));
     }
     if first.len() == len {
         return Payload::of_input(arena, name, input.with(first));
@@ -168,10 +172,10 @@ async fn read_binary(
     start.copy_from_slice(&first);
     drop(first);
     if let missing @ 1.. = upload.fill(rest).await? {
-        return Err(short(&input.name, name, missing));
+        return Err(missing_bytes(&input.name, name, missing));
     }
     if input.datatype == DataType::Bytes {
-        in_proportion(input.count(), || input.check_elements(name, block.as_ref()))?;
+        block_if_large(input.count(), || input.check_elements(name, block.as_ref()))?;
     }
     Ok(input.with(Payload::Tensor(block.into_tensor())))
 }
@@ -179,12 +183,12 @@ async fn read_binary(
 async fn start_generating(
     model: Arc<Model>,
     headers: &HeaderMap,
-    upload: Upload<'_>,
+    upload: RequestBody<'_>,
 ) -> Result<Call> {
     let json = upload.decoded(headers).await?.rest().await?;
-    let deepest = model.context.options.max_json_depth;
-    let request = in_proportion(json.len(), || {
-        let mut request = generate::decode(&model.signature, &json, deepest)?;
+    let max_depth = model.context.options.max_json_depth;
+    let request = block_if_large(json.len(), || {
+        let mut request = generate::decode(&model.signature, &json, max_depth)?;
         model.signature.admit(&mut request)?;
         let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
         for input in inputs {
@@ -203,7 +207,7 @@ fn generating_status(failure: &Failure) -> u16 {
 pub async fn generate(
     model: Arc<Model>,
     headers: &HeaderMap,
-    upload: Upload<'_>,
+    upload: RequestBody<'_>,
 ) -> Result<Response> {
     let mut call = start_generating(model, headers, upload).await?;
     let response = match call.only_response().await {
@@ -211,18 +215,18 @@ pub async fn generate(
         Err(failure) => return Ok(error(generating_status(&failure), &failure.message)),
     };
     let bytes = response.outputs.iter().map(|output| output.data.len()).sum();
-    let json = in_proportion(bytes, || generate::encode(call.origin(), &response))?;
+    let json = block_if_large(bytes, || generate::encode(call.origin(), &response))?;
     Ok(respond(200, JSON, vec![call.charge_heap(json.len()).attach(json)]))
 }
 
 pub async fn generate_stream(
     model: Arc<Model>,
     headers: &HeaderMap,
-    upload: Upload<'_>,
+    upload: RequestBody<'_>,
 ) -> Result<Response> {
     let busy = upload.busy;
     let mut call = start_generating(model, headers, upload).await?;
-    busy.set_stream(call.place());
+    busy.set_stream(call.location());
     let (mut text, mut status) = (Vec::new(), 200);
     // The first event decides the status.
     if let Some(event) = call.next().await {
@@ -231,5 +235,5 @@ pub async fn generate_stream(
             status = generating_status(failure);
         }
     }
-    Ok(respond(status, "text/event-stream; charset=utf-8", Download::Events(text, call)))
+    Ok(respond(status, "text/event-stream; charset=utf-8", ResponseBody::Events(text, call)))
 }

@@ -23,7 +23,7 @@ use tensorferry_protocol::{Code, Result};
 
 use self::operations::{Operation, operate};
 use self::regions::RegionRoute;
-use self::request_body::Upload;
+use self::request_body::RequestBody;
 use self::response_body::{JSON, Response, error, respond};
 use super::connection::{Activity, Busy, Command, Tracked};
 use super::tls::Connection;
@@ -42,7 +42,7 @@ pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<
             (response.unwrap_or_else(|it| error(it.code.http_status(), &it.message)), busy)
         }
     };
-    converse(connection, &activity, answer).await;
+    serve_connection(connection, &activity, answer).await;
 }
 
 pub async fn serve_metrics(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
@@ -52,16 +52,16 @@ pub async fn serve_metrics(connection: Connection, context: Arc<Context>, activi
             if !matches!(request.uri().path(), "/metrics" | "/metrics/") {
                 return (error(404, "Not Found"), busy);
             }
-            match control::aside(&context, |it| stats::text(it)).await {
+            match control::run_blocking(&context, |it| stats::text(it)).await {
                 Ok(text) => (respond(200, "text/plain; charset=utf-8", text), busy),
                 Err(failure) => (error(500, &failure.message), busy),
             }
         }
     };
-    converse(connection, &activity, answer).await;
+    serve_connection(connection, &activity, answer).await;
 }
 
-async fn converse<F: Future<Output = (Response, Busy)>>(
+async fn serve_connection<F: Future<Output = (Response, Busy)>>(
     connection: Connection,
     activity: &Arc<Activity>,
     answer: impl Fn(Request<Incoming>, Busy) -> F,
@@ -100,7 +100,7 @@ enum Route<'a> {
     /// The model's name as it is in the path, its version, and what is wanted of it.
     Model(&'a str, &'a str, Action),
     /// Triton has it, and we do not.
-    Lacking(Api),
+    Unsupported(Api),
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +127,7 @@ impl<'a> Route<'a> {
             ["systemsharedmemory" | "cudasharedmemory", ..] => {
                 return RegionRoute::parse(&parts[2..]).map(Self::Regions);
             }
-            ["trace", ..] => return Some(Self::Lacking(Api::Trace)),
+            ["trace", ..] => return Some(Self::Unsupported(Api::Trace)),
             ["models", name, "versions", version, ref rest @ ..] => {
                 version.parse::<u64>().ok()?;
                 (name, version, rest)
@@ -143,7 +143,7 @@ impl<'a> Route<'a> {
             ["generate"] => Action::Generate,
             ["generate_stream"] => Action::GenerateStream,
             ["stats"] => Action::Statistics,
-            ["trace", "setting"] => return Some(Self::Lacking(Api::Trace)),
+            ["trace", "setting"] => return Some(Self::Unsupported(Api::Trace)),
             _ => return None,
         };
         Some(Self::Model(name, version, action))
@@ -162,13 +162,13 @@ impl<'a> Route<'a> {
             Self::Operation(Operation::LogSettings) => Api::Logging,
             Self::Operation(_) => Api::ModelRepository,
             Self::Regions(_) => Api::SharedMemory,
-            Self::Lacking(api) => *api,
+            Self::Unsupported(api) => *api,
         }
     }
 
     fn allows(&self, method: &Method) -> bool {
         match self {
-            Self::Lacking(_) => true,
+            Self::Unsupported(_) => true,
             Self::Regions(route) if !route.only_reads() => method == Method::POST,
             Self::Operation(Operation::LogSettings) => {
                 method == Method::GET || method == Method::POST
@@ -189,9 +189,9 @@ async fn route(
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
     let (options, repository) = (&context.options, &context.repository);
-    let upload = Upload::new(body, context, busy);
+    let upload = RequestBody::new(body, context, busy);
     let Some(route) = Route::parse(head.uri.path()) else { return Ok(error(404, "Not Found")) };
-    if let Some(header) = options.http_keys.lacking(route.api(), &head.headers) {
+    if let Some(header) = options.http_keys.missing_key(route.api(), &head.headers) {
         return Ok(error(403, &format!("This API is restricted, expecting header '{header}'")));
     }
     if !route.allows(&head.method) {
@@ -208,8 +208,8 @@ async fn route(
         }
         Route::Statistics => return operations::statistics(context, "", ""),
         Route::Operation(operation) => return operate(context, operation, &head, upload).await,
-        Route::Regions(route) => return route.follow(context, &head.headers, upload).await,
-        Route::Lacking(_) => {
+        Route::Regions(route) => return route.answer(context, &head.headers, upload).await,
+        Route::Unsupported(_) => {
             return Err(
                 Code::Unsupported.because(format_args!("{} is not supported", head.uri.path()))
             );

@@ -10,9 +10,9 @@ use tensorferry_protocol::config::to_json;
 use tensorferry_protocol::control::{Overrides, log_changes_json, unloads_steps_json};
 use tensorferry_protocol::{Result, http};
 
-use super::request_body::Upload;
+use super::request_body::RequestBody;
 use super::response_body::{JSON, Response, respond};
-use crate::lifecycle::control::{self, aside};
+use crate::lifecycle::control::{self, run_blocking};
 use crate::run::Context;
 use crate::stats;
 
@@ -40,7 +40,7 @@ pub async fn operate(
     context: &Arc<Context>,
     operation: Operation,
     head: &Parts,
-    upload: Upload<'_>,
+    upload: RequestBody<'_>,
 ) -> Result<Response> {
     if matches!(operation, Operation::Load(_) | Operation::Unload(_)) {
         control::permit(context)?;
@@ -49,22 +49,22 @@ pub async fn operate(
     if head.method == Method::GET {
         body.clear();
     }
-    let deepest = context.options.max_json_depth;
+    let max_depth = context.options.max_json_depth;
     let work = move |context: &Arc<Context>| match operation {
-        Operation::Index => Ok(index(context, http::decode_index(&body, deepest)?)),
+        Operation::Index => Ok(index(context, http::decode_index(&body, max_depth)?)),
         Operation::Load(name) => {
-            control::load(context, &name, Overrides::from_json(&body, deepest)?, None)?;
+            control::load(context, &name, Overrides::from_json(&body, max_depth)?, None)?;
             Ok(String::new())
         }
         Operation::Unload(name) => {
-            control::unload(context, &name, unloads_steps_json(&body, deepest)?, None)?;
+            control::unload(context, &name, unloads_steps_json(&body, max_depth)?, None)?;
             Ok(String::new())
         }
         Operation::LogSettings => {
-            Ok(json!(context.log.change(log_changes_json(&body, deepest)?)?).to_string())
+            Ok(json!(context.log.change(log_changes_json(&body, max_depth)?)?).to_string())
         }
     };
-    Ok(respond(200, JSON, aside(context, work).await?))
+    Ok(respond(200, JSON, run_blocking(context, work).await?))
 }
 
 fn index(context: &Context, only_ready: bool) -> String {

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use tensorferry_protocol::{Result, shared_memory};
 use tokio::task::block_in_place;
 
-use super::request_body::Upload;
+use super::request_body::RequestBody;
 use super::response_body::{JSON, Response, respond};
 use crate::run::Context;
-use crate::shm::{Extension, Status};
+use crate::shm::{Extension, RegionStatus};
 
 pub struct RegionRoute {
     extension: Extension,
@@ -51,14 +51,14 @@ impl RegionRoute {
         self.action == Action::Status
     }
 
-    pub async fn follow(
+    pub async fn answer(
         self,
         context: &Context,
         headers: &HeaderMap,
-        upload: Upload<'_>,
+        upload: RequestBody<'_>,
     ) -> Result<Response> {
         let Self { extension, name, action } = self;
-        let (regions, deepest) = (&context.regions, context.options.max_json_depth);
+        let (regions, max_depth) = (&context.regions, context.options.max_json_depth);
         let body = upload.decoded(headers).await?.rest().await?;
         match (action, extension) {
             (Action::Status, _) => {
@@ -67,22 +67,22 @@ impl RegionRoute {
             }
             (Action::Unregister, _) => block_in_place(|| regions.unregister(extension, &name)),
             (Action::Register, Extension::System) => block_in_place(|| {
-                regions.register_system(shared_memory::decode_system(&name, &body, deepest)?)
+                regions.register_system(shared_memory::decode_system(&name, &body, max_depth)?)
             })?,
             (Action::Register, Extension::Cuda) => block_in_place(|| {
-                regions.register_cuda(shared_memory::decode_cuda(&name, &body, deepest)?)
+                regions.register_cuda(shared_memory::decode_cuda(&name, &body, max_depth)?)
             })?,
         }
         Ok(respond(200, JSON, ""))
     }
 }
 
-fn row(status: Status) -> Value {
+fn row(status: RegionStatus) -> Value {
     match status {
-        Status::System(it) => {
+        RegionStatus::System(it) => {
             json!({"name": it.name, "key": it.key, "offset": it.offset, "byte_size": it.byte_size})
         }
-        Status::Cuda(it) => {
+        RegionStatus::Cuda(it) => {
             json!({"name": it.name, "device_id": it.device_id, "byte_size": it.byte_size})
         }
     }

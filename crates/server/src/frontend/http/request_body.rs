@@ -22,7 +22,7 @@ const STALL_BYTES: usize = 64 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For how long the rest of a refused body is read and thrown away.
-const LINGER: Duration = Duration::from_secs(10);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The time limit on one body.
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl StallTimer {
     }
 }
 
-pub struct Upload<'a> {
+pub struct RequestBody<'a> {
     context: &'a Context,
     pub busy: &'a Busy,
     timer: StallTimer,
@@ -67,7 +67,7 @@ pub fn too_large(limit: usize) -> Failure {
     )
 }
 
-impl<'a> Upload<'a> {
+impl<'a> RequestBody<'a> {
     pub fn new(incoming: Incoming, context: &'a Context, busy: &'a Busy) -> Self {
         let (limit, (timer, chunk)) = (context.options.http_max_input_size, Default::default());
         Self { context, busy, timer, incoming: Some(incoming), chunk, received: 0, limit }
@@ -96,8 +96,8 @@ impl<'a> Upload<'a> {
         self.limit
     }
 
-    /// Waits for bytes, and returns how many are at hand: none only at the end.
-    pub async fn at_hand(&mut self) -> Result<usize> {
+    /// Waits for bytes, and returns how many are buffered: none only at the end.
+    pub async fn buffered(&mut self) -> Result<usize> {
         while self.chunk.is_empty()
             && let Some(incoming) = self.incoming.as_mut().filter(|it| !it.is_end_stream())
         {
@@ -116,7 +116,7 @@ impl<'a> Upload<'a> {
 
     /// Up to `most` bytes, and none only at the end.
     async fn next(&mut self, most: usize) -> Result<Bytes> {
-        let len = self.at_hand().await?.min(most);
+        let len = self.buffered().await?.min(most);
         Ok(self.chunk.split_to(len))
     }
 
@@ -157,7 +157,7 @@ impl<'a> Upload<'a> {
     }
 }
 
-impl Drop for Upload<'_> {
+impl Drop for RequestBody<'_> {
     /// Most clients send all of a body before they read. If we closed now, they would see a broken
     /// pipe and not the error.
     fn drop(&mut self) {
@@ -165,7 +165,7 @@ impl Drop for Upload<'_> {
             let busy = self.busy.clone();
             let discard =
                 async move { while let Some(Ok(_)) = busy.await_body(incoming.frame()).await {} };
-            tokio::spawn(timeout(LINGER, discard));
+            tokio::spawn(timeout(DISCARD_TIMEOUT, discard));
         }
     }
 }

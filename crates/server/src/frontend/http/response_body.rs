@@ -12,41 +12,41 @@ use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use tensorferry_protocol::{generate, http};
 
-use crate::base::sync::in_proportion;
+use crate::base::sync::block_if_large;
 use crate::model::call::{Call, Event};
 
 pub const JSON: &str = "application/json";
 
 /// Events that are ready together are written together, up to about this size.
-const COALESCE: usize = 32 << 10;
+const COALESCE_BYTES: usize = 32 << 10;
 
-pub type Response = hyper::Response<Download>;
+pub type Response = hyper::Response<ResponseBody>;
 
-pub enum Download {
+pub enum ResponseBody {
     Pieces(vec::IntoIter<Bytes>),
     /// What is still to be written, and where more comes from.
     Events(Vec<u8>, Call),
 }
 
-impl From<Vec<Bytes>> for Download {
+impl From<Vec<Bytes>> for ResponseBody {
     fn from(pieces: Vec<Bytes>) -> Self {
         Self::Pieces(pieces.into_iter())
     }
 }
 
-impl From<String> for Download {
+impl From<String> for ResponseBody {
     fn from(text: String) -> Self {
         vec![Bytes::from(text)].into()
     }
 }
 
-impl From<&'static str> for Download {
+impl From<&'static str> for ResponseBody {
     fn from(text: &'static str) -> Self {
         vec![Bytes::from(text)].into()
     }
 }
 
-pub fn respond(status: u16, content_type: &'static str, body: impl Into<Download>) -> Response {
+pub fn respond(status: u16, content_type: &'static str, body: impl Into<ResponseBody>) -> Response {
     let mut response = Response::new(body.into());
     *response.status_mut() = StatusCode::from_u16(status).expect("our statuses are valid");
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -60,11 +60,11 @@ pub fn error(status: u16, message: &str) -> Response {
 pub fn append_event(text: &mut Vec<u8>, call: &Call, event: &Event) {
     if let Some(outcome) = &event.outcome {
         let encode = || generate::encode_event(call.origin(), outcome);
-        text.extend_from_slice(&in_proportion(event.cost, encode));
+        text.extend_from_slice(&block_if_large(event.cost, encode));
     }
 }
 
-impl Body for Download {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Infallible;
 
@@ -76,7 +76,7 @@ impl Body for Download {
             Self::Pieces(pieces) => return Poll::Ready(pieces.next().map(Frame::data).map(Ok)),
             Self::Events(text, call) => (text, call),
         };
-        while text.len() < COALESCE {
+        while text.len() < COALESCE_BYTES {
             match call.poll_next_unpin(context) {
                 Poll::Ready(Some(event)) => append_event(text, call, &event),
                 Poll::Ready(None) if text.is_empty() => return Poll::Ready(None),

@@ -5,11 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::model::Model;
-use crate::process::wait::SLOW;
+use crate::process::wait::HANG_THRESHOLD;
 
-const INTERVAL: Duration = Duration::from_millis(5);
+const CHECK_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Whether its `is_ready` says no or nothing, or a worker is silent in a call for [`SLOW`]. This
+/// Whether its `is_ready` says no or nothing, or a worker is silent in a call for [`HANG_THRESHOLD`]. This
 /// waits until each worker has either moved on or been silent that long.
 pub fn is_hung(model: &Arc<Model>) -> bool {
     // An ensemble's steps are looked at by themselves.
@@ -17,12 +17,12 @@ pub fn is_hung(model: &Arc<Model>) -> bool {
         return false;
     }
     let started = Instant::now();
-    for seat in 0..model.seats {
+    for instance in 0..model.instance_count {
         loop {
-            match model.scheduler.tend(seat) {
-                silence if silence >= SLOW => return true,
+            match model.scheduler.check_stalls(instance) {
+                silence if silence >= HANG_THRESHOLD => return true,
                 silence if silence <= started.elapsed() => break,
-                _ => thread::sleep(INTERVAL),
+                _ => thread::sleep(CHECK_INTERVAL),
             }
         }
     }

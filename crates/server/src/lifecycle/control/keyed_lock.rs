@@ -8,10 +8,10 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
 use crate::base::sync::locked;
 use crate::lifecycle::files::source::Source;
-use crate::process::TICK;
+use crate::process::POLL_INTERVAL;
 
 #[derive(Default)]
-pub struct Turns {
+pub struct KeyedLock {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -19,83 +19,88 @@ pub struct Turns {
 #[derive(Default)]
 struct State {
     taken: BTreeSet<String>,
-    /// A model that is loading, and one whose turn it has or waits for. They form no circle.
+    /// A model that is loading, and one whose lock it has or waits for. They form no circle.
     needs: Vec<(String, String)>,
-    loads: Vec<Weak<Load>>,
+    loads: Vec<Weak<PendingLoad>>,
     /// The names that an unload waits for. Any load that is still wanted came later.
     unloads: Vec<String>,
 }
 
 /// A load of one model, from when it is asked for until it ends.
-pub struct Load {
+pub struct PendingLoad {
     pub name: String,
     pub source: Arc<Source>,
     /// Set when the same is asked for again.
     pub is_repeated: AtomicBool,
-    called_off_by: OnceLock<&'static str>,
+    cancelled_by: OnceLock<&'static str>,
 }
 
-impl Load {
+impl PendingLoad {
     /// Fails once the load is called off.
     pub fn check(&self) -> Result<(), String> {
-        self.called_off_by.get().map_or(Ok(()), |what| Err(format!("it was called off by {what}")))
+        self.cancelled_by.get().map_or(Ok(()), |what| Err(format!("it was called off by {what}")))
     }
 }
 
-pub struct Turn<'a> {
-    turns: &'a Turns,
+pub struct KeyGuard<'a> {
+    lock: &'a KeyedLock,
     name: &'a str,
-    asker: Option<&'a str>,
+    requester: Option<&'a str>,
 }
 
-/// What a turn is taken for.
+/// What a name's lock is taken for.
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
-    Load(&'a Load),
+    Load(&'a PendingLoad),
     Unload,
     /// Fitting an ensemble to its steps.
     Refit,
 }
 
-impl Turns {
-    /// Records that a load is asked for. An `asker` calls nothing off, as that could be its own load.
-    pub fn announce(&self, name: &str, source: Arc<Source>, asker: Option<&str>) -> Arc<Load> {
+impl KeyedLock {
+    /// Records that a load is asked for. A `requester` calls nothing off, as that could be its own load.
+    pub fn announce(
+        &self,
+        name: &str,
+        source: Arc<Source>,
+        requester: Option<&str>,
+    ) -> Arc<PendingLoad> {
         let mut state = locked(&self.state);
-        for earlier in state.loads().filter(|it| it.name == name && asker.is_none()) {
+        for earlier in state.loads().filter(|it| it.name == name && requester.is_none()) {
             if earlier.source.matches(&source, None) {
                 earlier.is_repeated.store(true, Relaxed);
             } else {
-                let _ = earlier.called_off_by.set("a newer load");
+                let _ = earlier.cancelled_by.set("a newer load");
             }
         }
-        let (is_repeated, called_off_by) = <_>::default();
-        let load = Arc::new(Load { name: name.into(), source, is_repeated, called_off_by });
+        let (is_repeated, cancelled_by) = <_>::default();
+        let load = Arc::new(PendingLoad { name: name.into(), source, is_repeated, cancelled_by });
         state.loads.retain(|it| it.strong_count() > 0);
         state.loads.push(Arc::downgrade(&load));
         self.changed.notify_all();
         load
     }
 
-    /// `asker` is the model whose own load waits for this, as when its `initialize` loads another.
-    pub fn take<'a>(
+    /// `requester` is the model whose own load waits for this, as when its `initialize` loads another.
+    pub fn lock<'a>(
         &'a self,
         name: &'a str,
         purpose: Purpose,
-        asker: Option<&'a str>,
-    ) -> Result<Turn<'a>, String> {
+        requester: Option<&'a str>,
+    ) -> Result<KeyGuard<'a>, String> {
         let mut state = locked(&self.state);
-        if let Some(asker) = asker {
-            if state.leads(name, asker) {
+        if let Some(requester) = requester {
+            if state.waits_for(name, requester) {
                 return Err(format!(
-                    "'{asker}' cannot load or unload '{name}' while it is loading itself: each \
+                    "'{requester}' cannot load or unload '{name}' while it is loading itself: each \
                      would wait for the other"
                 ));
             }
-            state.needs.push((asker.into(), name.into()));
+            state.needs.push((requester.into(), name.into()));
         }
-        if let (Purpose::Unload, None) = (purpose, asker) {
+        if let (Purpose::Unload, None) = (purpose, requester) {
             for load in state.loads().filter(|it| it.name == name) {
-                let _ = load.called_off_by.set("an unload");
+                let _ = load.cancelled_by.set("an unload");
             }
             state.unloads.push(name.into());
             self.changed.notify_all();
@@ -103,22 +108,25 @@ impl Turns {
         loop {
             let mut must_wait = state.taken.contains(name);
             if let Purpose::Load(load) = purpose {
-                load.check().inspect_err(|_| state.forget_need(asker, name))?;
+                load.check().inspect_err(|_| state.forget_need(requester, name))?;
                 must_wait |= state.unloads.iter().any(|it| it == name);
-                must_wait |= asker.is_none() && state.is_loading_a_step_of(load);
+                must_wait |= requester.is_none() && state.is_loading_a_step_of(load);
             }
             if !must_wait {
                 break;
             }
             // Nothing tells of a load that has ended.
-            state =
-                self.changed.wait_timeout(state, TICK).unwrap_or_else(PoisonError::into_inner).0;
+            state = self
+                .changed
+                .wait_timeout(state, POLL_INTERVAL)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
-        if let (Purpose::Unload, None) = (purpose, asker) {
+        if let (Purpose::Unload, None) = (purpose, requester) {
             remove_one(&mut state.unloads, |it| it == name);
         }
         state.taken.insert(name.into());
-        Ok(Turn { turns: self, name, asker })
+        Ok(KeyGuard { lock: self, name, requester })
     }
 
     /// The names that are being loaded or unloaded, or wait to be loaded.
@@ -130,32 +138,33 @@ impl Turns {
 }
 
 impl State {
-    fn loads(&self) -> impl Iterator<Item = Arc<Load>> {
+    fn loads(&self) -> impl Iterator<Item = Arc<PendingLoad>> {
         self.loads.iter().filter_map(Weak::upgrade)
     }
 
     /// Only earlier loads count, so that ensembles in a circle do not wait for each other.
-    fn is_loading_a_step_of(&self, load: &Load) -> bool {
+    fn is_loading_a_step_of(&self, load: &PendingLoad) -> bool {
         let steps = load.source.steps();
         let mut earlier = self.loads().take_while(|it| !std::ptr::eq(&**it, load));
         earlier.any(|it| steps.contains(&&*it.name))
     }
 
-    fn leads(&self, from: &str, to: &str) -> bool {
-        from == to || self.needs.iter().any(|(model, next)| model == from && self.leads(next, to))
+    fn waits_for(&self, from: &str, to: &str) -> bool {
+        from == to
+            || self.needs.iter().any(|(model, next)| model == from && self.waits_for(next, to))
     }
 
-    fn forget_need(&mut self, asker: Option<&str>, name: &str) {
-        remove_one(&mut self.needs, |(model, next)| Some(&**model) == asker && next == name);
+    fn forget_need(&mut self, requester: Option<&str>, name: &str) {
+        remove_one(&mut self.needs, |(model, next)| Some(&**model) == requester && next == name);
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for KeyGuard<'_> {
     fn drop(&mut self) {
-        let mut state = locked(&self.turns.state);
+        let mut state = locked(&self.lock.state);
         state.taken.remove(self.name);
-        state.forget_need(self.asker, self.name);
-        self.turns.changed.notify_all();
+        state.forget_need(self.requester, self.name);
+        self.lock.changed.notify_all();
     }
 }
 

@@ -7,26 +7,26 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
 use super::health;
-use super::keyed_lock::{Load, Purpose};
+use super::keyed_lock::{PendingLoad, Purpose};
 use super::order::{self, Job};
 use crate::base::log::Level;
 use crate::base::sync::locked;
 use crate::lifecycle::files::source::{Folders, Source};
 use crate::lifecycle::loader::{self, Versions};
 use crate::model::Model;
-use crate::process::wait::SLOW;
+use crate::process::wait::HANG_THRESHOLD;
 use crate::run::Context;
 
 /// A model that is wanted, whether or not it could be loaded.
 #[derive(Clone)]
-pub struct Record {
+pub struct ModelRecord {
     pub source: Arc<Source>,
     /// Tells one load of it from another. Zero while it does not serve.
-    edition: u64,
+    generation: u64,
     /// Those of its steps when it was loaded.
-    step_editions: Vec<u64>,
+    step_generations: Vec<u64>,
     /// Later ones that it does not fit, so that it goes on with the steps that it has.
-    unfit_editions: Vec<u64>,
+    unfit_generations: Vec<u64>,
     /// False if it was loaded only as a step.
     is_named: bool,
     /// Of this load and earlier ones. Workers hold their source until they have ended.
@@ -36,29 +36,29 @@ pub struct Record {
 pub type Sources = BTreeMap<String, Arc<Source>>;
 
 /// Loads that have been announced, and are yet to run.
-pub struct Batch {
+pub struct LoadBatch {
     jobs: Vec<Job>,
     /// A job with no load only keeps others in order.
-    loads: BTreeMap<String, Arc<Load>>,
+    loads: BTreeMap<String, Arc<PendingLoad>>,
     named: BTreeSet<String>,
 }
 
 /// One request for a change. Several may run at once.
 #[derive(Clone, Copy)]
-pub struct Errand<'a> {
+pub struct LoadOp<'a> {
     pub context: &'a Arc<Context>,
     /// The model that asks, if its own load waits for the answer.
-    pub asker: Option<&'a str>,
+    pub requester: Option<&'a str>,
 }
 
-impl Errand<'_> {
-    fn record(self, name: &str) -> Option<Record> {
+impl LoadOp<'_> {
+    fn record(self, name: &str) -> Option<ModelRecord> {
         locked(&self.context.control.records).get(name).cloned()
     }
 
-    fn step_editions(self, source: &Source) -> Vec<u64> {
+    fn step_generations(self, source: &Source) -> Vec<u64> {
         let records = locked(&self.context.control.records);
-        source.steps().iter().map(|&step| records.get(step).map_or(0, |it| it.edition)).collect()
+        source.steps().iter().map(|&step| records.get(step).map_or(0, |it| it.generation)).collect()
     }
 
     /// Loads `named`, after those of their steps that are in `folders`. Returns what failed.
@@ -67,8 +67,8 @@ impl Errand<'_> {
     }
 
     /// The first half of [`Self::load`], which does not wait. It calls off what it makes obsolete.
-    pub fn announce(self, named: Sources, folders: &Folders) -> Batch {
-        let (mut all, mut bystanders) = (Sources::new(), BTreeSet::new());
+    pub fn announce(self, named: Sources, folders: &Folders) -> LoadBatch {
+        let (mut all, mut unchanged_steps) = (Sources::new(), BTreeSet::new());
         let mut found: Vec<_> = named.clone().into_iter().collect();
         let mut seen: BTreeSet<_> = named.keys().cloned().collect();
         while let Some((name, source)) = found.pop() {
@@ -82,7 +82,7 @@ impl Errand<'_> {
                     }
                     // It stays as it is, but it could close a circle.
                     (Some(known), _) => {
-                        bystanders.insert(step.to_owned());
+                        unchanged_steps.insert(step.to_owned());
                         known
                     }
                     (None, _) => continue,
@@ -91,20 +91,25 @@ impl Errand<'_> {
             }
             all.insert(name, source);
         }
-        let turns = &self.context.control.turns;
-        let loads = all.iter().filter(|(name, _)| !bystanders.contains(*name));
-        let loads = loads
-            .map(|(name, source)| (name.clone(), turns.announce(name, source.clone(), self.asker)));
-        Batch { loads: loads.collect(), jobs: order::sort(all), named: named.into_keys().collect() }
+        let lock = &self.context.control.names;
+        let loads = all.iter().filter(|(name, _)| !unchanged_steps.contains(*name));
+        let loads = loads.map(|(name, source)| {
+            (name.clone(), lock.announce(name, source.clone(), self.requester))
+        });
+        LoadBatch {
+            loads: loads.collect(),
+            jobs: order::sort(all),
+            named: named.into_keys().collect(),
+        }
     }
 
     /// The second half of [`Self::load`].
-    pub fn run(self, Batch { jobs, loads, named }: Batch) -> BTreeMap<String, String> {
+    pub fn run(self, LoadBatch { jobs, loads, named }: LoadBatch) -> BTreeMap<String, String> {
         let (loads, failures) = (Mutex::new(loads), Mutex::new(BTreeMap::new()));
-        let work = |Job { name, source, veto }: &Job| {
+        let work = |Job { name, source, refusal }: &Job| {
             let Some(load) = locked(&loads).remove(name) else { return };
-            let veto = veto.clone().or_else(|| self.failed_step(source, &locked(&failures)));
-            if let Err(cause) = self.replace(&load, named.contains(name), veto) {
+            let refusal = refusal.clone().or_else(|| self.failed_step(source, &locked(&failures)));
+            if let Err(cause) = self.replace(&load, named.contains(name), refusal) {
                 locked(&failures).insert(name.clone(), cause);
             }
         };
@@ -120,27 +125,34 @@ impl Errand<'_> {
     }
 
     /// Loads what has changed of one model. Unless all of that loads, what serves now goes on.
-    fn replace(self, load: &Load, is_named: bool, veto: Option<String>) -> Result<(), String> {
+    fn replace(
+        self,
+        load: &PendingLoad,
+        is_named: bool,
+        refusal: Option<String>,
+    ) -> Result<(), String> {
         let (context, repository) = (self.context, &self.context.repository);
         let (name, source) = (&*load.name, &load.source);
-        let _turn = context.control.turns.take(name, Purpose::Load(load), self.asker)?;
+        let _guard = context.control.names.lock(name, Purpose::Load(load), self.requester)?;
         if let Some(record) = locked(&context.control.records).get_mut(name) {
             record.is_named |= is_named;
         }
-        let (old, step_editions) = (self.record(name), self.step_editions(source));
+        let (old, step_generations) = (self.record(name), self.step_generations(source));
         let is_same = |version| {
-            let old = old.as_ref().filter(|old| old.step_editions == step_editions);
+            let old = old.as_ref().filter(|old| old.step_generations == step_generations);
             old.is_some_and(|old| old.source.matches(source, version))
         };
         let mut hung = repository.models(Some(name));
-        hung.retain(|it| veto.is_none() && is_same(it.version.parse().ok()) && health::is_hung(it));
+        hung.retain(|it| {
+            refusal.is_none() && is_same(it.version.parse().ok()) && health::is_hung(it)
+        });
         let hung: Vec<_> = hung.into_iter().map(|model| model.version.clone()).collect();
         for version in &hung {
-            let news =
+            let message =
                 format_args!("'{name}' version {version} is not well, so it gets new workers");
-            context.log.write(Level::Warning, news);
+            context.log.write(Level::Warning, message);
         }
-        if veto.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
+        if refusal.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
             repository.note_reload(name, None);
             return Ok(());
         }
@@ -149,7 +161,7 @@ impl Errand<'_> {
             let model = repository.model(name, &version.to_string()).ok();
             model.filter(|it| is_good && !hung.contains(&it.version))
         };
-        let versions = match veto {
+        let versions = match refusal {
             Some(cause) => Err(cause),
             None if context.is_stopping() => Err("the server is stopping".into()),
             None => self.attempt(load, unchanged),
@@ -158,21 +170,23 @@ impl Errand<'_> {
             context.log.write(Level::Warning, format_args!("stopped loading '{name}': {cause}"));
             return Err(cause);
         }
-        if let Some(cause) = fault(&versions).filter(|_| old.is_some_and(|it| it.edition > 0)) {
+        if let Some(cause) =
+            first_error(&versions).filter(|_| old.is_some_and(|it| it.generation > 0))
+        {
             self.report_reload(name, &format!("{cause}; what was loaded goes on serving"));
             return Err(cause);
         }
-        self.install(name, source.clone(), versions, step_editions, is_named)
+        self.install(name, source.clone(), versions, step_generations, is_named)
     }
 
     /// Starts over with new workers if the load is slow and the same is asked for again. Each
     /// attempt gets twice the time of the last, so a client that retries cannot starve a slow load.
     fn attempt(
         self,
-        load: &Load,
+        load: &PendingLoad,
         unchanged: impl Fn(i64) -> Option<Arc<Model>>,
     ) -> Result<Versions, String> {
-        let mut timeout = SLOW;
+        let mut timeout = HANG_THRESHOLD;
         loop {
             let (started, starts_over) = (Instant::now(), Cell::new(false));
             let wanted = || {
@@ -187,44 +201,52 @@ impl Errand<'_> {
             load.is_repeated.store(false, Relaxed);
             timeout = 2 * started.elapsed();
             let name = &load.name;
-            let news = format_args!("'{name}' was asked for again, so its slow load starts over");
-            self.context.log.write(Level::Warning, news);
+            let message =
+                format_args!("'{name}' was asked for again, so its slow load starts over");
+            self.context.log.write(Level::Warning, message);
         }
     }
 
-    /// The caller has the name's turn.
+    /// The caller has the name's lock.
     fn install(
         self,
         name: &str,
         source: Arc<Source>,
         versions: Result<Versions, String>,
-        step_editions: Vec<u64>,
+        step_generations: Vec<u64>,
         is_named: bool,
     ) -> Result<(), String> {
         let context = self.context;
         if context.is_stopping() {
             return Err("the server is stopping".into());
         }
-        let fault = fault(&versions);
+        let first_error = first_error(&versions);
         let serves = versions.iter().flatten().any(|(_, model)| model.is_ok());
-        let edition = if serves { context.control.next_edition() } else { 0 };
+        let generation = if serves { context.control.next_generation() } else { 0 };
         let (was_named, mut in_use) =
             self.record(name).map(|old| (old.is_named, old.in_use)).unwrap_or_default();
         in_use.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&source));
         in_use.push(Arc::downgrade(&source));
         context.repository.install(name, versions);
         let is_named = is_named || was_named;
-        let unfit_editions = Vec::new();
-        let record = Record { source, edition, step_editions, unfit_editions, is_named, in_use };
+        let unfit_generations = Vec::new();
+        let record = ModelRecord {
+            source,
+            generation,
+            step_generations,
+            unfit_generations,
+            is_named,
+            in_use,
+        };
         locked(&context.control.records).insert(name.into(), record);
-        match &fault {
+        match &first_error {
             Some(cause) => self.report(name, cause),
             None if context.control.has_started() => {
                 context.log.write(Level::Info, format_args!("successfully loaded '{name}'"));
             }
             None => {}
         }
-        fault.map_or(Ok(()), Err)
+        first_error.map_or(Ok(()), Err)
     }
 
     fn report(self, name: &str, cause: &str) {
@@ -247,11 +269,11 @@ impl Errand<'_> {
 
     fn remove(self, name: &str, with_steps: bool) -> Result<(), String> {
         let (context, records) = (self.context, &self.context.control.records);
-        let turn = context.control.turns.take(name, Purpose::Unload, self.asker)?;
+        let guard = context.control.names.lock(name, Purpose::Unload, self.requester)?;
         let Some(record) = locked(records).remove(name) else { return Ok(()) };
         context.repository.unload(name, record.in_use);
         context.log.write(Level::Info, format_args!("unloading '{name}'"));
-        drop(turn);
+        drop(guard);
         let is_spare = |step: &str| {
             let records = locked(records);
             records.get(step).is_some_and(|it| !it.is_named)
@@ -265,7 +287,7 @@ impl Errand<'_> {
     /// It leaves those that are `unfinished`, or have such a step.
     fn revisit_ensembles(self, unfinished: &BTreeSet<String>) {
         let (context, records) = (self.context, &self.context.control.records);
-        let ensembles = |(name, it): (&String, &Record)| {
+        let ensembles = |(name, it): (&String, &ModelRecord)| {
             let steps = it.source.steps();
             let is_settled = steps.iter().chain([&&**name]).all(|&it| !unfinished.contains(it));
             (is_settled && !steps.is_empty()).then(|| (name.clone(), it.source.clone()))
@@ -273,39 +295,40 @@ impl Errand<'_> {
         let ensembles = locked(records).iter().filter_map(ensembles).collect();
         let stale = |name: &str| {
             self.record(name).filter(|it| {
-                ![&it.step_editions, &it.unfit_editions].contains(&&self.step_editions(&it.source))
+                ![&it.step_generations, &it.unfit_generations]
+                    .contains(&&self.step_generations(&it.source))
             })
         };
         let jobs = order::sort(ensembles);
-        for Job { name, veto, .. } in jobs.iter().filter(|job| stale(&job.name).is_some()) {
-            let turn = context.control.turns.take(name, Purpose::Refit, self.asker);
-            let (Ok(_turn), Some(record)) = (turn, stale(name)) else { continue };
-            let step_editions = self.step_editions(&record.source);
+        for Job { name, refusal, .. } in jobs.iter().filter(|job| stale(&job.name).is_some()) {
+            let guard = context.control.names.lock(name, Purpose::Refit, self.requester);
+            let (Ok(_guard), Some(record)) = (guard, stale(name)) else { continue };
+            let step_generations = self.step_generations(&record.source);
             if record.source.steps().iter().any(|step| context.repository.is_unloaded(step)) {
                 // As in Triton, it goes and comes back with its step.
                 context.repository.unload(name, Vec::new());
-                let record = Record { edition: 0, step_editions, ..record };
+                let record = ModelRecord { generation: 0, step_generations, ..record };
                 locked(records).insert(name.clone(), record);
                 continue;
             }
             let load = || loader::load(context, &record.source, |_| None, &|| Ok(()));
-            let versions = veto.clone().map_or_else(load, Err);
-            if let Some(cause) = fault(&versions).filter(|_| record.edition > 0) {
+            let versions = refusal.clone().map_or_else(load, Err);
+            if let Some(cause) = first_error(&versions).filter(|_| record.generation > 0) {
                 self.report_reload(
                     name,
                     &format!("{cause}; it goes on serving with its old steps"),
                 );
-                let record = Record { unfit_editions: step_editions, ..record };
+                let record = ModelRecord { unfit_generations: step_generations, ..record };
                 locked(records).insert(name.clone(), record);
             } else {
-                let _ = self.install(name, record.source, versions, step_editions, false);
+                let _ = self.install(name, record.source, versions, step_generations, false);
             }
         }
     }
 }
 
 /// Why not every version loaded.
-fn fault(versions: &Result<Versions, String>) -> Option<String> {
+fn first_error(versions: &Result<Versions, String>) -> Option<String> {
     match versions {
         Err(cause) => Some(cause.clone()),
         Ok(versions) => versions.iter().find_map(|(version, model)| {

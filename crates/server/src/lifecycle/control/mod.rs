@@ -18,8 +18,8 @@ use tensorferry_protocol::control::Overrides;
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::{Code, Result, invalid};
 
-use self::keyed_lock::Turns;
-use self::load_op::{Errand, Record, Sources};
+use self::keyed_lock::KeyedLock;
+use self::load_op::{LoadOp, ModelRecord, Sources};
 use super::files::layout;
 use super::files::source::{Source, discover};
 use crate::base::log::Level;
@@ -42,9 +42,9 @@ pub enum Mode {
 
 #[derive(Default)]
 pub struct Control {
-    records: Mutex<BTreeMap<String, Record>>,
-    turns: Turns,
-    latest_edition: AtomicU64,
+    records: Mutex<BTreeMap<String, ModelRecord>>,
+    names: KeyedLock,
+    latest_generation: AtomicU64,
     has_started: AtomicBool,
 }
 
@@ -54,8 +54,8 @@ impl Control {
         locked(&self.records).clear();
     }
 
-    fn next_edition(&self) -> u64 {
-        self.latest_edition.fetch_add(1, Relaxed) + 1
+    fn next_generation(&self) -> u64 {
+        self.latest_generation.fetch_add(1, Relaxed) + 1
     }
 
     fn has_started(&self) -> bool {
@@ -93,17 +93,18 @@ pub fn start(context: &Arc<Context>) -> Result<(), String> {
         let source = Source::in_repository(options, &name, &folder);
         sources.insert(name, Arc::new(source));
     }
-    let seen = sources.iter().map(|(name, it)| (name.clone(), Ok(it.stamp.clone()))).collect();
-    let errand = Errand { context, asker: None };
-    let failures = errand.load(sources.clone(), &folders);
+    let seen =
+        sources.iter().map(|(name, it)| (name.clone(), Ok(it.fingerprint.clone()))).collect();
+    let op = LoadOp { context, requester: None };
+    let failures = op.load(sources.clone(), &folders);
     // A warm-up may have called a model that was still loading.
     sources.retain(|name, source| failures.contains_key(name) && source.warms_up());
-    errand.load(sources, &folders);
+    op.load(sources, &folders);
     context.control.has_started.store(true, Relaxed);
     if options.model_control_mode == Mode::Poll {
         let (theirs, period) =
             (context.clone(), Duration::from_secs_f64(options.repository_poll_secs));
-        context.spawn("poll", move || poll::follow(&theirs, period, seen))?;
+        context.spawn("poll", move || poll::run(&theirs, period, seen))?;
     }
     Ok(())
 }
@@ -119,12 +120,12 @@ pub fn permit(context: &Context) -> Result<()> {
     }
 }
 
-/// Returns once the model serves. `asker` is the model that asks, if it is itself loading.
+/// Returns once the model serves. `requester` is the model that asks, if it is itself loading.
 pub fn load(
     context: &Arc<Context>,
     name: &str,
     overrides: Overrides,
-    asker: Option<&str>,
+    requester: Option<&str>,
 ) -> Result<()> {
     permit(context)?;
     let folders = discover(&context.options).map_err(|cause| Code::Internal.because(cause))?;
@@ -137,7 +138,7 @@ pub fn load(
     let source = Source::requested(&context.options, &folders, name, overrides)?;
     drop(charge);
     let named = Sources::from([(name.into(), Arc::new(source))]);
-    match (Errand { context, asker }).load(named, &folders).remove(name) {
+    match (LoadOp { context, requester }).load(named, &folders).remove(name) {
         None => Ok(()),
         Some(cause) if context.is_stopping() => Err(Code::Unavailable.because(cause)),
         Some(cause) => Err(invalid!("load failed for model '{name}': {cause}")),
@@ -149,10 +150,10 @@ pub fn unload(
     context: &Arc<Context>,
     name: &str,
     with_steps: bool,
-    asker: Option<&str>,
+    requester: Option<&str>,
 ) -> Result<()> {
     permit(context)?;
-    Errand { context, asker }.unload(name, with_steps).map_err(|cause| invalid!("{cause}"))
+    LoadOp { context, requester }.unload(name, with_steps).map_err(|cause| invalid!("{cause}"))
 }
 
 /// The state of each model that is loaded or could be.
@@ -160,7 +161,7 @@ pub fn index(context: &Context, only_ready: bool) -> Vec<ModelIndex> {
     // What is loaded can be listed even while the repository cannot be read.
     let on_disk = discover(&context.options).unwrap_or_default();
     let mut rows = context.repository.index(|name| on_disk.contains_key(name));
-    let loading = context.control.turns.busy();
+    let loading = context.control.names.busy();
     let mut unlisted: BTreeSet<_> = on_disk.keys().chain(&loading).collect();
     rows.iter().for_each(|row| _ = unlisted.remove(&row.name));
     rows.extend(unlisted.into_iter().map(|it| ModelIndex { name: it.clone(), ..<_>::default() }));
@@ -173,7 +174,7 @@ pub fn index(context: &Context, only_ready: bool) -> Vec<ModelIndex> {
 }
 
 /// Runs `work` off the network's threads. It goes on even if the client leaves.
-pub async fn aside<T: Send + 'static>(
+pub async fn run_blocking<T: Send + 'static>(
     context: &Arc<Context>,
     work: impl FnOnce(&Arc<Context>) -> Result<T> + Send + 'static,
 ) -> Result<T> {

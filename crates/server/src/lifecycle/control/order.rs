@@ -13,7 +13,7 @@ pub struct Job {
     pub name: String,
     pub source: Arc<Source>,
     /// Why it cannot be loaded, if it is in a circle of ensembles or needs one that is.
-    pub veto: Option<String>,
+    pub refusal: Option<String>,
 }
 
 /// Puts each model after its steps.
@@ -24,12 +24,12 @@ pub fn sort(mut pending: Sources) -> Vec<Job> {
         let is_free =
             |_: &_, it: &mut Arc<Source>| it.steps().iter().all(|&it| !names.contains(it));
         let free = pending.extract_if(.., is_free);
-        jobs.extend(free.map(|(name, source)| Job { name, source, veto: None }));
+        jobs.extend(free.map(|(name, source)| Job { name, source, refusal: None }));
         if pending.len() == names.len() {
             let circle = Vec::from_iter(names).join(", ");
-            let veto = Some(format!("circular dependency between ensembles: {circle}"));
+            let refusal = Some(format!("circular dependency between ensembles: {circle}"));
             let rest = pending.into_iter();
-            jobs.extend(rest.map(|(name, source)| Job { name, source, veto: veto.clone() }));
+            jobs.extend(rest.map(|(name, source)| Job { name, source, refusal: refusal.clone() }));
             break;
         }
     }
@@ -52,7 +52,8 @@ pub fn run(
         while !guard.0.is_empty() {
             let (waiting, unfinished) = &mut *guard;
             let is_free = |job: &Job| {
-                job.veto.is_some() || job.source.steps().iter().all(|&it| !unfinished.contains(it))
+                job.refusal.is_some()
+                    || job.source.steps().iter().all(|&it| !unfinished.contains(it))
             };
             if let Some(index) = waiting.iter().position(is_free) {
                 return Some(waiting.remove(index));

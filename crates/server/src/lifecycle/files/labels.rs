@@ -8,7 +8,7 @@ use super::source::read_text;
 use crate::model::delivery::Labels;
 
 /// No list of labels is near this size. A file of weights that was named by mistake may be.
-const LARGEST: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// Reads each `label_filename` in the model's folder.
 pub fn read(config: &Config, folder: &Path) -> Result<Labels, String> {
@@ -16,7 +16,8 @@ pub fn read(config: &Config, folder: &Path) -> Result<Labels, String> {
     let labels = labelled.map(|output| {
         let file = folder.join(&output.label_filename);
         let refuse = |cause| format!("label file {}{cause}", file.display());
-        let text = read_text(&file, LARGEST).map_err(|error| refuse(format!(": {error}")))?;
+        let text =
+            read_text(&file, MAX_FILE_BYTES).map_err(|error| refuse(format!(": {error}")))?;
         if text.trim().is_empty() {
             return Err(refuse(" is empty".into()));
         }

@@ -7,7 +7,7 @@ use std::{fs, io};
 pub const CONFIG: &str = "config.pbtxt";
 
 /// What file systems, desktops, storage appliances, archivers and Python leave about.
-const LITTER: [&str; 12] = [
+const JUNK: [&str; 12] = [
     "#recycle",
     "#snapshot",
     "$RECYCLE.BIN",
@@ -23,9 +23,8 @@ const LITTER: [&str; 12] = [
 ];
 
 /// Whether a file or folder is no model, and no part of one.
-pub fn is_litter(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b".")
-        || LITTER.iter().any(|it| name.eq_ignore_ascii_case(it))
+pub fn is_junk(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".") || JUNK.iter().any(|it| name.eq_ignore_ascii_case(it))
 }
 
 /// The version that a folder of this name holds. As in Triton, `01` is none.
@@ -122,7 +121,7 @@ pub fn stray_config(folder: &Path) -> Option<PathBuf> {
 fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
     let mut paths = paths.collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| !is_litter(name_of(path)));
+    paths.retain(|path| !is_junk(name_of(path)));
     paths.sort();
     Ok(paths)
 }

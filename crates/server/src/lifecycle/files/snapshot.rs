@@ -17,11 +17,11 @@ use walkdir::WalkDir;
 
 use super::layout;
 use crate::base::sync::locked;
-use crate::process::environment::Scratch;
+use crate::process::environment::TempDir;
 
-const LARGEST_FILE: u64 = 16 << 20;
-const MOST_BYTES: u64 = 64 << 20;
-const MOST_FILES: usize = 4096;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_FILES: usize = 4096;
 
 pub struct Snapshot {
     scope: Scope,
@@ -57,7 +57,7 @@ struct Copies {
     store: Option<File>,
     ranges: BTreeMap<PathBuf, Range<u64>>,
     /// A repository with the folder as it was, once a restart has needed one.
-    restored: Option<Scratch>,
+    restored: Option<TempDir>,
 }
 
 impl Snapshot {
@@ -131,8 +131,8 @@ impl Snapshot {
         if let Some(restored) = &copies.restored {
             return Ok(restored.path.join(name));
         }
-        let scratch = Scratch::new()?;
-        let copy = scratch.path.join(name);
+        let temp_dir = TempDir::new()?;
+        let copy = temp_dir.path.join(name);
         fs::create_dir(&copy)?;
         for (path, entry) in &self.entries {
             match (entry, copies.store.as_ref().zip(copies.ranges.get(path))) {
@@ -152,9 +152,9 @@ impl Snapshot {
             let _ = symlink(folder.join(path), copy.join(path));
         }
         for neighbour in folder.parent().into_iter().flat_map(fs::read_dir).flatten().flatten() {
-            let _ = symlink(neighbour.path(), scratch.path.join(neighbour.file_name()));
+            let _ = symlink(neighbour.path(), temp_dir.path.join(neighbour.file_name()));
         }
-        copies.restored = Some(scratch);
+        copies.restored = Some(temp_dir);
         Ok(copy)
     }
 }
@@ -167,7 +167,7 @@ impl Scope {
         let walk = walk.filter_entry(|entry| {
             let (name, kind) = (entry.file_name(), entry.file_type());
             let version = layout::version(name).filter(|_| entry.depth() == 1);
-            let is_other = layout::is_litter(name)
+            let is_other = layout::is_junk(name)
                 || version.is_some_and(|version| version != self.version)
                 || self.excluded.contains(entry.path())
                 || !(kind.is_dir() || kind.is_file());
@@ -197,15 +197,15 @@ impl Scope {
 impl Copies {
     fn make(folder: &Path, entries: &BTreeMap<PathBuf, Entry>) -> io::Result<Self> {
         let small = entries.iter().filter_map(|(path, entry)| match *entry {
-            Entry::File { len, .. } if len <= LARGEST_FILE => Some((path, len)),
+            Entry::File { len, .. } if len <= MAX_FILE_BYTES => Some((path, len)),
             _ => None,
         });
         let mut small: Vec<_> = small.collect();
         small.sort_by_key(|&(path, len)| (!is_code(path), len));
         let (mut store, mut ranges, mut end) = (tempfile::tempfile()?, BTreeMap::new(), 0);
-        for (path, len) in small.into_iter().take(MOST_FILES) {
+        for (path, len) in small.into_iter().take(MAX_FILES) {
             // What the server cannot read, its worker cannot either.
-            if end + len <= MOST_BYTES
+            if end + len <= MAX_BYTES
                 && let Ok(file) = File::open(folder.join(path))
             {
                 let start = end;

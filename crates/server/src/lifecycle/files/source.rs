@@ -13,12 +13,12 @@ use tensorferry_protocol::schema::model_config::SchedulingChoice;
 use tensorferry_protocol::{Code, Result, invalid};
 use walkdir::WalkDir;
 
-use super::layout::{self, is_litter};
+use super::layout::{self, is_junk};
 use crate::base::options::Options;
-use crate::process::environment::{self, Scratch};
+use crate::process::environment::{self, TempDir};
 
 /// No config is near this size. A file of weights that got its name would be.
-const LARGEST_CONFIG: u64 = 16 << 20;
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 /// The folder of each model, unless two repositories have its name.
 pub type Folders = BTreeMap<String, Result<PathBuf, String>>;
@@ -31,7 +31,7 @@ pub fn discover(options: &Options) -> Result<Folders, String> {
         for entry in path::absolute(root).and_then(fs::read_dir).map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
             let (name, folder) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-            if is_litter(name.as_ref()) || !folder.is_dir() {
+            if is_junk(name.as_ref()) || !folder.is_dir() {
                 continue;
             }
             let found = folders.remove(&name).map_or(Ok(folder.clone()), |other| {
@@ -45,31 +45,31 @@ pub fn discover(options: &Options) -> Result<Folders, String> {
 
 /// Changes whenever a file of a model does. It reads none of them.
 #[derive(Clone, Default, PartialEq)]
-pub struct Stamp {
+pub struct Fingerprint {
     /// Of the files outside the versions' folders.
     shared: u64,
     versions: BTreeMap<i64, u64>,
 }
 
-impl Stamp {
+impl Fingerprint {
     pub fn of(folder: &Path) -> Self {
-        let mut stamp = Self::default();
+        let mut fingerprint = Self::default();
         let walk = WalkDir::new(folder).follow_links(true).min_depth(1).into_iter();
-        for entry in walk.filter_entry(|it| !is_litter(it.file_name())).flatten() {
+        for entry in walk.filter_entry(|it| !is_junk(it.file_name())).flatten() {
             let mut hasher = DefaultHasher::new();
             entry.path().hash(&mut hasher);
-            // A folder's own times move with its litter.
+            // A folder's own times move with its junk.
             if let Some(it) = entry.metadata().ok().filter(|it| !it.is_dir()) {
                 // Tools that copy files keep the time of modification, but cannot keep this one.
                 (it.len(), it.ctime(), it.ctime_nsec()).hash(&mut hasher);
             }
             let top = entry.path().iter().nth_back(entry.depth() - 1);
             *match top.and_then(layout::version) {
-                Some(version) => stamp.versions.entry(version).or_default(),
-                None => &mut stamp.shared,
+                Some(version) => fingerprint.versions.entry(version).or_default(),
+                None => &mut fingerprint.shared,
             } ^= hasher.finish();
         }
-        stamp
+        fingerprint
     }
 }
 
@@ -83,20 +83,20 @@ pub struct Source {
     pub stray_config: Option<PathBuf>,
     /// Whether the config came with a request.
     pub is_overridden: bool,
-    pub stamp: Stamp,
-    _uploaded: Option<Scratch>,
+    pub fingerprint: Fingerprint,
+    _uploaded: Option<TempDir>,
 }
 
 impl Source {
     pub fn in_repository(options: &Options, name: &str, folder: &Path) -> Self {
         // First, so that a change from here on is seen as one.
-        let stamp = Stamp::of(folder);
+        let fingerprint = Fingerprint::of(folder);
         let chosen = options.model_config_name.as_ref().map(|it| format!("configs/{it}.pbtxt"));
         let chosen =
             chosen.map(|file| folder.join(file)).filter(|it| it.exists() || it.is_symlink());
         let file = chosen.unwrap_or_else(|| folder.join(layout::CONFIG));
         let (config_place, mut stray_config) = (file.display().to_string(), None);
-        let text = match (read_text(&file, LARGEST_CONFIG), fs::read_link(&file)) {
+        let text = match (read_text(&file, MAX_CONFIG_BYTES), fs::read_link(&file)) {
             (Err(error), Ok(target)) => {
                 Err(format!("{config_place}, a link to {}: {error}", target.display()))
             }
@@ -121,7 +121,7 @@ impl Source {
             config_place,
             stray_config,
             is_overridden: false,
-            stamp,
+            fingerprint,
             _uploaded: None,
         }
     }
@@ -152,20 +152,24 @@ impl Source {
         };
         let config = Config::from_json(name, &json).map_err(|remark| refuse(&remark))?;
         let config_place = "the request's config".into();
-        let (folder, stamp, uploaded) = if files.is_empty() {
+        let (folder, fingerprint, uploaded) = if files.is_empty() {
             let ours = in_repository()?;
             // It names a program to run.
-            let environment =
-                ours.config.as_ref().ok().and_then(|it| it.parameter(environment::SETTING));
-            let is_other =
-                config.parameter(environment::SETTING).is_some_and(|it| Some(it) != environment);
+            let environment = ours
+                .config
+                .as_ref()
+                .ok()
+                .and_then(|it| it.parameter(environment::ENV_PATH_PARAMETER));
+            let is_other = config
+                .parameter(environment::ENV_PATH_PARAMETER)
+                .is_some_and(|it| Some(it) != environment);
             if is_other && !options.allow_model_upload {
                 return forbidden("choosing another EXECUTION_ENV_PATH");
             }
-            (ours.folder, ours.stamp, None)
+            (ours.folder, ours.fingerprint, None)
         } else {
-            let (folder, scratch) = store(name, &files).map_err(|error| refuse(&error))?;
-            (folder, Stamp::default(), Some(scratch))
+            let (folder, temp_dir) = store(name, &files).map_err(|error| refuse(&error))?;
+            (folder, Fingerprint::default(), Some(temp_dir))
         };
         Ok(Self {
             config: Ok(config),
@@ -173,7 +177,7 @@ impl Source {
             config_place,
             stray_config: None,
             is_overridden: true,
-            stamp,
+            fingerprint,
             _uploaded: uploaded,
         })
     }
@@ -194,7 +198,7 @@ impl Source {
 
     /// Whether both give the same model for `version`, or for every version.
     pub fn matches(&self, other: &Self, version: Option<i64>) -> bool {
-        let (ours, theirs) = (&self.stamp, &other.stamp);
+        let (ours, theirs) = (&self.fingerprint, &other.fingerprint);
         self.config.as_ref().map(|it| &it.settings) == other.config.as_ref().map(|it| &it.settings)
             && (&self.folder, ours.shared) == (&other.folder, theirs.shared)
             && version
@@ -226,17 +230,17 @@ pub fn read_text(file: &Path, largest: u64) -> io::Result<String> {
 }
 
 /// Writes a model into a new private folder. That holds no link, so no path leads out of it.
-fn store(name: &str, files: &[(String, Bytes)]) -> Result<(PathBuf, Scratch), String> {
-    if name.is_empty() || name.contains('/') || is_litter(name.as_ref()) {
+fn store(name: &str, files: &[(String, Bytes)]) -> Result<(PathBuf, TempDir), String> {
+    if name.is_empty() || name.contains('/') || is_junk(name.as_ref()) {
         return Err("that cannot be the name of a model's folder".into());
     }
-    let scratch = Scratch::new().map_err(|error| format!("no folder for its files: {error}"))?;
-    let folder = scratch.path.join(name);
+    let temp_dir = TempDir::new().map_err(|error| format!("no folder for its files: {error}"))?;
+    let folder = temp_dir.path.join(name);
     for (path, bytes) in files {
         let file = folder.join(path);
         (file.parent().map_or(Ok(()), fs::create_dir_all))
             .and_then(|()| fs::write(&file, bytes))
             .map_err(|error| format!("cannot write '{path}': {error}"))?;
     }
-    Ok((folder, scratch))
+    Ok((folder, temp_dir))
 }

@@ -8,13 +8,13 @@ use tensorferry_protocol::Signature;
 use tensorferry_protocol::config::Config;
 
 use super::warmup::Warmup;
-use crate::lifecycle::loader::Recipe;
+use crate::lifecycle::loader::WorkerSpec;
 use crate::process::Process;
 use crate::process::instances::Instance;
 use crate::process::wait::{Wait, Wanted};
 
 pub struct Launch<'a> {
-    pub recipe: &'a Recipe,
+    pub spec: &'a WorkerSpec,
     /// The model's.
     pub name: &'a str,
     /// The model's own, or a copy of it.
@@ -32,7 +32,7 @@ pub struct Hooks {
 impl Launch<'_> {
     /// Starts a worker, which goes on to import the model.
     pub fn spawn(&self, instance: &Instance, config: &Config) -> Result<Process, String> {
-        let Recipe { context, environment, version, .. } = self.recipe;
+        let WorkerSpec { context, environment, version, .. } = self.spec;
         let folder = self.folder.join(version.to_string());
         let file = folder.join(&config.settings.default_model_filename);
         if !file.is_file() {
@@ -75,7 +75,7 @@ impl Launch<'_> {
                 "model_instance_name": instance.name,
                 "model_instance_device_id": device.to_string(),
                 "model_repository": self.folder.to_string_lossy(),
-                "model_version": self.recipe.version.to_string(),
+                "model_version": self.spec.version.to_string(),
                 "model_name": self.name,
             });
             process.begin("initialize", &arguments)?;
@@ -84,7 +84,7 @@ impl Launch<'_> {
             self.outcome(process, "initialize")?;
         }
         for process in processes {
-            let (context, folder) = (&*self.recipe.context, self.folder);
+            let (context, folder) = (&*self.spec.context, self.folder);
             let wait = &self.wait(process, "its warm-up");
             Warmup { context, config, signature, folder, process, wait }.run()?;
             process.begin("loaded", &"null")?;
@@ -94,8 +94,8 @@ impl Launch<'_> {
     }
 
     fn wait(&self, process: &Process, step: &str) -> Wait<'_> {
-        let what = format!("{step} (version {}, pid {})", self.recipe.version, process.pid);
-        Wait::new(&self.recipe.context, self.wanted, self.name, what)
+        let what = format!("{step} (version {}, pid {})", self.spec.version, process.pid);
+        Wait::new(&self.spec.context, self.wanted, self.name, what)
     }
 
     fn outcome(&self, process: &Process, step: &str) -> Result<String, String> {

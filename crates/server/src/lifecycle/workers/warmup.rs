@@ -13,16 +13,16 @@ use tensorferry_protocol::schema::model_warmup::input::InputDataType;
 use tensorferry_protocol::{DataType, Request, Result, Signature, Tensor, invalid};
 
 use crate::process::wait::Wait;
-use crate::process::{Process, TICK};
+use crate::process::{POLL_INTERVAL, Process};
 use crate::run::Context;
-use crate::wire::messages::{Notice, Order, Progress, Reply, WARM_UP};
+use crate::wire::messages::{Notice, Order, Progress, Reply, WARMUP_BATCH};
 use crate::wire::payload::{self, Payload};
 
 /// Apart from the numbers that the scheduler will give this worker.
 const FIRST_REQUEST: u64 = 1 << 62;
 
 /// Each item of a sample's batch is a request, which takes memory however small its tensors are.
-const LARGEST_BATCH: usize = 16384;
+const MAX_BATCH: usize = 16384;
 
 /// An instance that has been initialised and not yet seated.
 pub struct Warmup<'a> {
@@ -54,7 +54,7 @@ impl Warmup<'_> {
     /// One of the sample's requests. An input that is not declared is a sequence's control.
     fn request(&self, sample: &ModelWarmup) -> Result<Request<Payload>> {
         let (model, most) =
-            (&self.signature.model, self.signature.max_batch_size.clamp(1, LARGEST_BATCH));
+            (&self.signature.model, self.signature.max_batch_size.clamp(1, MAX_BATCH));
         if sample.batch_size as usize > most {
             return Err(invalid!("its batch_size must be at most {most}"));
         }
@@ -129,7 +129,7 @@ impl Warmup<'_> {
         let (process, mut open, mut has_returned) = (self.process, requests.len(), false);
         process
             .orders
-            .send(&Order::Execute(WARM_UP, requests), Some(10 * TICK))
+            .send(&Order::Execute(WARMUP_BATCH, requests), Some(10 * POLL_INTERVAL))
             .map_err(|error| payload::failure(error).message)?;
         let limit = self.context.options.execute_timeout_secs.map(Duration::from_secs_f64);
         let mut answered = Instant::now();
@@ -138,7 +138,7 @@ impl Warmup<'_> {
             if let Some(limit) = limit.filter(|&limit| answered.elapsed() > limit) {
                 return Err(format!("execute timed out after {limit:?} (--execute-timeout-secs)"));
             }
-            let reply = process.hear().map_err(|how| format!("the worker {how}"))?;
+            let reply = process.recv().map_err(|how| format!("the worker {how}"))?;
             let Some(Reply::Answers(answers, progress)) = reply else { continue };
             answered = Instant::now();
             has_returned |= matches!(progress, Some(Progress::Returned | Progress::Rejoined(_)));

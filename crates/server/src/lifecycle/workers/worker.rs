@@ -9,7 +9,7 @@ use tensorferry_protocol::{Code, Result, invalid};
 
 use crate::lifecycle::control;
 use crate::run::Context;
-use crate::stats::custom::{Holdings, News};
+use crate::stats::custom::{MetricHandles, MetricOp};
 use crate::wire::channel::Channel;
 use crate::wire::messages::Notice;
 use crate::wire::payload;
@@ -59,19 +59,19 @@ enum Question {
     Unload(String, bool, Option<String>),
     /// A model's name and version.
     IsReady(String, String),
-    Metric(News),
+    Metric(MetricOp),
 }
 
 /// `question` is JSON. This runs on the thread that relays all that the worker says, in order, so
 /// slow work takes `asker` to another.
-pub fn hear(context: &Arc<Context>, metrics: &mut Holdings, question: &str, asker: Asker) {
+pub fn hear(context: &Arc<Context>, metrics: &mut MetricHandles, question: &str, asker: Asker) {
     let question = match serde_json::from_str(question) {
         Ok(question) => question,
         Err(error) => return asker.answer(Err(invalid!("the server cannot read that: {error}"))),
     };
     let (runtime, context) = (&context.runtime, context.clone());
     match question {
-        Question::Metric(news) => asker.answer(metrics.hear(news)),
+        Question::Metric(news) => asker.answer(metrics.apply(news)),
         Question::IsReady(name, version) => drop(runtime.spawn(async move {
             asker.answer(Ok(context.repository.is_model_ready(&name, &version).await.into()));
         })),
