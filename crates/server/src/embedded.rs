@@ -1,21 +1,20 @@
 //! The server inside another program, which gives it tensors and not bytes.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use tensorferry::Arena;
 use tensorferry_protocol::{Code, Request, Result};
 use tokio::runtime::Runtime;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use crate::base::options::Options;
-use crate::base::sync::locked;
-use crate::model::call::Call;
-use crate::run::{self, Context, Ports, Signals};
-use crate::wire::payload::Payload;
+use crate::base::{Options, Signals, locked, wait_for};
+use crate::model::Call;
+use crate::run::{Addresses, Server};
+use crate::wire::Payload;
 
 /// A server that catches no signal and prints nothing but its log. Any thread may use it.
 pub struct Embedded {
-    context: Arc<Context>,
+    server: Server,
     stops: UnboundedSender<()>,
     /// Taken by the thread that runs it.
     unstarted: Mutex<Option<(Runtime, UnboundedReceiver<()>)>>,
@@ -24,25 +23,25 @@ pub struct Embedded {
 impl Embedded {
     /// Its workers will join `arena`.
     pub fn new(options: Options, arena: Arena) -> Result<Self, String> {
-        let (runtime, context) = run::prepare(options, Some(arena))?;
+        let (server, runtime) = Server::new(options, Some(arena))?;
         let (stops, told) = mpsc::unbounded_channel();
-        Ok(Self { context, stops, unstarted: Mutex::new(Some((runtime, told))) })
+        Ok(Self { server, stops, unstarted: Mutex::new(Some((runtime, told))) })
     }
 
     /// Loads the models, gives `on_ready` the open ports, and serves until [`Self::stop`].
-    pub fn run(&self, on_ready: impl FnOnce(Ports)) -> Result<(), String> {
+    pub fn run(&self, on_ready: impl FnOnce(Addresses)) -> Result<(), String> {
         let (runtime, told) = locked(&self.unstarted).take().ok_or("the server has run already")?;
-        run::run_on(runtime, &self.context, || Ok(Signals::Told(told)), on_ready)
+        self.server.run(runtime, || Ok(Signals::Embedded(told)), on_ready)
     }
 
-    /// As a signal to the program: the first drains, and the second kills the workers.
+    /// Acts like a signal to the program: the first call drains, and the second kills the workers.
     pub fn stop(&self) {
         let _ = self.stops.send(());
     }
 
     /// The arena of the server and its workers.
     pub fn arena(&self) -> &Arena {
-        &self.context.arena
+        &self.server.service.shared.arena
     }
 
     /// Starts a request. Unless the caller takes a `stream`, a decoupled model is refused.
@@ -52,24 +51,23 @@ impl Embedded {
         request: Request<Payload>,
         stream: bool,
     ) -> Result<Call<Payload>> {
-        let model = self.context.repository.model(name, version)?;
+        let model = self.server.service.resolve(name, version)?;
         if model.signature.decoupled && !stream {
             let cause = format!("model '{name}' is decoupled, so it needs stream(), not infer()");
             return Err(Code::Unsupported.because(cause));
         }
-        model.pass(request)
+        model.call_in_arena(request)
     }
 
     /// What the server's `ready` route says, or that of a model with a name and a version.
     pub fn is_ready(&self, model: Option<(String, String)>) -> bool {
-        let (context, (answer, answered)) = (self.context.clone(), std::sync::mpsc::channel());
-        self.context.runtime.spawn(async move {
-            answer.send(match model {
-                Some((name, version)) => context.repository.is_model_ready(&name, &version).await,
-                None => context.is_ready().await,
-            })
-        });
-        // There is no answer once the server has stopped.
-        answered.recv().unwrap_or(false)
+        let service = self.server.service.clone();
+        let is_ready = async move {
+            match model {
+                Some((name, version)) => service.is_model_ready(&name, &version).await,
+                None => service.is_ready().await,
+            }
+        };
+        wait_for(&self.server.service.shared.runtime, is_ready).unwrap_or(false)
     }
 }

@@ -1,26 +1,34 @@
 //! Serves a Triton repository of Python models, each instance in a process of its own.
 //!
+//! Each layer imports only from the rows above its own.
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `base/` | Options, the log, memory budgets, the clock and the shutdown, all held by `Shared` |
+//! | `wire/` | The messages between the server and a worker, and the channels that carry them |
+//! | `stub/`, `process/`, `shm`, `stats/` | The worker's end, its process, shared memory, counters |
+//! | `scheduler/` | Which worker gets which requests, and when |
+//! | `model/` | A loaded `Model`, a `Call` to it, and the `Repository` that lists them |
+//! | `pipeline/` | Ensembles, and calls from one model to another |
+//! | `lifecycle/` | The `ModelManager`, which loads, restarts and unloads |
+//! | `service` | The `Service`, which is all that a front end sees |
+//! | `frontend/` | The HTTP, gRPC and metrics ports |
+//! | `run` | The server from start to end |
+//! | `embedded` | The server inside another program |
+//!
+//! A front end asks the `Service` for a `Model` and starts a `Call`. The model's `Executor` gives
+//! the request to its `Scheduler`, or runs it through the steps of an ensemble. The worker's
+//! answers come back through its supervisor's thread. Workers reach upward only through the `Host`
+//! trait.
+//!
 //! No interpreter is in the request path. The server and its workers are members of one arena,
-//! and talk through its public queues and those of a second, small one. Three rules hold throughout:
+//! and talk through its public queues and those of a second, small one. Three rules hold
+//! throughout:
 //!
 //! - **Every request ends exactly once.** The scheduler, not a queue, knows what is in flight, and
-//!   one thread a worker both relays its answers and mourns it.
+//!   one thread for each worker both forwards its replies and handles its exit.
 //! - **Sharing never changes a result.** Bytes are used in place only by their sole holder.
 //! - **Every buffer is bounded.** A client that reads slowly slows the `send` of its own request.
-//!
-//! | Modules | Job |
-//! |---|---|
-//! | `payload`, `wire`, `channel`, `spin`, `link`, `questions` | What passes between server and worker, and the worker's end |
-//! | `environment`, `process`, `supervisor` | Starting workers, and starting them again |
-//! | `scheduler`, `stand_ins`, `model`, `call` | A request from its admission to its end |
-//! | `memory`, `share` | Who may hold how much of the heap and of the arena |
-//! | `regions`, `delivery` | Clients' shared memory, and classification |
-//! | `calls`, `ensemble`, `lanes`, `relay` | From one model to the next |
-//! | `instances`, `loading`, `warmup`, `control`, `repository` | From folders to models |
-//! | `net`, `http`, `grpc`, `metrics` | The three ports |
-//! | `tls`, `access` | Who may use them |
-//! | `options`, `log`, `throttle`, `run` | The program |
-//! | `embedded` | The same inside another program |
 //!
 //! This crate is an implementation detail of the `tensorferry serve` command.
 
@@ -35,20 +43,22 @@ mod pipeline;
 mod process;
 mod run;
 mod scheduler;
+mod service;
 mod shm;
 mod stats;
 mod stub;
 mod wire;
 
-pub use base::log::Level;
-pub use base::options::Options;
+pub use base::{Level, Options};
 pub use embedded::Embedded;
 #[doc(hidden)]
 pub use frontend::grpc::read_grpc_body;
-pub use model::call::{Call, Event};
+pub use model::Call;
 pub use run::run;
+pub use scheduler::Event;
 pub use stub::bls_client::{Blocked, BlsClient, Parents};
 pub use stub::link::Link;
 pub use wire::bls::BlsRequest;
+pub use wire::hooks::Hook;
 pub use wire::messages::{Answer, Order, Progress, Reply};
 pub use wire::payload::{INLINE_BYTES, Payload, datatype_of, dtype_of, failure};

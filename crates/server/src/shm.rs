@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
-use std::{io, vec};
 
 use rustix::fs::OFlags;
 use tensorferry::{Device, Error, Foreign, backend};
@@ -16,13 +16,10 @@ use tensorferry_protocol::schema::{
     CudaSharedMemoryRegisterRequest, SystemSharedMemoryRegisterRequest,
     cuda_shared_memory_status_response as cuda, system_shared_memory_status_response as system,
 };
-use tensorferry_protocol::{Code, DataType, Failure, Result, Span, Tensor, invalid};
+use tensorferry_protocol::{Code, Failure, Result, Span, Tensor, invalid};
 
-use crate::base::memory::Charge;
-use crate::base::options::Options;
-use crate::base::sync::{block_if_large, locked};
-use crate::model::Model;
-use crate::wire::payload::{self, INLINE_BYTES, Payload, dtype_of};
+use crate::base::{Options, block_if_large, locked};
+use crate::wire::{Payload, payload};
 
 /// Each keeps a descriptor and a mapping.
 const MAX_REGIONS: usize = 8192;
@@ -177,7 +174,7 @@ impl Regions {
     }
 }
 
-/// As `shm_open` does, and nothing that lies elsewhere.
+/// Opens what `shm_open` would, and nothing that lies elsewhere.
 fn open(key: &str) -> io::Result<File> {
     let name = key.trim_start_matches('/');
     if name.contains('/') {
@@ -192,38 +189,13 @@ fn open(key: &str) -> io::Result<File> {
 }
 
 impl RegionSlice {
-    /// The elements of one of the model's inputs, as they are now.
-    pub fn read(&self, model: &Model, input: Tensor<()>) -> Result<Tensor<Payload>> {
-        let (arena, name, len) = (&model.context.arena, &model.signature.model, self.span.len);
-        input.check_len(name, len)?;
-        let fill = |tensor: &_| self.copy(tensor, |memory| memory.read(self.span.offset, tensor));
-        let device = self.region.device;
-        if let Some(dtype) = dtype_of(input.datatype)
-            && !device.is_host()
-            && model.takes_inputs_on(device)
-        {
-            let tensor = arena.empty(&input.shape, dtype, device).map_err(payload::failure)?;
-            return fill(&tensor).map(|()| input.with(Payload::Tensor(tensor)));
-        }
-        if len <= INLINE_BYTES {
-            let bytes =
-                tensorferry::Tensor::from_vec(vec![0u8; len], &[len]).map_err(payload::failure)?;
-            fill(&bytes)?;
-            let bytes = bytes.to_vec::<u8>().map_err(payload::failure)?;
-            input.check_elements(name, &bytes)?;
-            return Ok(input.with(Payload::Inline(bytes.into())));
-        }
-        let mut charge = Charge::default();
-        model.reserve(&mut charge, len)?;
-        let tensor = payload::allocate(arena, &input, len)?.into_tensor();
-        fill(&tensor)?;
-        if input.datatype == DataType::Bytes {
-            let bytes = Payload::Tensor(tensor).into_bytes(arena)?;
-            return block_if_large(input.count(), || {
-                Payload::of_input(arena, name, input.with(bytes))
-            });
-        }
-        Ok(input.with(Payload::Tensor(tensor)))
+    pub fn device(&self) -> Device {
+        self.region.device
+    }
+
+    /// Fills a tensor with the slice's bytes, as they are now.
+    pub fn read(&self, tensor: &tensorferry::Tensor) -> Result<()> {
+        self.copy(tensor, |memory| memory.read(self.span.offset, tensor))
     }
 
     /// Refuses an output that is larger than the slice.
@@ -237,7 +209,7 @@ impl RegionSlice {
         })
     }
 
-    /// There is room for the elements.
+    /// Writes elements that have passed [`Self::check_room`].
     pub fn write(&self, elements: Payload) -> Result<()> {
         let tensor = match elements {
             Payload::Tensor(tensor) => tensor,

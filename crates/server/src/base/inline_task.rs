@@ -1,25 +1,15 @@
-//! Tasks that pass responses on: to an ensemble's next step, or to the model that called.
+//! Tasks that run on the thread that wakes them. They pass responses to an ensemble's next
+//! step, or to the model that called.
 //!
 //! Waking another thread would take longer than such a task's whole turn. So a task that is woken
 //! inside [`drive`] runs on that same thread, once the work is done and its locks are free.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
-use std::task::Poll;
 
 use async_task::{Runnable, Task};
-use futures_util::task::AtomicWaker;
-use futures_util::{Stream, StreamExt, stream};
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
 use tokio::task::coop::unconstrained;
-
-use crate::model::call::Event;
-use crate::wire::payload::Payload;
 
 thread_local! {
     /// `None` outside [`drive`].
@@ -60,58 +50,4 @@ pub fn spawn(runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) 
     let (first_turn, handle) = async_task::spawn(unconstrained(task), schedule);
     drive(|| first_turn.schedule());
     handle
-}
-
-/// The same events, taken from `source` until `most` of their cost is waiting to be read.
-pub fn read_ahead(
-    runtime: &Handle,
-    mut source: impl Stream<Item = Event<Payload>> + Send + Unpin + 'static,
-    most: usize,
-) -> impl Stream<Item = Event<Payload>> + Send {
-    let ((sender, mut events), window) =
-        (mpsc::unbounded_channel(), Arc::new(CreditWindow::new(most)));
-    let theirs = window.clone();
-    let reader = spawn(runtime, async move {
-        while let Some(event) = source.next().await {
-            theirs.charge(event.cost);
-            let _ = sender.send(event);
-            theirs.room().await;
-        }
-    });
-    let events = stream::poll_fn(move |context| {
-        let _keeps_reading = &reader;
-        events.poll_recv(context)
-    });
-    events.inspect(move |event| window.credit(event.cost))
-}
-
-/// How far one task is ahead of whoever takes its responses, in [`crate::Answer::cost`].
-pub struct CreditWindow {
-    size: usize,
-    ahead: AtomicUsize,
-    sender: AtomicWaker,
-}
-
-impl CreditWindow {
-    pub fn new(size: usize) -> Self {
-        Self { size, ahead: AtomicUsize::new(0), sender: AtomicWaker::new() }
-    }
-
-    /// Before the response is sent, or its credit could come first.
-    pub fn charge(&self, cost: usize) {
-        self.ahead.fetch_add(cost, SeqCst);
-    }
-
-    pub fn credit(&self, cost: usize) {
-        let _ = self.ahead.fetch_update(SeqCst, SeqCst, |ahead| Some(ahead.saturating_sub(cost)));
-        self.sender.wake();
-    }
-
-    pub async fn room(&self) {
-        poll_fn(|context| {
-            self.sender.register(context.waker());
-            if self.ahead.load(SeqCst) < self.size { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-    }
 }

@@ -4,6 +4,7 @@ use std::fmt::{Display, Write as _};
 use std::fs::File;
 use std::io::{self, Write};
 use std::panic::Location;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
@@ -11,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tensorferry_protocol::{Code, Parameter, Parameters, Result, invalid};
 
-use super::options::Options;
 use super::sync::locked;
 
 /// The levels of `triton_python_backend_utils.Logger`, in the order of their numbers.
@@ -50,14 +50,13 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open(options: &Options) -> Result<Self, String> {
-        let path = options.log_file.as_ref();
+    pub fn open(settings: Settings, path: Option<&Path>) -> Result<Self, String> {
         let file = path.map(|path| {
             let opened = File::options().append(true).create(true).open(path);
             opened.map_err(|error| format!("cannot open {}: {error}", path.display()))
         });
         let file_name = path.map(|path| path.display().to_string()).unwrap_or_default();
-        Ok(Self { settings: Mutex::new(options.log), file: file.transpose()?, file_name })
+        Ok(Self { settings: Mutex::new(settings), file: file.transpose()?, file_name })
     }
 
     /// The line is laid out as Triton's, which log collectors are set up to read.

@@ -9,6 +9,9 @@ use bytes::Bytes;
 use tensorferry_core::size;
 use tensorferry_protocol::{Code, Failure, Result};
 
+/// A request or a response that takes no more heap than this is not charged for it.
+pub const UNCHARGED_BYTES: usize = 64 << 10;
+
 /// Whether one holder may have `held` bytes of a pool in which `free` are left. Alone it gets three
 /// quarters, a second one three quarters of the rest, and so on: nobody takes the last.
 pub fn is_fair(held: usize, free: usize) -> bool {
@@ -68,7 +71,7 @@ impl Charge {
         self.bytes == 0
     }
 
-    /// The same bytes, which keep the charge for as long as any part of them lives.
+    /// Wraps `bytes` so that they keep the charge for as long as any part of them lives.
     pub fn attach(self, bytes: Bytes) -> Bytes {
         struct Charged {
             bytes: Bytes,

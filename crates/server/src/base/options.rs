@@ -1,13 +1,12 @@
 //! How the server is set up. The command line, which has the defaults, is in Python.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::Deserialize;
 
 use super::access::Keys;
 use super::log;
-use crate::frontend::tls::Credentials;
-use crate::lifecycle::control;
 
 /// The settings of one server. `tensorferry serve --help` explains those that are flags.
 #[derive(Debug, Deserialize)]
@@ -24,7 +23,7 @@ pub struct Options {
     pub model_repository: Vec<PathBuf>,
     /// `None` loads all.
     pub load_model: Option<Vec<String>>,
-    pub(crate) model_control_mode: control::Mode,
+    pub(crate) model_control_mode: Mode,
     pub repository_poll_secs: f64,
     pub model_load_thread_count: usize,
     pub allow_model_upload: bool,
@@ -65,7 +64,35 @@ pub struct Options {
     #[serde(skip)]
     pub trim_heap: Option<fn()>,
 
-    /// As at the start.
+    /// The log's settings at the start.
     pub(crate) log: log::Settings,
     pub log_file: Option<PathBuf>,
+}
+
+impl Options {
+    pub(crate) fn exit_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.exit_timeout_secs)
+    }
+
+    pub(crate) fn execute_timeout(&self) -> Option<Duration> {
+        self.execute_timeout_secs.map(Duration::from_secs_f64)
+    }
+}
+
+/// Triton's `--model-control-mode`.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    None,
+    Explicit,
+    Poll,
+}
+
+/// The PEM files of one port.
+#[derive(Debug, Deserialize)]
+pub struct Credentials {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// If given, clients need a certificate that one of these has signed.
+    pub authorities: Option<PathBuf>,
 }

@@ -17,8 +17,8 @@ use hyper::body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::base::sync::locked;
-use crate::pipeline::deadlock::Location;
+use crate::base::locked;
+use crate::model::Location;
 
 /// What the listener asks of a connection. Of several, the first here wins.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,7 +96,8 @@ impl Activity {
         self.waker.wake();
     }
 
-    /// Runs `work` to its end, or until a command comes that applies. `CloseIfWaiting` comes as `Close`.
+    /// Runs `work` to its end, or until a command comes that applies. `CloseIfWaiting` comes as
+    /// `Close`.
     pub async fn run<F: Future + Unpin>(&self, work: &mut F) -> Result<F::Output, Command> {
         poll_fn(|context| {
             if let Poll::Ready(output) = Pin::new(&mut *work).poll(context) {
@@ -284,4 +285,11 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(context)
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Http,
+    Grpc,
+    Metrics,
 }

@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::connection::{Activity, Command};
-use super::listener::Protocol;
-use crate::base::log::Level;
-use crate::base::throttle::Throttle;
-use crate::run::Context;
+use super::connection::{Activity, Command, Protocol};
+use crate::base::{Level, Throttle};
+use crate::service::Service;
 
 /// For a TLS handshake, HTTP's headers, the preface of HTTP/2, and the answer to a GOAWAY.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,7 +26,7 @@ const PREFACE_BYTES: u64 = 24 + 9;
 const SHRINK_THRESHOLD: u64 = 16 << 10;
 
 pub struct ConnectionTable {
-    context: Arc<Context>,
+    service: Arc<Service>,
     entries: Vec<Entry>,
     limit: usize,
     full_log: Throttle,
@@ -63,11 +61,11 @@ enum Phase {
 }
 
 impl ConnectionTable {
-    pub fn new(context: Arc<Context>) -> Self {
+    pub fn new(service: Arc<Service>) -> Self {
         // Workers and the repository need descriptors too.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) as usize;
-        let limit = context.options.max_connections.min(descriptors / 4 * 3);
-        Self { context, entries: Vec::new(), limit, full_log: Throttle::default(), traffic: 0 }
+        let limit = service.shared.options.max_connections.min(descriptors / 4 * 3);
+        Self { service, entries: Vec::new(), limit, full_log: Throttle::default(), traffic: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -104,14 +102,14 @@ impl ConnectionTable {
         if self.entries.iter().filter(|entry| !entry.is_evicted).count() < self.limit {
             return true;
         }
-        self.context.metrics.dropped_connections.fetch_add(1, Relaxed);
+        self.service.metrics.dropped_connections.fetch_add(1, Relaxed);
         if self.full_log.is_due() {
             let message = format_args!(
                 "{} connections are open, which is all that --max-connections and ulimit -n allow; \
                  idle ones are closed, and with none idle, new ones",
                 self.limit
             );
-            self.context.log.write(Level::Warning, message);
+            self.service.shared.log.write(Level::Warning, message);
         }
         let waiting =
             self.entries.iter_mut().filter(|it| !it.is_evicted && it.activity.is_waiting());
@@ -130,8 +128,8 @@ impl ConnectionTable {
     /// Applies the time limits, and returns how many bytes were received since the last time.
     pub fn sweep(&mut self, is_stopping: bool) -> u64 {
         self.forget_ended();
-        let (now, options) = (Instant::now(), &self.context.options);
-        let is_short_of_memory = self.context.is_short_of_memory.swap(false, Relaxed);
+        let (now, options) = (Instant::now(), &self.service.shared.options);
+        let is_short_of_memory = self.service.shared.is_short_of_memory.swap(false, Relaxed);
         for entry in &mut self.entries {
             self.traffic += entry.observe(now);
             let max_age = Some(options.grpc_max_connection_age)
@@ -145,13 +143,13 @@ impl ConnectionTable {
                 let message = format_args!(
                     "closing a connection that took nothing for {READ_TIMEOUT:?} while memory is short"
                 );
-                self.context.log.write(Level::Warning, message);
+                self.service.shared.log.write(Level::Warning, message);
                 entry.activity.send(Command::Close);
             } else if let Some(command) = entry.next_command(now, is_stopping, overage.is_some()) {
                 entry.activity.send(command);
             }
         }
-        self.context.metrics.open_connections.store(self.entries.len() as u64, Relaxed);
+        self.service.metrics.open_connections.store(self.entries.len() as u64, Relaxed);
         std::mem::take(&mut self.traffic)
     }
 }

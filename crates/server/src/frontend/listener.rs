@@ -1,79 +1,41 @@
-//! The ports, and each connection from its start to its end.
-//!
-//! | Module | Job |
-//! |---|---|
-//! | `connection` | What one connection is doing |
-//! | `table` | All of them, and their limits |
+//! Accepting connections, and handing each to its protocol.
 
 use std::future::poll_fn;
 use std::io;
-use std::net::ToSocketAddrs;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tokio::task;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::connection::Socket;
+use super::connection::{Protocol, Socket};
 use super::connection_table::ConnectionTable;
+use super::ports::Port;
 use super::tls::{Connection, Tls};
 use super::{grpc, http};
-use crate::base::log::Level;
-use crate::base::throttle::Throttle;
-use crate::run::Context;
+use crate::base::{Level, Throttle};
+use crate::service::Service;
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A request that was sent just before the server began to drain has this long to be read.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(25);
 
-/// TCP probes a silent peer after a minute, and gives it up after another.
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
-const KEEPALIVE_PROBES: u32 = 6;
-
 /// Free heap goes back to the system after this much traffic, once there is little of it.
 const TRIM_THRESHOLD: u64 = 1 << 20;
 const QUIET_TRAFFIC: u64 = 16 << 10;
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Protocol {
-    Http,
-    Grpc,
-    Metrics,
-}
-
-pub struct Port {
-    pub listener: TcpListener,
-    pub protocol: Protocol,
-    pub tls: Option<Tls>,
-}
-
-/// Connections inherit the socket's options.
-pub fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
-    let address = (host.trim_matches(['[', ']']), port).to_socket_addrs()?.min();
-    let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.set_keepalive(true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
-    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
-    sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
-    socket.bind(address).map(|()| socket)
-}
-
 /// Ends when the server drains and the last connection has closed.
-pub async fn serve(context: Arc<Context>, mut ports: Vec<Port>) {
+pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
     if ports.is_empty() {
         return;
     }
-    let (mut table, error_log) = (ConnectionTable::new(context.clone()), Throttle::default());
-    let mut draining = context.draining.subscribe();
+    let (mut table, error_log) = (ConnectionTable::new(service.clone()), Throttle::default());
+    let mut draining = service.shared.shutdown.draining.subscribe();
     let mut closing = pin!(async {
         let _ = draining.wait_for(|&draining| draining).await.map(drop);
         sleep(DRAIN_INTERVAL).await;
@@ -86,19 +48,20 @@ pub async fn serve(context: Arc<Context>, mut ports: Vec<Port>) {
                 Ok((stream, protocol, tls)) => {
                     if let Some(activity) = table.admit(protocol) {
                         let socket = Socket(stream, activity);
-                        tokio::spawn(serve_connection(context.clone(), socket, protocol, tls));
+                        tokio::spawn(serve_connection(service.clone(), socket, protocol, tls));
                     }
                 }
                 Err(error) => {
                     if error_log.is_due() {
                         let message = format_args!("cannot accept a connection: {error}");
-                        context.log.write(Level::Warning, message);
+                        service.shared.log.write(Level::Warning, message);
                     }
                     sleep(DRAIN_INTERVAL).await;
                 }
             },
             _ = sweeps.tick() => {
-                if trimmer.is_due(table.sweep(false)) && let Some(trim) = context.options.trim_heap {
+                let trim = service.shared.options.trim_heap;
+                if trimmer.is_due(table.sweep(false)) && let Some(trim) = trim {
                     task::spawn_blocking(trim);
                 }
             }
@@ -131,7 +94,7 @@ async fn accept(ports: &mut [Port]) -> io::Result<(TcpStream, Protocol, Option<T
 }
 
 async fn serve_connection(
-    context: Arc<Context>,
+    service: Arc<Service>,
     socket: Socket,
     protocol: Protocol,
     tls: Option<Tls>,
@@ -144,16 +107,16 @@ async fn serve_connection(
             // Probes of the port fail so too, all day.
             Ok(Err(cause)) => {
                 let message = format_args!("a TLS handshake failed: {cause}");
-                return context.log.write(Level::Verbose, message);
+                return service.shared.log.write(Level::Verbose, message);
             }
             Err(_) => return,
         },
     };
     match protocol {
-        Protocol::Http => http::serve(connection, context, activity).await,
-        Protocol::Metrics => http::serve_metrics(connection, context, activity).await,
+        Protocol::Http => http::serve(connection, service, activity).await,
+        Protocol::Metrics => http::serve_metrics(connection, service, activity).await,
         // Its state is large, and would be in every connection's task.
-        Protocol::Grpc => Box::pin(grpc::serve(connection, context, activity)).await,
+        Protocol::Grpc => Box::pin(grpc::serve(connection, service, activity)).await,
     }
 }
 

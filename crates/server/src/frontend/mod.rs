@@ -5,4 +5,6 @@ pub mod connection_table;
 pub mod grpc;
 pub mod http;
 pub mod listener;
+mod metrics;
+pub mod ports;
 pub mod tls;

@@ -1,10 +1,8 @@
 //! TLS for the HTTP and gRPC ports, by rustls.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::vec;
 
-use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::ring;
@@ -13,21 +11,14 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
+use crate::base::Credentials;
+
 /// A connection, encrypted or not.
 pub type Connection = Box<dyn Duplex>;
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
-
-/// The PEM files of one port.
-#[derive(Debug, Deserialize)]
-pub struct Credentials {
-    certificate: PathBuf,
-    key: PathBuf,
-    /// If given, clients need a certificate that one of these has signed.
-    authorities: Option<PathBuf>,
-}
 
 #[derive(Clone)]
 pub struct Tls(TlsAcceptor);

@@ -1,143 +1,146 @@
-//! From a model's folder to its running versions.
+//! From one model's folder to its running versions.
 
-use std::slice;
 use std::sync::Arc;
 
 use tensorferry_protocol::Signature;
-use tensorferry_protocol::config::Config;
+use tensorferry_protocol::config::{Config, Remark};
 
 use super::files::snapshot::Snapshot;
 use super::files::source::Source;
 use super::files::{labels, layout};
-use super::workers::launch::Launch;
-use super::workers::supervisor::{StopToken, Supervisor};
-use crate::base::log::Level;
-use crate::model::Model;
-use crate::pipeline::ensemble;
-use crate::process::Process;
-use crate::process::environment::{self, Environment};
-use crate::process::instances::{self, Instance};
-use crate::process::wait::{Wait, Wanted};
-use crate::run::Context;
+use super::workers::launch::{Launch, WorkerSpec};
+use super::workers::supervisor;
+use super::workers::worker::WorkerFactory;
+use crate::base::Level;
+use crate::model::{Labels, Model, ModelParts, Repository, Versions, WorkerPool};
+use crate::pipeline::{Ensemble, SequenceGate};
+use crate::process::{
+    ENV_PATH_PARAMETER, Environments, Instance, LoadError, Wait, Wanted, environment, instances,
+};
+use crate::scheduler::Scheduler;
+use crate::shm::Regions;
 
-/// Each version that the policy chose, loaded or with the reason why not.
-pub type Versions = Vec<(i64, Result<Arc<Model>, String>)>;
-
-/// All that it takes to start a worker for one version of a model.
-pub struct WorkerSpec {
-    pub context: Arc<Context>,
-    pub environment: Arc<Environment>,
-    pub source: Arc<Source>,
-    pub snapshot: Snapshot,
-    pub version: i64,
+/// Makes models. It does not list them in the repository.
+pub struct Loader<'a> {
+    pub factory: WorkerFactory,
+    pub repository: &'a Arc<Repository>,
+    pub regions: &'a Arc<Regions>,
+    pub environments: &'a Environments,
+    pub gate: &'a SequenceGate,
+    pub source: &'a Arc<Source>,
+    pub wanted: Wanted<'a>,
 }
 
-/// `unchanged` gives the loaded model of a version that need not be loaded again.
-pub fn load(
-    context: &Arc<Context>,
-    source: &Arc<Source>,
-    unchanged: impl Fn(i64) -> Option<Arc<Model>>,
-    wanted: Wanted,
-) -> Result<Versions, String> {
-    let (options, folder) = (&context.options, &source.folder);
-    let mut config = source.config.clone()?;
-    let explain = |remark| source.explain(remark);
-    let (present, skipped) = layout::versions(folder, &config.settings.default_model_filename)
-        .map_err(|error| format!("{}: {error}", folder.display()))?;
-    for warning in config.ignored().into_iter().map(explain).chain(skipped) {
-        context.log.write(Level::Warning, warning);
+impl Loader<'_> {
+    /// `unchanged` gives the loaded model of a version that need not be loaded again.
+    pub fn load(&self, unchanged: impl Fn(i64) -> Option<Arc<Model>>) -> Result<Versions, String> {
+        let (shared, folder) = (&*self.factory.shared, &self.source.folder);
+        let mut config = self.source.config.clone()?;
+        let explain = |remark| self.source.explain(remark);
+        let (present, skipped) = layout::versions(folder, &config.settings.default_model_filename)
+            .map_err(|error| format!("{}: {error}", folder.display()))?;
+        for warning in config.ignored().into_iter().map(explain).chain(skipped) {
+            shared.log.write(Level::Warning, warning);
+        }
+        if config.ensembling().is_some() {
+            let labels = labels::read(&config, folder)?;
+            return self.load_ensemble(config, labels, present).map_err(explain);
+        }
+        if present.is_empty() {
+            return Err(layout::why_no_version(folder));
+        }
+        let instances = instances::place(&mut config, &shared.options).map_err(explain)?;
+        let versions = config.choose_versions(present).map_err(explain)?;
+        if let Some(remark) = config.absent_version(&versions) {
+            shared.log.write(Level::Warning, explain(remark));
+        }
+        let path = config.parameter(ENV_PATH_PARAMETER).map(|it| environment::path(it, folder));
+        let wait = Wait::new(shared, self.wanted, &config.settings.name, ENV_PATH_PARAMETER.into());
+        let environment = (self.environments.open(&shared.options, path.as_deref(), &wait))
+            .map_err(|cause| explain(config.remark(&[ENV_PATH_PARAMETER], cause)))?;
+        let start = |version| {
+            (self.wanted)()?;
+            let spec = WorkerSpec {
+                factory: self.factory.clone(),
+                environment: environment.clone(),
+                source: self.source.clone(),
+                snapshot: Snapshot::take(folder, version, path.clone()),
+                version,
+            };
+            self.load_version(spec, config.clone(), &instances)
+        };
+        let load = |version| unchanged(version).map_or_else(|| start(version), Ok);
+        Ok(versions
+            .into_iter()
+            .map(|it| (it, load(it).map_err(|error| error.to_string())))
+            .collect())
     }
-    if config.ensembling().is_some() {
-        let labels = labels::read(&config, folder)?;
-        return ensemble::load(context, config, labels, present).map_err(explain);
-    }
-    if present.is_empty() {
-        return Err(layout::why_no_version(folder));
-    }
-    let instances = instances::place(&mut config, options).map_err(explain)?;
-    let versions = config.choose_versions(present).map_err(explain)?;
-    if let Some(remark) = config.absent_version(&versions) {
-        context.log.write(Level::Warning, explain(remark));
-    }
-    let path =
-        config.parameter(environment::ENV_PATH_PARAMETER).map(|it| environment::path(it, folder));
-    let wait =
-        Wait::new(context, wanted, &config.settings.name, environment::ENV_PATH_PARAMETER.into());
-    let environment = (context.environments.open(options, path.as_deref(), &wait))
-        .map_err(|cause| explain(config.remark(&[environment::ENV_PATH_PARAMETER], cause)))?;
-    let start = |version| {
-        wanted()?;
-        let snapshot = Snapshot::take(folder, version, path.clone());
-        let (context, environment) = (context.clone(), environment.clone());
-        let spec = WorkerSpec { context, environment, source: source.clone(), snapshot, version };
-        spec.start(config.clone(), &instances, wanted)
-    };
-    Ok(versions.into_iter().map(|it| (it, unchanged(it).map_or_else(|| start(it), Ok))).collect())
-}
 
-impl WorkerSpec {
-    fn start(
-        mut self,
+    /// The steps have been loaded. `present` are the versions that have folders.
+    fn load_ensemble(
+        &self,
+        mut config: Config,
+        own_labels: Labels,
+        present: Vec<i64>,
+    ) -> Result<Versions, Remark> {
+        // Its folder would be empty, and git and many archives keep no such folder.
+        let versions =
+            config.choose_versions(if present.is_empty() { vec![1] } else { present })?;
+        let ensemble =
+            Arc::new(Ensemble::new(&mut config, &*self.factory.host, self.gate.clone())?);
+        let signature = Arc::new(config.signature()?);
+        let mut labels = ensemble.labels();
+        labels.extend(own_labels);
+        let parts = |version| ModelParts {
+            config: config.clone(),
+            signature: signature.clone(),
+            version,
+            labels: labels.clone(),
+            input_backend: None,
+            executor: Box::new(ensemble.clone()),
+        };
+        Ok(versions.into_iter().map(|it| (it, Ok(self.model(parts(it))))).collect())
+    }
+
+    fn load_version(
+        &self,
+        mut spec: WorkerSpec,
         mut config: Config,
         instances: &[Instance],
-        wanted: Wanted,
-    ) -> Result<Arc<Model>, String> {
-        let (context, folder) = (&self.context, &*self.source.folder);
-        let explain = |remark| self.source.explain(remark);
-        let name = config.settings.name.clone();
-        let launch = Launch { spec: &self, name: &name, folder, wanted };
-        let spawn = |instance| launch.spawn(instance, &config);
-        let mut processes = instances.iter().map(spawn).collect::<Result<Vec<_>, _>>()?;
-        let hooks = processes.iter().map(|it| launch.imported(it));
-        let hooks = hooks.collect::<Result<Vec<_>, _>>()?;
-        if hooks[0].auto_complete_config && context.options.auto_complete {
-            // As under Triton, the process that ran the hook serves no request.
-            let fresh = spawn(&instances[0])?;
-            let used = std::mem::replace(&mut processes[0], fresh);
-            config.complete(&launch.complete(&used, &config)?).map_err(explain)?;
-            launch.imported(&processes[0])?;
-        }
-        let signature = config.signature().map_err(explain)?;
+    ) -> Result<Arc<Model>, LoadError> {
+        let (name, folder) = (config.settings.name.clone(), &*self.source.folder);
+        let launch = Launch { spec: &spec, name: &name, folder, wanted: self.wanted };
+        let (workers, hooks) = launch.import(instances, &mut config)?;
+        let signature = Arc::new(config.signature().map_err(|it| self.source.explain(it))?);
         self.check_whole(&config, &signature)?;
         let labels = labels::read(&config, folder)?;
-        launch.prepare(&processes, instances, &config, &signature)?;
+        launch.prepare(&workers, instances, &config, &signature)?;
+        spec.snapshot.exclude_written();
 
-        self.snapshot.exclude_written();
-        let spec = Arc::new(self);
-        let context = &spec.context;
-        let (version, instance_count) = (spec.version.to_string(), instances.len());
-        let mut model = Model::new(
-            context.clone(),
-            (config, signature),
-            version,
-            instance_count,
-            hooks[0].is_ready,
-        );
-        if model.config.parameter("FORCE_CPU_ONLY_INPUT_TENSORS") == Some("no") {
-            model.input_backend = instances.iter().find_map(|it| Some(it.device?.0));
-        }
-        model.labels = labels;
-        let model = Arc::new(model);
-        for (index, (process, instance)) in processes.into_iter().zip(instances).enumerate() {
-            model.scheduler.add_worker(index, &process);
-            let supervisor = Supervisor::new(&model, spec.clone(), instance.clone(), index);
-            context.spawn("supervisor", move || supervisor.run(process))?;
-        }
-        if model.scheduler.needs_timer() {
-            let (scheduler, stop) = (model.scheduler.clone(), StopToken::of(&model));
-            let weak = Arc::downgrade(&model);
-            let is_over = move || {
-                weak.upgrade().inspect(|model| model.release_predecessor());
-                stop.is_set()
-            };
-            context.spawn("clock", move || scheduler.run_timer(is_over))?;
-        }
+        let shared = self.factory.shared.clone();
+        let scheduler =
+            Arc::new(Scheduler::new(&config, signature.clone(), instances.len(), shared));
+        let executor =
+            Box::new(WorkerPool { scheduler: scheduler.clone(), has_is_ready: hooks.is_ready });
+        let input_backend = match config.parameter("FORCE_CPU_ONLY_INPUT_TENSORS") {
+            Some("no") => instances.iter().find_map(|it| Some(it.device?.0)),
+            _ => None,
+        };
+        let version = spec.version;
+        let model =
+            self.model(ModelParts { config, signature, version, labels, input_backend, executor });
+        let workers = workers.into_iter().zip(instances.iter().cloned());
+        supervisor::start(&model, scheduler, self.repository, Arc::new(spec), workers)?;
         Ok(model)
+    }
+
+    fn model(&self, parts: ModelParts) -> Arc<Model> {
+        Model::new(&self.factory.shared, self.repository, self.regions, parts)
     }
 
     /// A missing config is valid, and so is one that an interrupted copy has cut between settings.
     fn check_whole(&self, config: &Config, signature: &Signature) -> Result<(), String> {
-        let (log, source) = (&self.context.log, &self.source);
+        let (log, source) = (&self.factory.shared.log, &self.source);
         let explain = |cause: &str| source.explain(config.remark(&[], cause));
         let is_bare = |it: &Signature| it.inputs.is_empty() && it.outputs.is_empty();
         if let Some(stray) = &source.stray_config {
@@ -151,7 +154,7 @@ impl WorkerSpec {
         if !signature.outputs.is_empty() {
             return Ok(());
         }
-        let lost = match self.context.repository.model(&signature.model, "") {
+        let lost = match self.repository.model(&signature.model, "") {
             Ok(old) if is_bare(signature) && !is_bare(&old.signature) => "input or output",
             Ok(old) if !old.signature.outputs.is_empty() => "output",
             _ => {
@@ -165,31 +168,5 @@ impl WorkerSpec {
         Err(explain(&format!(
             "it no longer has any {lost}, as if it were cut short; if that is meant, unload it first"
         )))
-    }
-
-    /// Another worker for an instance of a loaded model, from the files that it was loaded from.
-    pub fn respawn(
-        &self,
-        instance: &Instance,
-        config: &Config,
-        signature: &Signature,
-        wanted: Wanted,
-    ) -> Result<Process, String> {
-        let (name, original) = (&config.settings.name, &self.source.folder);
-        self.snapshot.start(|folder| {
-            if folder != original {
-                let (original, copy) = (original.display(), folder.display());
-                let news = format_args!(
-                    "{original} has changed, so '{}' restarts from what was loaded, in {copy}",
-                    instance.name
-                );
-                self.context.log.write(Level::Warning, news);
-            }
-            let launch = Launch { spec: self, name, folder, wanted };
-            let process = launch.spawn(instance, config)?;
-            launch.imported(&process)?;
-            let (processes, instances) = (slice::from_ref(&process), slice::from_ref(instance));
-            launch.prepare(processes, instances, config, signature).map(|()| process)
-        })
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tensorferry_protocol::{Delivery, Response, Result, classify};
 
 use super::Model;
-use crate::base::sync::block_if_large;
+use crate::base::block_if_large;
 use crate::shm::{RegionSlice, Regions};
-use crate::wire::payload::Payload;
+use crate::wire::Payload;
 
 /// The names of the classes, for each output that has them.
 pub type Labels = HashMap<String, Arc<[String]>>;
@@ -46,7 +46,7 @@ impl Deliveries {
                     slice.write(std::mem::replace(&mut output.data, nothing))?;
                 }
                 Some(&Target::Classes(count)) => {
-                    let scores = output.try_map(|it| it.into_bytes(&model.context.arena))?;
+                    let scores = output.try_map(|it| it.into_bytes(&model.shared.arena))?;
                     let labels = model.labels.get(&scores.name).map_or(&[][..], |it| it);
                     let is_batched = model.signature.max_batch_size > 0;
                     let classes = block_if_large(scores.data.len(), || {

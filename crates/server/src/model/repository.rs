@@ -6,17 +6,13 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
-use std::vec;
 
 use futures_util::future::join_all;
-use tensorferry_protocol::schema::ModelMetadataResponse;
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::{Code, Result, invalid};
 
 use super::Model;
-use crate::base::log::one_line;
-use crate::lifecycle::files::source::Source;
-use crate::lifecycle::loader::Versions;
+use crate::base::one_line;
 
 pub const READY: &str = "READY";
 const UNAVAILABLE: &str = "UNAVAILABLE";
@@ -25,12 +21,18 @@ const UNAVAILABLE: &str = "UNAVAILABLE";
 #[derive(Default)]
 pub struct Repository(RwLock<Entries>);
 
+/// Each version that the policy chose, loaded or with the reason why not.
+pub type Versions = Vec<(i64, Result<Arc<Model>, String>)>;
+
 type Entries = BTreeMap<String, Entry>;
+
+/// Something that a model's workers hold until they have ended.
+pub type InUse = Weak<dyn Send + Sync>;
 
 enum Entry {
     Wanted(Result<Versions, String>, Failures),
     /// Its last versions, and what its workers hold until they have ended.
-    Unloaded(Vec<i64>, Vec<Weak<Source>>),
+    Unloaded(Vec<i64>, Vec<InUse>),
 }
 
 /// What has failed since a model was loaded, for the index.
@@ -69,24 +71,24 @@ impl Entry {
             Self::Wanted(Ok(versions), failures) => {
                 let reload = failures.reload.as_ref().map(|it| format!("a reload failed: {it}"));
                 let rows = versions.iter().map(|(version, model)| {
-                    let fault = fault(model);
+                    let problem = problem(model);
                     let restart = failures.restarts.get(&version.to_string()).map(String::as_str);
                     let reasons: Vec<_> =
-                        [fault, restart, reload.as_deref()].into_iter().flatten().collect();
-                    let state = if fault.is_none() { READY } else { UNAVAILABLE };
+                        [problem, restart, reload.as_deref()].into_iter().flatten().collect();
+                    let state = if problem.is_none() { READY } else { UNAVAILABLE };
                     row(Some(version), state, &reasons.join("; "))
                 });
                 rows.collect()
             }
             Self::Unloaded(versions, _) => {
                 let (state, reason) =
-                    if self.is_leaving() { ("UNLOADING", "") } else { (UNAVAILABLE, "unloaded") };
+                    if self.is_unloading() { ("UNLOADING", "") } else { (UNAVAILABLE, "unloaded") };
                 versions.iter().map(|version| row(Some(version), state, reason)).collect()
             }
         }
     }
 
-    fn is_leaving(&self) -> bool {
+    fn is_unloading(&self) -> bool {
         matches!(self, Self::Unloaded(_, held) if held.iter().any(|it| it.strong_count() > 0))
     }
 
@@ -94,15 +96,15 @@ impl Entry {
     fn is_ready(&self, version: Option<i64>) -> bool {
         let versions = self.versions().iter();
         let mut meant = versions.filter(|it| version.is_none_or(|one| one == it.0)).peekable();
-        meant.peek().is_some() && meant.all(|(_, model)| fault(model).is_none())
+        meant.peek().is_some() && meant.all(|(_, model)| problem(model).is_none())
     }
 }
 
 /// Why a version does not serve.
-fn fault(model: &Result<Arc<Model>, String>) -> Option<&str> {
+fn problem(model: &Result<Arc<Model>, String>) -> Option<&str> {
     match model {
         Err(reason) => Some(reason),
-        Ok(model) if model.has_worker() => None,
+        Ok(model) if model.executor.has_worker() => None,
         Ok(_) => Some("its worker died and is restarting"),
     }
 }
@@ -156,7 +158,7 @@ impl Repository {
     }
 
     /// The index lists the model as unloading while any of `held` lives.
-    pub fn unload(&self, name: &str, held: Vec<Weak<Source>>) {
+    pub fn unload(&self, name: &str, held: Vec<InUse>) {
         let old = self.write().get_mut(name).map(|entry| {
             let versions = match &*entry {
                 Entry::Unloaded(versions, _) => versions.clone(),
@@ -186,7 +188,7 @@ impl Repository {
         }
     }
 
-    /// Models hold the context that holds them, so it is not freed without this.
+    /// Forgets every model.
     pub fn clear(&self) {
         self.write().clear();
     }
@@ -215,15 +217,8 @@ impl Repository {
         model.as_ref().cloned().map_err(unavailable)
     }
 
-    pub async fn is_model_ready(&self, name: &str, version: &str) -> bool {
-        match self.model(name, version) {
-            Ok(model) => model.is_ready().await,
-            Err(_) => false,
-        }
-    }
-
     /// Asks the models that have an `is_ready`.
-    pub async fn all_say_they_are_ready(&self) -> bool {
+    pub async fn all_pass_probes(&self) -> bool {
         let models = self.models(None);
         !join_all(models.iter().map(|model| model.is_ready())).await.contains(&false)
     }
@@ -232,22 +227,11 @@ impl Repository {
         self.read().values().all(|it| matches!(it, Entry::Unloaded(..)) || it.is_ready(None))
     }
 
-    pub fn model_metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {
-        let model = self.model(name, version)?;
-        let versions = match self.read().get(name) {
-            Some(entry) if version.is_empty() => {
-                entry.loaded().map(|it| it.version.clone()).collect()
-            }
-            _ => vec![model.version.clone()],
-        };
-        Ok(model.signature.metadata(versions))
-    }
-
     /// The state of each version of each model. One that has been unloaded is listed only while it
     /// `could_return`.
     pub fn index(&self, could_return: impl Fn(&str) -> bool) -> Vec<ModelIndex> {
         let is_listed = |(name, entry): &(&String, &Entry)| {
-            matches!(entry, Entry::Wanted(..)) || entry.is_leaving() || could_return(name)
+            matches!(entry, Entry::Wanted(..)) || entry.is_unloading() || could_return(name)
         };
         self.read().iter().filter(is_listed).flat_map(|(name, entry)| entry.rows(name)).collect()
     }

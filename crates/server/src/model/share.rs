@@ -5,28 +5,24 @@
 //! for the rest, and only when that is so full that somebody could be over their share.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tensorferry_core::{Wait, size};
-use tensorferry_protocol::{Code, Failure, Result, Tensor};
+use tensorferry_protocol::{Code, Failure, Result};
 
 use super::Model;
-use crate::base::log::Level;
-use crate::base::memory::{Charge, is_fair};
-use crate::process::POLL_INTERVAL;
-use crate::run::Context;
-use crate::wire::payload::{self, Payload};
-
-/// A request or a response that takes no more heap than this is not charged for it.
-pub const UNCHARGED_BYTES: usize = 64 << 10;
+use crate::base::{Charge, Level, POLL_INTERVAL, Shared, UNCHARGED_BYTES, is_fair};
+use crate::scheduler::Scheduler;
+use crate::wire::payload;
 
 /// What each process holds of the arena.
 #[derive(Default)]
 pub struct Usage(HashMap<u32, u64>);
 
 impl Usage {
-    pub fn measure(context: &Context) -> Result<Self> {
-        context
+    pub fn measure(shared: &Shared) -> Result<Self> {
+        shared
             .arena
             .host_bytes_by_pid(Wait::at_most(POLL_INTERVAL))
             .map(Self)
@@ -34,20 +30,15 @@ impl Usage {
     }
 
     pub fn of(&self, model: &Model) -> usize {
-        let workers = model.scheduler.pids().into_iter().filter_map(|pid| self.0.get(&pid));
+        let workers = model
+            .scheduler()
+            .into_iter()
+            .flat_map(Scheduler::pids)
+            .filter_map(|pid| self.0.get(&pid));
         let held = model.share.total() + workers.sum::<u64>() as usize;
         // A block that is passing from one to the other counts twice.
-        held.min(model.context.arena.host_bytes_used() as usize)
+        held.min(model.shared.arena.host_bytes_used() as usize)
     }
-}
-
-/// What these tensors take of the arena's host memory.
-pub fn host_bytes(tensors: &[Tensor<Payload>]) -> usize {
-    let bytes = |tensor: &Tensor<Payload>| match &tensor.data {
-        Payload::Tensor(tensor) if tensor.device().is_host() => tensor.nbytes(),
-        _ => 0,
-    };
-    tensors.iter().map(bytes).sum()
 }
 
 impl Model {
@@ -57,8 +48,8 @@ impl Model {
             return Ok(());
         }
         let fits = |held: usize| is_fair(held + len, self.free().saturating_sub(len));
-        if !fits(self.context.arena.host_bytes_used() as usize) {
-            let usage = Usage::measure(&self.context)?;
+        if !fits(self.shared.arena.host_bytes_used() as usize) {
+            let usage = Usage::measure(&self.shared)?;
             if !fits(usage.of(self)) && (len > self.free() || !self.is_alone()) {
                 return Err(self.refuse(len, &usage));
             }
@@ -70,10 +61,10 @@ impl Model {
     /// Refuses `len` bytes that another model has put in the arena, if this one is over its share.
     pub fn check_share(&self, len: usize) -> Result<()> {
         let fits = |held| is_fair(held, self.free());
-        if len == 0 || fits(self.context.arena.host_bytes_used() as usize) || self.is_alone() {
+        if len == 0 || fits(self.shared.arena.host_bytes_used() as usize) || self.is_alone() {
             return Ok(());
         }
-        let usage = Usage::measure(&self.context)?;
+        let usage = Usage::measure(&self.shared)?;
         if fits(usage.of(self)) { Ok(()) } else { Err(self.refuse(len, &usage)) }
     }
 
@@ -84,17 +75,18 @@ impl Model {
         if len == 0 || fits() || self.is_alone() {
             return Ok(());
         }
-        let usage = Usage::measure(&self.context)?;
+        let usage = Usage::measure(&self.shared)?;
         if fits() { Ok(()) } else { Err(self.refuse(len, &usage)) }
     }
 
-    /// Charges a request that waits for the model, or an encoded response that waits for its client.
+    /// Charges a request that waits for the model, or an encoded response that waits for its
+    /// client.
     pub fn charge_heap(&self, len: usize) -> Charge {
         if len <= UNCHARGED_BYTES {
             return Charge::default();
         }
         // A response may be larger than the whole budget, and must not leave others with none.
-        self.heap.charge(len.min(self.context.budget.free() / 4 * 3))
+        self.heap.charge(len.min(self.shared.budget.free() / 4 * 3))
     }
 
     /// Refuses `len` bytes that would take the model past its share, unless it holds none.
@@ -102,7 +94,7 @@ impl Model {
         if len <= UNCHARGED_BYTES {
             return Ok(());
         }
-        let (budget, held) = (&self.context.budget, self.heap.total());
+        let (budget, held) = (&self.shared.budget, self.heap.total());
         if held == 0 || is_fair(held + len, budget.free().saturating_sub(len)) {
             return Ok(());
         }
@@ -111,19 +103,24 @@ impl Model {
     }
 
     fn free(&self) -> usize {
-        let arena = &self.context.arena;
+        let arena = &self.shared.arena;
         arena.limit().saturating_sub(arena.host_bytes_used()) as usize
     }
 
+    /// Every loaded model.
+    fn neighbors(&self) -> Vec<Arc<Model>> {
+        self.repository.upgrade().map(|it| it.models(None)).unwrap_or_default()
+    }
+
     fn is_alone(&self) -> bool {
-        let models = self.context.repository.models(None);
+        let models = self.neighbors();
         models.iter().all(|other| std::ptr::eq(&**other, self))
     }
 
     #[cold]
     fn refuse(&self, len: usize, usage: &Usage) -> Failure {
         let (name, held) = (&self.signature.model, usage.of(self));
-        let models = self.context.repository.models(None);
+        let models = self.neighbors();
         let holders = models.iter().map(|model| (usage.of(model), &model.signature.model));
         let verdict = match holders.max().filter(|&(most, _)| most > held) {
             Some((most, holder)) => {
@@ -135,16 +132,16 @@ impl Model {
         let cause = format!(
             "{verdict}: '{name}' holds {held} and asks for {len}, with {free} free of {} \
              (--arena-size)",
-            size(self.context.arena.limit())
+            size(self.shared.arena.limit())
         );
         self.report(Code::Unavailable.because(cause))
     }
 
     fn report(&self, refusal: Failure) -> Failure {
         self.counters.memory_refusals.fetch_add(1, Relaxed);
-        self.context.is_short_of_memory.store(true, Relaxed);
+        self.shared.is_short_of_memory.store(true, Relaxed);
         if self.refusal_log.is_due() {
-            self.context.log.write(Level::Warning, &refusal);
+            self.shared.log.write(Level::Warning, &refusal);
         }
         refusal
     }

@@ -1,4 +1,4 @@
-//! The server's end of one worker's calls.
+//! The server's end of one worker's calls to other models.
 
 use std::collections::HashMap;
 use std::mem;
@@ -11,26 +11,23 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use tensorferry_protocol::{Code, Failure, Result, invalid};
 
-use super::deadlock::{AwaitedCall, BlockedInstance, Location};
-use crate::base::inline_task::{self, CreditWindow};
-use crate::base::log::Level;
-use crate::base::sync::locked;
-use crate::model::Model;
-use crate::model::call::{Call, Event};
-use crate::model::share::host_bytes;
-use crate::run::Context;
-use crate::wire::bls::{BlockedReport, BlsMessage, BlsRequest};
-use crate::wire::channel::{Channel, PID_SHIFT};
-use crate::wire::messages::Answer;
-use crate::wire::payload::{self, Payload};
+use super::deadlock::{AwaitedCall, BlockedInstance, DeadlockDetector};
+use crate::base::{CreditWindow, Level, Shared, inline_task, locked};
+use crate::model::{Call, Host, Location, Model};
+use crate::scheduler::Event;
+use crate::wire::{
+    Answer, BlockedReport, BlsMessage, BlsRequest, Channel, PID_SHIFT, Payload, host_bytes, payload,
+};
 
 /// Dropping it, as the worker's death does, cancels the calls.
 pub struct BlsServer {
-    context: Arc<Context>,
+    shared: Arc<Shared>,
+    host: Arc<dyn Host>,
+    deadlocks: Arc<DeadlockDetector>,
     /// The worker's model, once that is loaded. What its calls return counts in its share.
     pub owner: OnceLock<Weak<Model>>,
     connection: Arc<Connection>,
-    /// Those of the processes that the model has forked, by pid.
+    /// The connections of the processes that the model has forked, by pid.
     children: Mutex<HashMap<u64, Arc<Connection>>>,
 }
 
@@ -47,9 +44,14 @@ struct OpenCall {
 }
 
 impl BlsServer {
-    pub fn new(context: Arc<Context>, results: Channel) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        host: Arc<dyn Host>,
+        deadlocks: Arc<DeadlockDetector>,
+        results: Channel,
+    ) -> Self {
         let (owner, children) = Default::default();
-        Self { context, owner, connection: Connection::new(results), children }
+        Self { shared, host, deadlocks, owner, connection: Connection::new(results), children }
     }
 
     pub fn handle(&self, number: u64, message: BlsMessage) {
@@ -57,7 +59,10 @@ impl BlsServer {
         if let BlsMessage::Connect(results) = message {
             self.forget_dead_children();
             let earlier = locked(&self.children).insert(pid, Connection::new(results));
-            return earlier.into_iter().for_each(|connection| connection.close());
+            if let Some(connection) = earlier {
+                connection.close();
+            }
+            return;
         }
         let child = if pid == 0 { None } else { locked(&self.children).get(&pid).cloned() };
         let Some(connection) = (if pid == 0 { Some(&self.connection) } else { child.as_ref() })
@@ -88,7 +93,7 @@ impl BlsServer {
 
     fn start(&self, call: BlsRequest) -> Result<Call<Payload>> {
         let BlsRequest { model: name, version, stream, request } = call;
-        let model = self.context.repository.model(&name, &version).map_err(|cause| {
+        let model = self.host.resolve(&name, &version).map_err(|cause| {
             cause.code.because(format_args!(
                 "Failed for execute the inference request. Model '{name}' is not ready. {cause}"
             ))
@@ -99,16 +104,16 @@ impl BlsServer {
                  models using the decoupled transaction policy. Pass decoupled=True to exec"
             ));
         }
-        model.pass(request)
+        model.call_in_arena(request)
     }
 
-    /// Inside [`inline_task::drive`], so that the task is listed before it runs.
+    /// This must run inside [`inline_task::drive`], so that the task is listed before it runs.
     fn forward(&self, connection: &Arc<Connection>, number: u64, mut call: Call<Payload>) {
-        let window = Arc::new(CreditWindow::new(self.context.options.stream_buffer_size));
+        let window = Arc::new(CreditWindow::new(self.shared.options.stream_buffer_size));
         let (open, owner) = (&connection.open, self.owner.get().cloned().unwrap_or_default());
         let (connection, task_window, location) =
             (connection.clone(), window.clone(), call.location());
-        let _task = inline_task::spawn(&self.context.runtime, async move {
+        let _task = inline_task::spawn(&self.shared.runtime, async move {
             while let Some(Event { outcome, last, .. }) = call.next().await {
                 let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
                 let fits = owner.upgrade().map_or(Ok(()), |model| model.check_share(bytes));
@@ -130,18 +135,18 @@ impl BlsServer {
         locked(open).insert(number, OpenCall { _task, window, location, since: Instant::now() });
     }
 
-    /// The worker, which has that instance of `model`, waits for calls. Fails one if it would wait for ever.
-    pub fn on_blocked(&self, model: &Weak<Model>, instance: usize, stall: BlockedReport) {
+    /// Notes that this instance of `model` waits for calls, and fails one that would wait for ever.
+    pub fn on_blocked(&self, model: &Weak<Model>, instance: usize, report: BlockedReport) {
         let open = locked(&self.connection.open);
         let waiting = |&number| {
             let OpenCall { location, since, .. } = open.get(&number)?;
             Some(AwaitedCall { number, location: Arc::downgrade(location), since: *since })
         };
-        let calls = stall.calls.iter().filter_map(waiting).collect();
+        let calls = report.calls.iter().filter_map(waiting).collect();
         drop(open);
-        let stalled = BlockedInstance::new(model.clone(), instance, calls, stall);
-        if let Some((number, cause)) = self.context.stalls.report(self.key(), stalled) {
-            self.context.log.write(Level::Warning, &cause);
+        let blocked = BlockedInstance::new(model.clone(), instance, calls, report);
+        if let Some((number, cause)) = self.deadlocks.report(self.key(), blocked) {
+            self.shared.log.write(Level::Warning, &cause);
             inline_task::drive(|| self.connection.abort(number, Code::Unavailable.because(cause)));
         }
     }
@@ -165,9 +170,8 @@ impl Connection {
     }
 
     fn fail(&self, request: u64, failure: Failure) {
-        let end = |failure| self.send(&Answer { request, outcome: Some(Err(failure)), last: true });
-        // Its text was large, and the arena is full.
-        let _ = end(failure).or_else(|error| end(payload::failure(error)));
+        let end = |failure| Answer { request, outcome: Some(Err(failure)), last: true };
+        self.results.send_control_or(&end(failure), end);
     }
 
     fn abort(&self, number: u64, failure: Failure) {
@@ -180,7 +184,9 @@ impl Connection {
     fn ask_to_stop(&self, number: u64) -> bool {
         let location = locked(&self.open).get(&number).map(|open| open.location.clone());
         let Some(Location::Model(model, request)) = location.as_deref() else { return false };
-        model.upgrade().is_some_and(|model| model.scheduler.ask_to_stop(*request))
+        model
+            .upgrade()
+            .is_some_and(|model| model.scheduler().is_some_and(|it| it.ask_to_stop(*request)))
     }
 
     /// Cancels the calls, whose tasks hold the connection.
@@ -195,7 +201,7 @@ impl Connection {
 
 impl Drop for BlsServer {
     fn drop(&mut self) {
-        self.context.stalls.forget(self.key());
+        self.deadlocks.forget(self.key());
         self.connection.close();
         locked(&self.children).values().for_each(|connection| connection.close());
     }

@@ -3,44 +3,12 @@
 //! Only a worker that has waited long reports, so a call that is answered soon costs nothing here.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Mutex, Weak};
 use std::time::Instant;
-use std::vec;
 
-use crate::base::sync::locked;
-use crate::model::Model;
-use crate::wire::bls::BlockedReport;
-
-/// Where a request is being served.
-pub enum Location {
-    /// By the workers of a model, under this number.
-    Model(Weak<Model>, u64),
-    /// By those of an ensemble's steps that are running.
-    Steps(Mutex<Vec<Weak<Location>>>),
-}
-
-impl Location {
-    /// Tells each model that works on the request that its client is still reading.
-    pub fn report_progress(self: &Arc<Self>) {
-        let mut requests = Vec::new();
-        Self::for_each_request(&Arc::downgrade(self), &mut |model, number| {
-            requests.extend(model.upgrade().map(|model| (model, number)));
-        });
-        for (model, number) in requests {
-            model.scheduler.credit(number, 0);
-        }
-    }
-
-    fn for_each_request(location: &Weak<Self>, visit: &mut impl FnMut(&Weak<Model>, u64)) {
-        match location.upgrade().as_deref() {
-            Some(Self::Model(model, number)) => visit(model, *number),
-            Some(Self::Steps(steps)) => {
-                locked(steps).iter().for_each(|step| Self::for_each_request(step, visit));
-            }
-            None => {}
-        }
-    }
-}
+use crate::base::locked;
+use crate::model::{Location, Model};
+use crate::wire::BlockedReport;
 
 /// A call that an instance waits for.
 pub struct AwaitedCall {
@@ -65,14 +33,14 @@ impl BlockedInstance {
         model: Weak<Model>,
         instance: usize,
         calls: Vec<AwaitedCall>,
-        stall: BlockedReport,
+        report: BlockedReport,
     ) -> Self {
-        let (held, begun) = (stall.held.into_iter().collect(), stall.begun.into_iter().collect());
+        let (held, begun) = (report.held.into_iter().collect(), report.begun.into_iter().collect());
         Self { model, instance, calls, held, begun, suspect: None }
     }
 }
 
-/// The stalled instances of the server, by worker.
+/// The blocked instances of the server, by worker.
 #[derive(Default)]
 pub struct DeadlockDetector(Mutex<HashMap<usize, BlockedInstance>>);
 
@@ -90,22 +58,22 @@ impl DeadlockDetector {
     }
 
     /// Returns a call of this worker's that must fail for the others to go on, and why.
-    pub fn report(&self, worker: usize, mut stalled: BlockedInstance) -> Option<(u64, String)> {
-        let mut stalls = locked(&self.0);
-        stalled.suspect = stalls.remove(&worker).and_then(|earlier| earlier.suspect);
-        if stalled.calls.is_empty() {
+    pub fn report(&self, worker: usize, mut blocked: BlockedInstance) -> Option<(u64, String)> {
+        let mut instances = locked(&self.0);
+        blocked.suspect = instances.remove(&worker).and_then(|earlier| earlier.suspect);
+        if blocked.calls.is_empty() {
             return None;
         }
-        stalls.insert(worker, stalled);
-        let circles = in_circles(edges(&stalls));
+        instances.insert(worker, blocked);
+        let circles = in_circles(edges(&instances));
         let newest = circles.iter().max_by_key(|edge| edge.since);
         let suspect = newest.filter(|edge| edge.from == worker).map(|edge| edge.call);
         // The other workers' reports may be out of date, but not twice in a row.
-        let earlier = std::mem::replace(&mut stalls.get_mut(&worker)?.suspect, suspect);
+        let earlier = std::mem::replace(&mut instances.get_mut(&worker)?.suspect, suspect);
         let call = suspect.filter(|_| suspect == earlier)?;
-        let models = circles.iter().filter_map(|edge| stalls[&edge.from].model.upgrade());
+        let models = circles.iter().filter_map(|edge| instances[&edge.from].model.upgrade());
         let names: BTreeSet<_> = models.map(|it| format!("'{}'", it.signature.model)).collect();
-        stalls.remove(&worker);
+        instances.remove(&worker);
         let cause = format!(
             "the call would deadlock: it needs an instance that is itself waiting, in a circle of \
              calls through {}; raise instance_group's count, or break the circle",
@@ -115,27 +83,28 @@ impl DeadlockDetector {
     }
 }
 
-fn edges(stalls: &HashMap<usize, BlockedInstance>) -> Vec<Edge> {
+fn edges(instances: &HashMap<usize, BlockedInstance>) -> Vec<Edge> {
     let mut by_model = HashMap::<_, Vec<_>>::new();
-    for (&worker, stalled) in stalls {
-        by_model.entry(stalled.model.as_ptr()).or_default().push(worker);
+    for (&worker, blocked) in instances {
+        by_model.entry(blocked.model.as_ptr()).or_default().push(worker);
     }
     let needs = |model: &Weak<Model>, request| {
         let workers = by_model.get(&model.as_ptr())?;
-        if let Some(worker) = workers.iter().find(|it| stalls[it].begun.contains(&request)) {
-            return stalls[worker].held.contains(&request).then(|| vec![*worker]);
+        if let Some(worker) = workers.iter().find(|it| instances[it].begun.contains(&request)) {
+            return instances[worker].held.contains(&request).then(|| vec![*worker]);
         }
         let model = model.upgrade()?;
-        match model.scheduler.instance_for(request) {
+        let scheduler = model.scheduler()?;
+        match scheduler.instance_for(request) {
             Some(instance) => {
-                workers.iter().find(|it| stalls[it].instance == instance).map(|it| vec![*it])
+                workers.iter().find(|it| instances[it].instance == instance).map(|it| vec![*it])
             }
-            None => (workers.len() == model.instance_count).then(|| workers.clone()),
+            None => (workers.len() == scheduler.instance_count()).then(|| workers.clone()),
         }
     };
     let mut edges = Vec::new();
-    for (&from, stalled) in stalls {
-        for &AwaitedCall { number: call, ref location, since } in &stalled.calls {
+    for (&from, blocked) in instances {
+        for &AwaitedCall { number: call, ref location, since } in &blocked.calls {
             Location::for_each_request(location, &mut |model, request| {
                 edges.extend(needs(model, request).map(|on| Edge { from, call, since, on }));
             });

@@ -11,7 +11,7 @@ use std::task::Poll;
 use futures_util::task::AtomicWaker;
 use tensorferry_protocol::sequence::SequenceId;
 
-use crate::base::sync::locked;
+use crate::base::locked;
 
 /// An ensemble's name, which a reload keeps, the number of its step, and a sequence.
 pub type GateKey = (String, usize, SequenceId);

@@ -7,7 +7,7 @@ use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, TryLockError, Weak};
 use std::time::Duration;
 use std::{env, thread};
@@ -17,8 +17,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::wait::Wait;
-use crate::base::options::Options;
-use crate::base::sync::locked;
+use crate::base::{Options, TempDir, locked};
 
 /// The model's parameter that names its environment.
 pub const ENV_PATH_PARAMETER: &str = "EXECUTION_ENV_PATH";
@@ -65,7 +64,7 @@ impl Environments {
             match cell.try_lock() {
                 Ok(known) => break known,
                 Err(TryLockError::Poisoned(known)) => break known.into_inner(),
-                Err(TryLockError::WouldBlock) => wait.check()?,
+                Err(TryLockError::WouldBlock) => wait.check().map_err(|it| it.to_string())?,
             }
             thread::sleep(CHECK_INTERVAL);
         };
@@ -111,7 +110,7 @@ impl Environment {
             if let Err(cause) = wait.check() {
                 let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
                 let _ = child.wait();
-                return Err(cause);
+                return Err(cause.to_string());
             }
             thread::sleep(CHECK_INTERVAL);
         };
@@ -139,7 +138,8 @@ impl Environment {
             command.env("PATH", prepend(prefix.join("bin"), "PATH"));
             command.env_remove("PYTHONPATH").env_remove("PYTHONHOME").env("PYTHONNOUSERSITE", "1");
         }
-        // In a group of its own it does not hear the terminal's Ctrl-C, and its children can be found.
+        // In a group of its own it does not get the terminal's Ctrl-C, and its children can be
+        // found.
         command.arg(&self.script).stdin(Stdio::null()).process_group(0);
         command
     }
@@ -170,31 +170,4 @@ fn unpack(archive: &Path) -> io::Result<TempDir> {
         }
     }
     Ok(temp_dir)
-}
-
-/// A temporary folder that goes even if the server is killed: a shell removes it once its input,
-/// which only we hold open, ends.
-pub struct TempDir {
-    pub path: PathBuf,
-    remover: Child,
-}
-
-impl TempDir {
-    pub fn new() -> io::Result<Self> {
-        let folder = tempfile::Builder::new().prefix("tensorferry-").tempdir()?;
-        let remover = Command::new("/bin/sh")
-            .args(["-c", r#"trap '' TERM INT HUP; read -r _; rm -rf -- "$0""#])
-            .arg(folder.path())
-            .stdin(Stdio::piped())
-            .process_group(0)
-            .spawn()?;
-        Ok(Self { path: folder.keep(), remover })
-    }
-}
-
-impl Drop for TempDir {
-    fn drop(&mut self) {
-        // Waiting closes its input first.
-        let _ = self.remover.wait();
-    }
 }

@@ -1,13 +1,11 @@
 //! From a config's instance groups to the workers that it needs.
 
-use std::vec;
-
 use tensorferry::{DeviceType, backend, backends};
 use tensorferry_protocol::config::{Config, Remark};
 use tensorferry_protocol::schema::ModelInstanceGroup;
 use tensorferry_protocol::schema::model_instance_group::Kind;
 
-use crate::base::options::Options;
+use crate::base::Options;
 
 /// The model's parameter that names the backend of its devices.
 const DEVICE_TYPE: &str = "DEVICE_TYPE";
@@ -15,7 +13,7 @@ const DEVICE_TYPE: &str = "DEVICE_TYPE";
 /// A model that never asked for a device takes `GPU` to mean this, as it does under Triton.
 const ASSUMED: &str = "cuda";
 
-/// One worker's place.
+/// What one worker of a model runs as, and on which device.
 #[derive(Clone)]
 pub struct Instance {
     pub name: String,

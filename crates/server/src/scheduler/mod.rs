@@ -5,17 +5,19 @@
 //! | `queue` | Requests that any instance may take: priorities, limits and timeouts |
 //! | `sequences`, `strategy` | Requests that are bound to one instance, and their batches |
 //! | `batching` | How many requests make the next call of `execute` |
+//! | `caller` | The way to a request's client |
 //! | `worker` | What one worker has been given |
 //! | `stalls` | Requests that a silent model or a stopped client holds up |
 //! | `ordering` | Responses that must not overtake each other |
 
 mod batching;
-pub mod ordering;
+pub mod caller;
+mod ordering;
 mod queue;
 mod sequences;
 mod stalls;
 mod strategy;
-pub mod worker;
+mod worker;
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
@@ -24,18 +26,13 @@ use tensorferry_protocol::config::Config;
 use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature};
 use tokio::sync::oneshot;
 
+pub use self::caller::{Caller, CallerMessage, Event};
 use self::ordering::ResponseOrder;
 use self::queue::RequestQueue;
 use self::sequences::Sequences;
 use self::worker::{Execution, Worker};
-use crate::base::log::Level;
-use crate::base::memory::Charge;
-use crate::base::sync::locked;
-use crate::model::call::Caller;
-use crate::process::{POLL_INTERVAL, Process};
-use crate::run::Context;
-use crate::wire::messages::{Answer, Notice, Progress};
-use crate::wire::payload::Payload;
+use crate::base::{Charge, Level, POLL_INTERVAL, Shared, locked};
+use crate::wire::{Answer, Notice, Payload, Progress, WorkerAddress};
 
 /// How many requests a model's only worker is given beyond the one that it is working on, so that
 /// it need not wait for the server between them. With several workers, or with any choice of what
@@ -45,10 +42,10 @@ const LOOKAHEAD: usize = 32;
 pub struct Scheduler {
     signature: Arc<Signature>,
     lookahead: usize,
-    context: Arc<Context>,
+    shared: Arc<Shared>,
     ordering: Option<Arc<ResponseOrder>>,
     state: Mutex<State>,
-    /// Told when `State::due` comes nearer.
+    /// Notified when `State::due` comes nearer.
     timer: Condvar,
 }
 
@@ -92,7 +89,9 @@ impl Job {
     }
 
     fn fail(self, failure: &Failure) {
-        self.caller.into_iter().for_each(|caller| caller.fail(failure.clone()));
+        if let Some(caller) = self.caller {
+            caller.fail(failure.clone());
+        }
     }
 }
 
@@ -111,32 +110,30 @@ impl Scheduler {
     pub fn new(
         config: &Config,
         signature: Arc<Signature>,
-        instance_count: usize,
-        context: Arc<Context>,
+        instances: usize,
+        shared: Arc<Shared>,
     ) -> Self {
         let waiting = match config.sequences() {
-            Some(settings) => {
-                Waiting::Sequences(Sequences::new(settings, &signature, instance_count))
-            }
+            Some(settings) => Waiting::Sequences(Sequences::new(settings, &signature, instances)),
             None => Waiting::Queue(RequestQueue::new(config.batching(), &signature)),
         };
         let is_plain = config.settings.scheduling_choice.is_none();
         let state = State {
             waiting,
-            workers: (0..instance_count).map(|_| None).collect(),
+            workers: (0..instances).map(|_| None).collect(),
             next_instance: 0,
             latest_request: 0,
             latest_batch: 0,
             due: None,
         };
         Self {
-            lookahead: if instance_count == 1 && is_plain { LOOKAHEAD } else { 0 },
+            lookahead: if instances == 1 && is_plain { LOOKAHEAD } else { 0 },
             // A stream that is read slowly would hold up all those behind it.
             ordering: (config.preserves_ordering() && !signature.decoupled).then(Arc::default),
             state: Mutex::new(state),
             timer: Condvar::new(),
             signature,
-            context,
+            shared,
         }
     }
 
@@ -152,8 +149,8 @@ impl Scheduler {
             let cause = format!("model '{model}' is not ready: its worker died and is restarting");
             return Err(Code::Unavailable.because(cause));
         }
-        let (max_open, max_queued) =
-            (self.context.options.max_open_requests, self.context.options.max_queued_requests);
+        let Shared { options, clock, .. } = &*self.shared;
+        let (max_open, max_queued) = (options.max_open_requests, options.max_queued_requests);
         if state.open() >= max_open {
             return Err(Code::Unavailable.because(format_args!(
                 "model '{model}' has {max_open} open requests (--max-open-requests)"
@@ -163,7 +160,7 @@ impl Scheduler {
         let room = || has_room.then_some(()).ok_or_else(|| queue_full(model, max_queued));
         state.latest_request += 1;
         let number = state.latest_request;
-        let job = Job { number, request, caller: Some(caller), since: Instant::now(), charges };
+        let job = Job { number, request, caller: Some(caller), since: clock.now(), charges };
         let deadline = match &mut state.waiting {
             Waiting::Queue(queue) => queue.push(job, room)?,
             Waiting::Sequences(sequences) => {
@@ -190,8 +187,8 @@ impl Scheduler {
                 continue;
             };
             let next = match waiting {
-                Waiting::Queue(queue) => queue.next(),
-                Waiting::Sequences(sequences) => sequences.next(this),
+                Waiting::Queue(queue) => queue.next(&self.shared.clock),
+                Waiting::Sequences(sequences) => sequences.next(this, &self.shared.clock),
             };
             match next {
                 Next::Batch(mut jobs) => {
@@ -204,7 +201,7 @@ impl Scheduler {
                     if let Err(failure) = worker.send_batch(*latest_batch, jobs, &self.signature)
                         && let Waiting::Sequences(sequences) = waiting
                     {
-                        sequences.finish_batch(this, Err(&failure));
+                        sequences.finish_batch(this, Err(&failure), self.shared.clock.now());
                         sequences.assign_slots(|instance| workers[instance].is_some());
                     }
                 }
@@ -229,24 +226,20 @@ impl Scheduler {
         }
     }
 
-    /// Sends off batches whose delay is over, and ends what has timed out. Delays are often far
-    /// below the millisecond that tokio's timers can tell.
-    pub fn run_timer(&self, stop: impl Fn() -> bool) {
-        while !stop() {
-            let mut state = locked(&self.state);
-            let now = Instant::now();
-            if state.due.is_some_and(|due| due <= now) {
-                state.due = match &mut state.waiting {
-                    Waiting::Queue(queue) => queue.expire(now),
-                    Waiting::Sequences(sequences) => sequences.expire(now),
-                };
-                self.dispatch(&mut state);
-            }
-            let pause = state
-                .due
-                .map_or(POLL_INTERVAL, |due| due.saturating_duration_since(now).min(POLL_INTERVAL));
-            drop(self.timer.wait_timeout(state, pause));
+    /// Sends off batches whose delay is over and ends what has timed out, and then waits until more
+    /// is due. It needs a thread: delays are often far below the millisecond of tokio's timers.
+    pub fn run_timer(&self) {
+        let mut state = locked(&self.state);
+        let now = self.shared.clock.now();
+        if state.due.is_some_and(|due| due <= now) {
+            state.due = match &mut state.waiting {
+                Waiting::Queue(queue) => queue.expire(now),
+                Waiting::Sequences(sequences) => sequences.expire(now),
+            };
+            self.dispatch(&mut state);
         }
+        let left = state.due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
+        drop(self.timer.wait_timeout(state, left.min(POLL_INTERVAL)));
     }
 
     /// Takes in a worker's reply. Returns who waits for each answer, and the call of `execute`
@@ -263,14 +256,15 @@ impl Scheduler {
         let Some(progress) = progress else { return (callers, None) };
         let execution = worker.advance(progress);
         if let Waiting::Sequences(sequences) = &mut state.waiting {
+            let now = self.shared.clock.now();
             if matches!(progress, Progress::Skipped) {
                 let lost = Code::Unavailable.because("an earlier request of the sequence was lost");
-                sequences.finish_batch(instance, Err(&lost));
+                sequences.finish_batch(instance, Err(&lost), now);
             } else if !matches!(progress, Progress::Rejoined(_)) {
                 let again = answers.iter().filter(|it| it.reschedules()).map(|it| it.request);
-                sequences.finish_batch(instance, Ok(&again.collect::<Vec<_>>()));
+                sequences.finish_batch(instance, Ok(&again.collect::<Vec<_>>()), now);
             }
-            self.wake_by(&mut state.due, Some(Instant::now() + sequences.idle_limit));
+            self.wake_by(&mut state.due, Some(now + sequences.idle_limit));
         }
         self.dispatch(state);
         (callers, execution)
@@ -303,28 +297,22 @@ impl Scheduler {
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        locked(&self.state).workers.iter().flatten().map(|worker| worker.pid).collect()
+        locked(&self.state).workers.iter().flatten().map(|worker| worker.address.pid).collect()
     }
 
-    pub fn add_worker(&self, instance: usize, process: &Process) {
+    pub fn add_worker(&self, instance: usize, address: WorkerAddress) {
         let mut state = locked(&self.state);
-        state.workers[instance] = Some(Worker::new(process));
+        state.workers[instance] = Some(Worker::new(address, self.shared.clock.clone()));
         self.dispatch(&mut state);
     }
 
     /// Fails the requests that a worker had begun, and the sequences whose state it had. Other
-    /// requests are taken back, if all its progress is known. Returns whether it ever finished a
+    /// requests are taken back, if it `lost_no_reply`. Returns whether it ever finished a
     /// call.
-    pub fn remove_worker(
-        &self,
-        instance: usize,
-        failure: &Failure,
-        is_progress_known: bool,
-    ) -> bool {
+    pub fn remove_worker(&self, instance: usize, failure: &Failure, lost_no_reply: bool) -> bool {
         let state = &mut *locked(&self.state);
         let Some(worker) = state.workers[instance].take() else { return false };
-        let (has_worked, unbegun) =
-            (worker.has_worked, worker.fail_begun(failure, is_progress_known));
+        let (has_worked, unbegun) = (worker.has_worked, worker.fail_begun(failure, lost_no_reply));
         match &mut state.waiting {
             Waiting::Queue(queue) => unbegun.into_iter().for_each(|job| queue.take_back(job)),
             Waiting::Sequences(sequences) => sequences.evict(instance, failure),
@@ -346,6 +334,10 @@ impl Scheduler {
 
     pub fn has_worker(&self) -> bool {
         locked(&self.state).has_worker()
+    }
+
+    pub fn instance_count(&self) -> usize {
+        locked(&self.state).workers.len()
     }
 
     /// How many requests no worker has begun.
@@ -384,7 +376,7 @@ impl Scheduler {
         let has_backlog = state.pending() > 0;
         let Some(worker) = &mut state.workers[instance] else { return Duration::ZERO };
         let (silence, stalled) =
-            worker.find_stalls(&self.context.options, has_backlog, Instant::now());
+            worker.find_stalls(&self.shared.options, has_backlog, self.shared.clock.now());
         let mut causes = Vec::new();
         for (request, cause) in stalled {
             let cause = format!("a request to model '{}' was ended: {cause}", self.signature.model);
@@ -393,7 +385,7 @@ impl Scheduler {
         }
         drop(state);
         causes.dedup();
-        causes.iter().for_each(|cause| self.context.log.write(Level::Warning, cause));
+        causes.iter().for_each(|cause| self.shared.log.write(Level::Warning, cause));
         silence
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use crate::base::sync::locked;
+use crate::base::locked;
 
 type DeferredSend = Box<dyn FnOnce() + Send>;
 

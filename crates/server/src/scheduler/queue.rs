@@ -10,7 +10,8 @@ use tensorferry_protocol::{Code, Failure, Request, Result, Signature};
 
 use super::batching::{Batching, Decision};
 use super::{Job, Next, microseconds, queue_full};
-use crate::wire::payload::Payload;
+use crate::base::Clock;
+use crate::wire::Payload;
 
 pub struct RequestQueue {
     signature: Arc<Signature>,
@@ -19,7 +20,7 @@ pub struct RequestQueue {
     /// Each in the order of its jobs' numbers. Only the last to be used may be empty.
     queues: BTreeMap<QueueKey, VecDeque<Job>>,
     len: usize,
-    /// Of the jobs that are not yet late.
+    /// The deadlines of the jobs that are not yet late.
     deadlines: BTreeSet<(Instant, u64)>,
 }
 
@@ -97,7 +98,7 @@ impl RequestQueue {
         Ok(deadline)
     }
 
-    /// A job that a worker was given ahead of time, which only happens where there are no timeouts.
+    /// Takes back a job that a worker was given early. That happens only with no timeouts.
     pub(super) fn take_back(&mut self, job: Job) {
         self.insert(job, false);
     }
@@ -126,10 +127,10 @@ impl RequestQueue {
         self.remove(self.queues.values().find_map(VecDeque::front)?.number)
     }
 
-    pub(super) fn next(&mut self) -> Next {
+    pub(super) fn next(&mut self, clock: &Clock) -> Next {
         if !self.deadlines.is_empty() {
-            // The clock's thread may be behind.
-            self.expire(Instant::now());
+            // The timer's thread may be behind.
+            self.expire(clock.now());
         }
         let jobs = || self.queues.values().flatten();
         let Some(first) = jobs().next() else { return Next::Nothing };
@@ -139,7 +140,7 @@ impl RequestQueue {
                 fits.then(|| self.signature.batch_size(&job.request))
             });
             let oldest = self.queues.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
-            batching.decide(sizes, oldest.unwrap_or(first.since), Instant::now())
+            batching.decide(sizes, oldest.unwrap_or(first.since), clock.now())
         });
         match decision {
             Decision::Take(count) => Next::Batch((0..count).filter_map(|_| self.pop()).collect()),
@@ -163,7 +164,9 @@ impl RequestQueue {
                     let failure = Code::Unavailable.because(format_args!(
                         "Request timeout expired: it waited {waited:?} for model '{model}'"
                     ));
-                    job.caller.into_iter().for_each(|caller| caller.reject(failure.clone()));
+                    if let Some(caller) = job.caller {
+                        caller.reject(failure);
+                    }
                 }
             }
         }

@@ -6,7 +6,6 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::vec;
 
 use tensorferry_protocol::schema::ModelSequenceBatching;
 use tensorferry_protocol::sequence::{Controls, END, START, SequenceId};
@@ -14,7 +13,8 @@ use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature,
 
 use super::strategy::{Choice, Strategy};
 use super::{Job, Next, microseconds};
-use crate::wire::payload::Payload;
+use crate::base::Clock;
+use crate::wire::Payload;
 
 /// The requests that fill empty slots are numbered from here, apart from all others.
 const FIRST_PADDING: u64 = 1 << 63;
@@ -29,7 +29,7 @@ pub struct Sequences {
     all: HashMap<SequenceId, Sequence>,
     /// For each instance, who is in each of its slots.
     slots: Vec<Vec<Option<SequenceId>>>,
-    /// Those with no slot, oldest first.
+    /// The sequences with no slot, oldest first.
     backlog: VecDeque<SequenceId>,
     /// The sequence of each job that waits.
     owners: HashMap<u64, SequenceId>,
@@ -50,7 +50,7 @@ struct Sequence {
 
 struct Running {
     number: u64,
-    /// In case it is rescheduled.
+    /// Kept in case it is rescheduled.
     request: Option<Request<Payload>>,
 }
 
@@ -58,7 +58,7 @@ impl Sequences {
     pub fn new(
         settings: &ModelSequenceBatching,
         signature: &Arc<Signature>,
-        instance_count: usize,
+        instances: usize,
     ) -> Self {
         Self {
             strategy: Strategy::new(settings, signature.max_batch_size),
@@ -67,7 +67,7 @@ impl Sequences {
             idle_limit: microseconds(settings.max_sequence_idle_microseconds),
             signature: signature.clone(),
             all: HashMap::new(),
-            slots: vec![Vec::new(); instance_count],
+            slots: vec![Vec::new(); instances],
             backlog: VecDeque::new(),
             owners: HashMap::new(),
             latest_id: 0,
@@ -169,10 +169,10 @@ impl Sequences {
     }
 
     /// The instance's worker is idle, so none of its sequences is running.
-    pub(super) fn next(&mut self, instance: usize) -> Next {
+    pub(super) fn next(&mut self, instance: usize, clock: &Clock) -> Next {
         let head = |id: &Option<SequenceId>| self.all.get(id.as_ref()?)?.jobs.front();
         let heads: Vec<_> = self.slots[instance].iter().map(head).collect();
-        let slots = match self.strategy.choose(&heads, &self.signature) {
+        let slots = match self.strategy.choose(&heads, &self.signature, clock) {
             Choice::Slots(slots) => slots,
             Choice::WaitUntil(due) => return Next::WaitUntil(due),
             Choice::Nothing => return Next::Nothing,
@@ -184,7 +184,7 @@ impl Sequences {
             None => {
                 self.latest_padding += 1;
                 let (number, request) = (self.latest_padding, padding.clone()?);
-                Some(Job::new(number, request, None, Instant::now()))
+                Some(Job::new(number, request, None, clock.now()))
             }
         });
         Next::Batch(jobs.collect())
@@ -210,9 +210,14 @@ impl Sequences {
         Request { inputs, ..Request::default() }
     }
 
-    /// The instance's batch is over. It ran, and these of its requests are to run again; or it did not.
-    pub fn finish_batch(&mut self, instance: usize, outcome: Result<&[u64], &Failure>) {
-        let now = Instant::now();
+    /// The instance's batch is over. It ran, and these of its requests are to run again; or it did
+    /// not.
+    pub fn finish_batch(
+        &mut self,
+        instance: usize,
+        outcome: Result<&[u64], &Failure>,
+        now: Instant,
+    ) {
         for slot in 0..self.slots[instance].len() {
             let Some(id) = self.slots[instance][slot].clone() else { continue };
             let Some(sequence) = self.all.get_mut(&id) else { continue };
@@ -281,7 +286,8 @@ impl Sequences {
         next
     }
 
-    /// The instance's worker is gone, with the state of its sequences. Those that had not begun move.
+    /// The instance's worker is gone, with the state of its sequences. Those that had not begun
+    /// move.
     pub fn evict(&mut self, instance: usize, failure: &Failure) {
         for id in std::mem::take(&mut self.slots[instance]).into_iter().flatten().rev() {
             let Some(sequence) = self.all.get_mut(&id) else { continue };
@@ -291,7 +297,7 @@ impl Sequences {
         }
     }
 
-    /// Every instance has been evicted.
+    /// Fails every sequence. Every instance has been evicted by now.
     pub fn clear(&mut self, failure: &Failure) {
         self.all.drain().flat_map(|(_, sequence)| sequence.jobs).for_each(|job| job.fail(failure));
         self.backlog.clear();

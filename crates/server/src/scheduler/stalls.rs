@@ -7,7 +7,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::worker::Worker;
-use crate::base::options::Options;
+use crate::base::Options;
 
 /// How long others wait for a client that takes nothing.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,27 +34,24 @@ impl Worker {
         let in_current = self.open.values().filter(|it| Some(it.batch) == current).count();
         let is_loop_wanted = self.open.len() > 1 && self.quiet_since.is_some();
         let mut is_loop_blocked = false;
-        for (&request, open_request) in &mut self.open {
-            let blocks_call = open_request.unread >= window && Some(open_request.batch) == current;
-            let blocks_loop = open_request.unread >= 2 * window && is_loop_wanted;
+        for (&request, open) in &mut self.open {
+            let blocks_call = open.unread >= window && Some(open.batch) == current;
+            let blocks_loop = open.unread >= 2 * window && is_loop_wanted;
             is_loop_blocked |= blocks_loop;
             if !(blocks_loop || blocks_call && (has_backlog || in_current > 1)) {
-                open_request.blocking_since = None;
-            } else if elapsed(&mut open_request.blocking_since, now) > BLOCKING_TIMEOUT {
+                open.blocking_since = None;
+            } else if elapsed(&mut open.blocking_since, now) > BLOCKING_TIMEOUT {
                 let cause =
                     format!("its client took nothing for {BLOCKING_TIMEOUT:?} while others waited");
                 stalled.push((request, cause));
             }
         }
 
-        for open_request in self.open.values_mut() {
-            if mem::take(&mut open_request.has_moved)
-                || is_loop_blocked
-                || open_request.unread >= window
-            {
-                open_request.quiet_since = None;
-                let batch = self.current.as_mut().filter(|it| it.number == open_request.batch);
-                if let Some(batch) = batch.or(self.detached.get_mut(&open_request.batch)) {
+        for open in self.open.values_mut() {
+            if mem::take(&mut open.has_moved) || is_loop_blocked || open.unread >= window {
+                open.quiet_since = None;
+                let batch = self.current.as_mut().filter(|it| it.number == open.batch);
+                if let Some(batch) = batch.or(self.detached.get_mut(&open.batch)) {
                     batch.quiet_since = None;
                 }
             }
@@ -66,14 +63,12 @@ impl Worker {
         let call = self.current.as_mut().map(|it| elapsed(&mut it.quiet_since, now));
         let silence = call.unwrap_or_default().max(coroutines);
 
-        let (limit, first_unbegun) =
-            (options.execute_timeout_secs.map(Duration::from_secs_f64), self.first_unbegun());
-        for (&request, open_request) in self.open.iter_mut().filter(|it| it.1.batch < first_unbegun)
-        {
-            let quiet = elapsed(&mut open_request.quiet_since, now);
+        let (limit, first_unbegun) = (options.execute_timeout(), self.first_unbegun());
+        for (&request, open) in self.open.iter_mut().filter(|it| it.1.batch < first_unbegun) {
+            let quiet = elapsed(&mut open.quiet_since, now);
             // A request of the running call may only be waiting for its turn in the batch.
             if let Some(limit) = limit.filter(|&limit| quiet > limit && silence <= limit)
-                && Some(open_request.batch) != current
+                && Some(open.batch) != current
             {
                 let cause = format!(
                     "execute timed out after {limit:?} with no response (--execute-timeout-secs)"

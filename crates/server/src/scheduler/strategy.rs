@@ -1,7 +1,6 @@
 //! Which of an instance's sequences make its next batch.
 
 use std::time::{Duration, Instant};
-use std::vec;
 
 use tensorferry_protocol::Signature;
 use tensorferry_protocol::schema::ModelSequenceBatching;
@@ -9,6 +8,7 @@ use tensorferry_protocol::schema::model_sequence_batching::StrategyChoice;
 
 use super::batching::{Batching, Decision};
 use super::{Job, microseconds};
+use crate::base::Clock;
 
 pub enum Strategy {
     /// A sequence is always at the index of its slot, by which the model may find its state. A
@@ -19,7 +19,7 @@ pub enum Strategy {
 }
 
 pub enum Choice {
-    /// For each place in the batch, the slot whose next request goes there, or `None` for a padding.
+    /// For each place in the batch, the slot whose next request goes there, or `None` for padding.
     Slots(Vec<Option<usize>>),
     WaitUntil(Instant),
     Nothing,
@@ -56,13 +56,19 @@ impl Strategy {
     }
 
     /// `heads` has the next request of each slot.
-    pub(super) fn choose(&self, heads: &[Option<&Job>], signature: &Signature) -> Choice {
+    pub(super) fn choose(
+        &self,
+        heads: &[Option<&Job>],
+        signature: &Signature,
+        clock: &Clock,
+    ) -> Choice {
         let ready = heads.iter().enumerate().filter_map(|(slot, job)| Some((slot, (*job)?)));
         let mut ready: Vec<_> = ready.collect();
         ready.sort_by_key(|(_, job)| (job.since, job.number));
         let Some(&(_, oldest)) = ready.first() else { return Choice::Nothing };
         let fits = |job: &Job| signature.batchable(&oldest.request, &job.request);
-        let now = Instant::now();
+
+        let now = clock.now();
         match self {
             Self::Direct { enough, delay, .. } => {
                 ready.retain(|(_, job)| fits(job));

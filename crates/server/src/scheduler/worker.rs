@@ -8,19 +8,15 @@ use tensorferry_protocol::{Failure, Request, Result, Signature};
 use tokio::sync::oneshot;
 
 use super::Job;
-use crate::base::memory::Charge;
-use crate::model::call::Caller;
-use crate::process::Process;
-use crate::wire::channel::Channel;
-use crate::wire::messages::{Answer, Notice, Order, Progress};
-use crate::wire::payload::{self, Payload};
+use super::caller::Caller;
+use crate::base::{Charge, Clock};
+use crate::wire::{Answer, Notice, Order, Payload, Progress, WorkerAddress, payload};
 
 type Numbered = (u64, Request<Payload>);
 
 pub struct Worker {
-    pub pid: u32,
-    orders: Channel,
-    notices: Channel,
+    pub address: WorkerAddress,
+    clock: Clock,
     /// The open requests.
     pub(super) open: HashMap<u64, OpenRequest>,
     /// The batch that it is working on.
@@ -67,11 +63,10 @@ pub struct Execution {
 }
 
 impl Worker {
-    pub fn new(process: &Process) -> Self {
+    pub fn new(address: WorkerAddress, clock: Clock) -> Self {
         Self {
-            pid: process.pid.as_raw_pid() as u32,
-            orders: process.orders.clone(),
-            notices: process.notices.clone(),
+            address,
+            clock,
             open: HashMap::new(),
             current: None,
             ahead: VecDeque::new(),
@@ -102,8 +97,8 @@ impl Worker {
         jobs: Vec<Job>,
         signature: &Signature,
     ) -> Result<()> {
-        let (since, mut execution) = (Instant::now(), Execution::default());
-        let open_request = |caller| OpenRequest {
+        let (since, mut execution) = (self.clock.now(), Execution::default());
+        let open = |caller| OpenRequest {
             batch: number,
             caller,
             unread: 0,
@@ -113,7 +108,7 @@ impl Worker {
         };
         let mut charges = Vec::new();
         let requests = jobs.into_iter().map(|job| {
-            self.open.extend(job.caller.map(|caller| (job.number, open_request(caller))));
+            self.open.extend(job.caller.map(|caller| (job.number, open(caller))));
             charges.extend(job.charges.into_iter().filter(|charge| !charge.is_empty()));
             if self.open.contains_key(&job.number) {
                 execution.batch_size += signature.batch_size(&job.request);
@@ -124,7 +119,7 @@ impl Worker {
         });
         let order = Order::Execute(number, requests.collect());
         // This may be a network thread, and it has the scheduler's lock.
-        let sent = self.orders.send(&order, Some(Duration::ZERO)).map_err(payload::failure);
+        let sent = self.address.orders.send(&order, Some(Duration::ZERO)).map_err(payload::failure);
         let (Order::Execute(_, requests), batch) =
             (order, Batch { number, since, quiet_since: Some(since), execution })
         else {
@@ -135,14 +130,14 @@ impl Worker {
             Ok(()) => self.ahead.push_back((batch, requests, charges)),
             Err(failure) => {
                 let open = requests.iter().filter_map(|(number, _)| self.open.remove(number));
-                open.for_each(|open_request| open_request.caller.fail(failure.clone()));
+                open.for_each(|open| open.caller.fail(failure.clone()));
             }
         }
         sent
     }
 
     pub fn batch_of(&self, request: u64) -> Option<u64> {
-        self.open.get(&request).map(|open_request| open_request.batch)
+        self.open.get(&request).map(|open| open.batch)
     }
 
     /// Who is to be told an answer. The request is closed if it is the last.
@@ -155,9 +150,9 @@ impl Worker {
             }
             return None;
         };
-        let open_request = entry.get_mut();
-        (open_request.has_moved, self.quiet_since) = (true, None);
-        if let Some(current) = self.current.as_mut().filter(|it| it.number == open_request.batch) {
+        let open = entry.get_mut();
+        (open.has_moved, self.quiet_since) = (true, None);
+        if let Some(current) = self.current.as_mut().filter(|it| it.number == open.batch) {
             current.quiet_since = None;
         }
         if answer.last {
@@ -166,15 +161,14 @@ impl Worker {
         if answer.reschedules() {
             return None;
         }
-        open_request.unread += answer.cost();
-        Some(open_request.caller.clone())
+        open.unread += answer.cost();
+        Some(open.caller.clone())
     }
 
     /// Returns whether it has the request.
     pub fn credit(&mut self, request: u64, cost: usize) -> bool {
-        let Some(open_request) = self.open.get_mut(&request) else { return false };
-        (open_request.unread, open_request.blocking_since) =
-            (open_request.unread.saturating_sub(cost), None);
+        let Some(open) = self.open.get_mut(&request) else { return false };
+        (open.unread, open.blocking_since) = (open.unread.saturating_sub(cost), None);
         if cost > 0 {
             self.notify(Notice::Credit { request, cost });
         }
@@ -197,7 +191,7 @@ impl Worker {
 
     /// Returns the call that has ended, if one has.
     pub fn advance(&mut self, progress: Progress) -> Option<Execution> {
-        let now = Instant::now();
+        let now = self.clock.now();
         let ended = match progress {
             Progress::Rejoined(batch) => self.detached.remove(&batch),
             Progress::Returned => self.begin_next(now),
@@ -221,26 +215,26 @@ impl Worker {
         std::mem::replace(&mut self.current, next)
     }
 
-    /// Fails the requests that it had begun, and returns the others if all its progress is known.
-    pub(super) fn fail_begun(mut self, failure: &Failure, is_progress_known: bool) -> Vec<Job> {
+    /// Fails the requests that it had begun, and returns the others if it `lost_no_reply`.
+    pub(super) fn fail_begun(mut self, failure: &Failure, lost_no_reply: bool) -> Vec<Job> {
         // If it still lives, its senders must not wait for credit.
-        for (&request, open_request) in &self.open {
-            self.notify(Notice::Cancel { request, batch: open_request.batch, must_run: false });
+        for (&request, open) in &self.open {
+            self.notify(Notice::Cancel { request, batch: open.batch, must_run: false });
         }
         let mut unbegun = Vec::new();
-        for (batch, requests, _) in self.ahead.into_iter().filter(|_| is_progress_known) {
+        for (batch, requests, _) in self.ahead.into_iter().filter(|_| lost_no_reply) {
             for (number, request) in requests {
-                let caller = self.open.remove(&number).map(|open_request| open_request.caller);
+                let caller = self.open.remove(&number).map(|open| open.caller);
                 if caller.as_ref().is_some_and(|caller| !caller.has_left()) {
                     unbegun.push(Job::new(number, request, caller, batch.since));
                 }
             }
         }
-        self.open.into_values().for_each(|open_request| open_request.caller.fail(failure.clone()));
+        self.open.into_values().for_each(|open| open.caller.fail(failure.clone()));
         unbegun
     }
 
-    /// Askers share a question that is still open.
+    /// Asks whether the model is ready. Callers share a probe that is still open.
     pub fn probe(&mut self) -> oneshot::Receiver<bool> {
         if self.probes.is_empty() {
             self.notify(Notice::Probe);
@@ -259,6 +253,6 @@ impl Worker {
 
     pub fn notify(&self, notice: Notice) {
         // It fails only if an arena is broken, and then the worker ends.
-        let _ = self.notices.send_control(&notice);
+        let _ = self.address.notices.send_control(&notice);
     }
 }

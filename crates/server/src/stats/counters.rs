@@ -9,9 +9,9 @@ use tensorferry_protocol::schema::{
     InferBatchStatistics, InferStatistics, ModelStatistics, StatisticDuration,
 };
 
-use crate::base::sync::locked;
+use crate::base::locked;
 
-/// A reload of the version takes them over.
+/// The counts of one version, which a reload takes over.
 #[derive(Default)]
 pub struct Counters {
     totals: Mutex<Totals>,
@@ -22,7 +22,7 @@ pub struct Counters {
 #[derive(Clone, Default)]
 pub struct Totals {
     pub successes: StatisticDuration,
-    /// Of every kind.
+    /// Failures of every kind.
     failures: StatisticDuration,
     pub rejected: u64,
     pub cancelled: u64,
@@ -52,11 +52,11 @@ fn add(sum: &mut StatisticDuration, count: usize, time: Duration) {
 
 impl Counters {
     /// A request that was admitted at `since` has ended.
-    pub fn count(&self, ending: RequestOutcome, since: Instant) {
+    pub fn count(&self, outcome: RequestOutcome, since: Instant) {
         let now = Instant::now();
         let totals = &mut *locked(&self.totals);
         totals.latest = Some(now);
-        match ending {
+        match outcome {
             RequestOutcome::Served(batch_size) => {
                 totals.inferences += batch_size as u64;
                 return add(&mut totals.successes, 1, now - since);

@@ -5,52 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use prometheus::proto::{Bucket, Histogram};
-use serde::Deserialize;
-use serde_json::Value;
 use tensorferry_protocol::{Code, Result, invalid};
 
 use super::page::{Page, Sample};
-use crate::base::sync::locked;
+use crate::base::locked;
+use crate::wire::{MetricKind, MetricLabels, MetricOp, SeriesDefinition};
 
 /// The server's own metrics start so.
 const RESERVED: [&str; 3] = ["nv_inference_", "nv_cpu_", "tensorferry_"];
-
-type Labels = BTreeMap<String, String>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Kind {
-    Counter,
-    Gauge,
-    Histogram,
-}
-
-/// A float as its bits, since JSON has no infinity.
-#[derive(Clone, Copy, Deserialize)]
-pub struct Number(u64);
-
-/// What a worker says of a metric. The first field is its own number for the family or series.
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum MetricOp {
-    /// A family's name, description and kind. The first description stays.
-    Declare(u64, String, String, Kind),
-    Hold(u64, Definition),
-    Release(u64),
-    Add(u64, Number),
-    Set(u64, Number),
-    Read(u64),
-}
-
-/// The worker has checked that Prometheus takes these names and bounds.
-#[derive(Deserialize)]
-pub struct Definition {
-    /// That of a family which the worker holds.
-    name: String,
-    labels: Labels,
-    /// The buckets' upper bounds, rising.
-    bounds: Vec<Number>,
-}
 
 #[derive(Default)]
 pub struct CustomMetrics(Mutex<BTreeMap<String, Family>>);
@@ -59,8 +21,8 @@ struct Family {
     /// How many declarations and series of it are held.
     holders: usize,
     help: String,
-    kind: Kind,
-    series: BTreeMap<Labels, Series>,
+    kind: MetricKind,
+    series: BTreeMap<MetricLabels, Series>,
 }
 
 #[derive(Default)]
@@ -91,7 +53,7 @@ impl Series {
         self.buckets.iter_mut().filter(|it| value <= it.0).for_each(|it| it.1 += 1);
     }
 
-    fn sample(&self, kind: Kind) -> Sample {
+    fn sample(&self, kind: MetricKind) -> Sample {
         let bucket = |&(bound, count): &(f64, u64)| {
             let mut bucket = Bucket::default();
             bucket.set_upper_bound(bound);
@@ -99,9 +61,9 @@ impl Series {
             bucket
         };
         match kind {
-            Kind::Counter => Sample::Counter(self.value),
-            Kind::Gauge => Sample::Gauge(self.value),
-            Kind::Histogram => {
+            MetricKind::Counter => Sample::Counter(self.value),
+            MetricKind::Gauge => Sample::Gauge(self.value),
+            MetricKind::Histogram => {
                 let mut histogram = Histogram::default();
                 histogram.set_sample_sum(self.value);
                 histogram.set_sample_count(self.count);
@@ -115,7 +77,7 @@ impl Series {
 /// The families and series that one worker holds. Dropping it lets go of them.
 pub struct MetricHandles {
     custom: Arc<CustomMetrics>,
-    held: HashMap<u64, (String, Option<Labels>)>,
+    held: HashMap<u64, (String, Option<MetricLabels>)>,
 }
 
 impl MetricHandles {
@@ -123,8 +85,8 @@ impl MetricHandles {
         Self { custom, held: HashMap::new() }
     }
 
-    /// Returns the bits of the value that is read.
-    pub fn apply(&mut self, op: MetricOp) -> Result<Value> {
+    /// Returns the bits of the value that is read, or zero.
+    pub fn apply(&mut self, op: MetricOp) -> Result<u64> {
         match op {
             MetricOp::Declare(number, name, help, kind) => {
                 self.declare(number, name, help, kind)?
@@ -134,13 +96,13 @@ impl MetricHandles {
             MetricOp::Add(number, it) => self.with(number, |series| series.add(it.into()))?,
             MetricOp::Set(number, it) => self.with(number, |series| series.value = it.into())?,
             MetricOp::Read(number) => {
-                return self.with(number, |series| series.value.to_bits().into());
+                return self.with(number, |series| series.value.to_bits());
             }
         }
-        Ok(Value::Null)
+        Ok(0)
     }
 
-    fn declare(&mut self, number: u64, name: String, help: String, kind: Kind) -> Result<()> {
+    fn declare(&mut self, number: u64, name: String, help: String, kind: MetricKind) -> Result<()> {
         let mut families = locked(&self.custom.0);
         check(&families, &name, kind)?;
         let family = Family { holders: 0, help, kind, series: BTreeMap::new() };
@@ -149,8 +111,8 @@ impl MetricHandles {
         Ok(())
     }
 
-    fn hold(&mut self, number: u64, definition: Definition) -> Result<()> {
-        let Definition { name, labels, bounds } = definition;
+    fn hold(&mut self, number: u64, definition: SeriesDefinition) -> Result<()> {
+        let SeriesDefinition { name, labels, bounds } = definition;
         let mut families = locked(&self.custom.0);
         let deleted = || Code::NotFound.because("the metric family has been deleted");
         let family = families.get_mut(&name).ok_or_else(deleted)?;
@@ -201,21 +163,16 @@ impl Drop for MetricHandles {
     }
 }
 
-impl From<Number> for f64 {
-    fn from(Number(bits): Number) -> Self {
-        Self::from_bits(bits)
-    }
-}
-
-fn check(families: &BTreeMap<String, Family>, name: &str, kind: Kind) -> Result<()> {
+fn check(families: &BTreeMap<String, Family>, name: &str, kind: MetricKind) -> Result<()> {
     if let Some(prefix) = RESERVED.iter().find(|&&prefix| name.starts_with(prefix)) {
         return Err(invalid!("Invalid metric name '{name}': {prefix}* are the server's own"));
     }
     // A histogram's samples are named after it.
     for suffix in ["_bucket", "_sum", "_count"] {
         let is_histogram =
-            |stem: &&str| families.get(*stem).is_some_and(|it| it.kind == Kind::Histogram);
-        let is_taken = kind == Kind::Histogram && families.contains_key(&format!("{name}{suffix}"));
+            |stem: &&str| families.get(*stem).is_some_and(|it| it.kind == MetricKind::Histogram);
+        let is_taken =
+            kind == MetricKind::Histogram && families.contains_key(&format!("{name}{suffix}"));
         if let Some(stem) =
             name.strip_suffix(suffix).filter(is_histogram).or(is_taken.then_some(name))
         {

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::{fs, mem};
 
 use super::page::{Page, Sample};
-use crate::base::sync::locked;
+use crate::base::locked;
 
 #[derive(Default)]
 pub struct Machine {
@@ -34,7 +34,8 @@ impl Machine {
     fn load(&self) -> Option<f64> {
         let mut before = locked(&self.ticks);
         let ticks = numbers(&fs::read_to_string("/proc/stat").ok()?, "cpu ");
-        // The later columns are counted in these too. The fourth is idle, the fifth waiting for I/O.
+        // The later columns are counted in these too. The fourth is idle, the fifth waiting for
+        // I/O.
         let ticks = ticks.get(..8)?;
         let (idle, total) = (ticks[3] + ticks[4], ticks.iter().sum());
         let before = mem::replace(&mut *before, (idle, total));

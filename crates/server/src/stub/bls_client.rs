@@ -1,4 +1,4 @@
-//! A worker's end of its calls.
+//! A worker's end of its calls to other models.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
@@ -9,13 +9,10 @@ use std::time::{Duration, Instant};
 use tensorferry::Result;
 use tensorferry_protocol::Code;
 
-use crate::base::sync::locked;
-use crate::model::call::CREDIT_INTERVAL;
-use crate::process::POLL_INTERVAL;
-use crate::wire::bls::{BlockedReport, BlsMessage, BlsRequest};
-use crate::wire::channel::{Channel, PID_SHIFT};
-use crate::wire::messages::{Answer, Reply};
-use crate::wire::spin_wait::SpinWait;
+use crate::base::{CreditOwed, POLL_INTERVAL, locked};
+use crate::wire::{
+    Answer, BlockedReport, BlsMessage, BlsRequest, Channel, PID_SHIFT, Reply, SpinWait,
+};
 
 /// The batches that a call may be made for. It is cancelled when their clients have all left.
 pub type Parents = Range<u64>;
@@ -37,7 +34,7 @@ pub struct BlsClient {
     spin: SpinWait,
     window: usize,
     state: Mutex<State>,
-    /// Told when the reader has finished its turn, or a watched call has news.
+    /// Notified when the reader has finished its turn, or a watched call has an answer.
     changed: Condvar,
 }
 
@@ -58,9 +55,7 @@ struct OpenCall {
     /// Each with its cost, unless the server has had that back.
     inbox: VecDeque<(Answer, usize)>,
     ended: bool,
-    /// The cost of what has been taken since the last credit.
-    owed: usize,
-    credited: Instant,
+    owed: CreditOwed,
     watched: bool,
     awaited: Option<(Instant, Option<Blocked>)>,
 }
@@ -71,7 +66,7 @@ impl BlsClient {
         Self { replies, results, spin, window, state, changed }
     }
 
-    /// One for a child that the model forked, with answers of its own.
+    /// A client for a child that the model forked, with answers of its own.
     pub(crate) fn for_child(replies: Channel, window: usize) -> Result<Self> {
         let (results, first) = (replies.sibling()?, u64::from(std::process::id()) << PID_SHIFT);
         replies.send_control(&Reply::Bls(first, BlsMessage::Connect(results.clone())))?;
@@ -125,38 +120,42 @@ impl BlsClient {
     /// The call's next answer, or `None` if there is none yet. After the last answer come empty
     /// ones, which are last too.
     pub fn try_recv(&self, number: u64) -> Option<Answer> {
-        self.take(number, None)
+        self.take(locked(&self.state), number).ok()
     }
 
     /// Like [`Self::try_recv`], but waits for about a tenth of a second. `blocked` says what cannot
     /// go on meanwhile.
     pub fn recv(&self, number: u64, blocked: Option<Blocked>) -> Option<Answer> {
-        self.take(number, Some(blocked))
-    }
-
-    fn take(&self, number: u64, waiting: Option<Option<Blocked>>) -> Option<Answer> {
         let (mut state, started) = (locked(&self.state), Instant::now());
         loop {
-            let open = state.calls.get_mut(&number);
-            let Some(open) = open.filter(|open| !open.ended || !open.inbox.is_empty()) else {
-                return Some(Answer { request: number, outcome: None, last: true });
+            state = match self.take(state, number) {
+                Ok(answer) => return Some(answer),
+                Err(_) if started.elapsed() >= POLL_INTERVAL => return None,
+                Err(state) => state,
             };
-            if let Some((answer, cost)) = open.inbox.pop_front() {
-                open.owed += cost;
-                let is_due =
-                    open.owed >= self.window / 4 || started - open.credited > CREDIT_INTERVAL;
-                if !open.ended && is_due {
-                    open.credited = started;
-                    let owed = mem::take(&mut open.owed);
-                    drop(state);
-                    self.send(number, BlsMessage::Credit(owed));
-                }
-                return Some(answer);
-            }
-            let blocked = waiting.filter(|_| started.elapsed() < POLL_INTERVAL)?;
-            open.awaited.get_or_insert((started, blocked));
+            state.calls.get_mut(&number)?.awaited.get_or_insert((started, blocked));
             state = self.read(state, POLL_INTERVAL);
         }
+    }
+
+    /// Takes the next answer, or gives the lock back if there is none.
+    fn take<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        number: u64,
+    ) -> Result<Answer, MutexGuard<'a, State>> {
+        let open = state.calls.get_mut(&number);
+        let Some(open) = open.filter(|open| !open.ended || !open.inbox.is_empty()) else {
+            return Ok(Answer { request: number, outcome: None, last: true });
+        };
+        let Some((answer, cost)) = open.inbox.pop_front() else { return Err(state) };
+        if !open.ended
+            && let Some(credit) = open.owed.add(cost, self.window, Instant::now())
+        {
+            drop(state);
+            self.send(number, BlsMessage::Credit(credit));
+        }
+        Ok(answer)
     }
 
     /// Has [`Self::ready_calls`] tell once of the call, when it has an answer to take.
@@ -262,17 +261,9 @@ impl BlsClient {
 impl State {
     fn open(&mut self, model: String, parents: Parents) -> u64 {
         self.latest_call += 1;
-        let (inbox, ended, owed, watched, awaited) = <_>::default();
-        let open = OpenCall {
-            model,
-            parents,
-            inbox,
-            ended,
-            owed,
-            credited: Instant::now(),
-            watched,
-            awaited,
-        };
+        let (inbox, ended, watched, awaited) = <_>::default();
+        let owed = CreditOwed::new(Instant::now());
+        let open = OpenCall { model, parents, inbox, ended, owed, watched, awaited };
         self.calls.insert(self.latest_call, open);
         self.latest_call
     }

@@ -2,3 +2,5 @@
 
 pub mod bls_client;
 pub mod link;
+mod parent;
+mod requests;

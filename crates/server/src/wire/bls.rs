@@ -1,8 +1,8 @@
-//! Calls between models.
+//! The messages of calls between models, which Triton calls business logic scripting (BLS).
 //!
-//! A worker's [`BlsClient`] sends each call with its other replies. The server's [`BlsServer`] for
-//! that worker starts it as any client would, and puts the responses in a channel of their own, which
-//! the calling thread reads itself. [`DeadlockDetector`] finds the calls that can never be answered.
+//! A worker's `BlsClient` sends each call with its other replies. The server's `BlsServer` for that
+//! worker starts it as any client would, and puts the responses in a channel of their own, which
+//! the calling thread reads itself.
 
 use serde::{Deserialize, Serialize};
 use tensorferry_protocol::Request;
@@ -25,7 +25,8 @@ pub struct BlsRequest {
 /// What a worker says of one of its calls.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum BlsMessage {
-    /// From a child that the model forked, whose pid is in its calls' numbers: where to answer them.
+    /// From a child that the model forked, whose pid is in its calls' numbers: where to answer
+    /// them.
     Connect(Channel),
     Start(Box<BlsRequest>),
     /// The model has taken responses of this much [`crate::Answer::cost`].
@@ -39,7 +40,7 @@ pub enum BlsMessage {
 /// What a worker says, again and again, while its instance waits long for calls.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct BlockedReport {
-    /// None once it waits no more.
+    /// The calls that it waits for. Empty once it waits no more.
     pub calls: Vec<u64>,
     /// Its own requests that wait with it.
     pub held: Vec<u64>,

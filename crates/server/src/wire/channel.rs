@@ -19,9 +19,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tensorferry::{Arena, Copying, Error, Queue, Result, Value};
 use tensorferry_ipc::{RedeemedTicket, Ticket};
+use tensorferry_protocol::Failure;
 
-use super::payload::Payload;
-use crate::base::sync::locked;
+use super::payload::{self, Payload};
+use crate::base::locked;
 
 /// The size of the control arena. Requests and responses may take half of it.
 pub const CONTROL_BYTES: u64 = 32 << 20;
@@ -62,7 +63,7 @@ struct Handles {
 }
 
 thread_local! {
-    /// Those of the message being written or read. Serde has no way to pass them along.
+    /// The handles of the message being written or read. Serde has no way to pass them along.
     static HANDLES: RefCell<Handles> = RefCell::default();
 }
 
@@ -132,6 +133,14 @@ impl Channel {
     /// arena, and fails only if an arena is broken.
     pub fn send_control(&self, message: &impl Serialize) -> Result<()> {
         self.put(message, SMALL_BYTES, Some(Duration::ZERO))
+    }
+
+    /// Sends a control message. If it is large and the main arena is full, sends what `fallback`
+    /// makes of that error. Both fail only if an arena is broken, and then the worker ends.
+    pub fn send_control_or<T: Serialize>(&self, message: &T, fallback: impl FnOnce(Failure) -> T) {
+        if let Err(error) = self.send_control(message) {
+            let _ = self.send_control(&fallback(payload::failure(error)));
+        }
     }
 
     /// Waits until the unread messages would take little room if each had `len` bytes.

@@ -1,6 +1,4 @@
-//! Inputs that the worker makes for itself, so that the scheduler touches no elements under its lock.
-
-use std::vec;
+//! Inputs that the worker makes itself, so that the scheduler touches no elements under its lock.
 
 use bytes::Bytes;
 use tensorferry::Result;

@@ -1,16 +1,18 @@
-//! The messages between the server and one worker. Both ends are built from this file.
+//! The messages between the server and one worker.
 //!
 //! There are four channels. The worker's main thread takes [`Order`]s, one at a time. [`Notice`]s
-//! must reach it while it is busy, so they have a channel and a thread of their own. Everything that
-//! it says is a [`Reply`]. The [`Answer`]s to its calls go to whichever thread waits for one.
+//! must reach it while it is busy, so they have a channel and a thread of their own. Everything
+//! that it says is a [`Reply`]. The [`Answer`]s to its calls go to whichever thread waits for one.
 
 use serde::{Deserialize, Serialize};
 use tensorferry_protocol::{Failure, Request, Response};
 
 use super::bls::{BlockedReport, BlsMessage};
 use super::channel::Channel;
+use super::hooks::{Hook, HookOutput};
 use super::payload::Payload;
-use crate::base::log::Level;
+use super::questions::{Question, QuestionResult};
+use crate::base::Level;
 
 /// The number of every batch of warm-up requests. The scheduler's are higher.
 pub const WARMUP_BATCH: u64 = 0;
@@ -18,9 +20,8 @@ pub const WARMUP_BATCH: u64 = 0;
 /// Work for the worker's main thread.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// A step of the model's life, by name, with its argument as JSON. It is answered by
-    /// [`Reply::Hook`].
-    Hook(String, String),
+    /// A step of the model's life. It is answered by [`Reply::Hook`].
+    Hook(Hook),
     /// One call of `execute`: the batch's number, which rises, and each request with its own.
     Execute(u64, Vec<(u64, Request<Payload>)>),
 }
@@ -36,24 +37,24 @@ pub enum Notice {
     Credit { request: u64, cost: usize },
     /// Asks for [`Reply::Ready`].
     Probe,
-    /// To a [`Reply::Ask`], as JSON.
-    Answer { ticket: u64, outcome: Result<String, Failure> },
+    /// The answer to the [`Reply::Ask`] with this number.
+    Answer { question: u64, outcome: QuestionResult },
 }
 
 /// What a worker says.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// The result of an [`Order::Hook`] as JSON, or what went wrong.
-    Hook(Result<String, String>),
-    /// Responses, and news of a batch. Together they are one message, for one wake-up.
+    /// The result of an [`Order::Hook`], or what went wrong.
+    Hook(Result<HookOutput, String>),
+    /// Responses, and the progress of a batch. Together they are one message, for one wake-up.
     Answers(Vec<Answer>, Option<Progress>),
     /// What the model's `is_ready` returned.
     Ready(bool),
     /// An entry for the server's log.
     Log(Level, String),
-    /// A question as JSON, with a ticket if it waits for a [`Notice::Answer`].
-    Ask(Option<u64>, String),
-    /// News of the call to another model that has this number.
+    /// A question, with a number if it waits for a [`Notice::Answer`].
+    Ask(Option<u64>, Question),
+    /// A message about the call to another model that has this number.
     Bls(u64, BlsMessage),
     /// The instance has waited long for calls, or no longer does.
     Blocked(BlockedReport),
@@ -70,12 +71,13 @@ pub struct Answer {
     pub last: bool,
 }
 
-/// News of a call of `execute`.
+/// How far a call of `execute` has come.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Progress {
     /// The oldest batch's call returned.
     Returned,
-    /// The oldest batch's requests had all been cancelled, or found no memory, so there was no call.
+    /// The oldest batch's requests had all been cancelled, or found no memory, so there was no
+    /// call.
     Skipped,
     /// The oldest batch's call goes on as a coroutine, and the next may begin.
     Detached,
@@ -113,4 +115,12 @@ pub struct Handshake {
     pub results: Channel,
     /// How much [`Answer::cost`] one request may have waiting for its client.
     pub window: usize,
+}
+
+/// The server's way to one worker.
+#[derive(Clone)]
+pub struct WorkerAddress {
+    pub pid: u32,
+    pub orders: Channel,
+    pub notices: Channel,
 }

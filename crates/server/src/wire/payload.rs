@@ -5,12 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tensorferry::{Arena, DType, Device, Error, Exclusive};
-use tensorferry_protocol::http::Elements;
 use tensorferry_protocol::{Code, DataType, Failure, Result, Tensor};
 
-use crate::base::memory::Charge;
-use crate::base::sync::block_if_large;
-use crate::model::Model;
+use crate::base::block_if_large;
 
 /// Up to this size, copying elements into a message is cheaper than a block of their own.
 pub const INLINE_BYTES: usize = 16 << 10;
@@ -100,24 +97,6 @@ impl Payload {
         Ok(input.with(Self::Tensor(block.into_tensor())))
     }
 
-    /// Parses an input's JSON, straight into the arena if it is large. `charge` is its request's.
-    pub(crate) fn of_json(
-        model: &Model,
-        charge: &mut Charge,
-        input: Tensor<Elements>,
-    ) -> Result<Tensor<Self>> {
-        let len = input.parsed_len()?;
-        if len <= INLINE_BYTES {
-            let mut bytes = Vec::with_capacity(len);
-            input.parse_into(&mut bytes)?;
-            return Ok(input.with(Self::Inline(bytes.into())));
-        }
-        model.reserve(charge, len)?;
-        let mut block = allocate(&model.context.arena, &input, len)?;
-        input.parse_into(&mut block.as_mut())?;
-        Ok(input.with(Self::Tensor(block.into_tensor())))
-    }
-
     /// The size of the elements.
     pub fn nbytes(&self) -> usize {
         match self {
@@ -126,7 +105,7 @@ impl Payload {
         }
     }
 
-    /// The same elements on `device`, or where they are, for a holder who may write them.
+    /// Copies the elements to `device`, or where they are, for a holder who may write them.
     pub(crate) fn duplicate(&self, arena: &Arena, device: Option<Device>) -> Result<Self> {
         let Self::Tensor(tensor) = self else { return Ok(self.clone()) };
         let work = if tensor.device().is_host() { tensor.nbytes() / 32 } else { usize::MAX };
@@ -159,4 +138,13 @@ impl Payload {
         let work = if tensor.device() == Device::cpu() { tensor.nbytes() / 32 } else { usize::MAX };
         block_if_large(work, || exclusive(snapshot)).map(Bytes::from_owner)
     }
+}
+
+/// What these tensors take of the arena's host memory.
+pub fn host_bytes(tensors: &[Tensor<Payload>]) -> usize {
+    let bytes = |tensor: &Tensor<Payload>| match &tensor.data {
+        Payload::Tensor(tensor) if tensor.device().is_host() => tensor.nbytes(),
+        _ => 0,
+    };
+    tensors.iter().map(bytes).sum()
 }

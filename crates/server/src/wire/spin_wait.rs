@@ -4,9 +4,10 @@
 //! work. A queue's own spin does not help where those threads outnumber the processors, since it
 //! keeps out the very thread that it waits for. This yields between its looks instead.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use tensorferry_core::Backoff;
 
 use super::channel::Channel;
 
@@ -18,18 +19,14 @@ const TIME_SLICE: Duration = Duration::from_millis(1);
 
 const MAX_PENALTY: u32 = 1024;
 
-/// It is kept only while that has lately paid off.
+/// It spins only while that has lately paid off.
 #[derive(Default)]
-pub struct SpinWait {
-    /// How many waits the last failure sat out. It doubles with each failure in a row.
-    penalty: AtomicU32,
-    sit_out: AtomicU32,
-}
+pub struct SpinWait(Backoff);
 
 impl SpinWait {
     /// Returns once the channel has a message, or sooner if the caller had better sleep on it.
     pub fn wait(&self, channel: &Channel) {
-        if !channel.is_empty() || self.sits_out() {
+        if !channel.is_empty() || !self.0.should_spin() {
             return;
         }
         let started = Instant::now();
@@ -43,20 +40,13 @@ impl SpinWait {
         self.learn(waited);
     }
 
-    fn sits_out(&self) -> bool {
-        self.sit_out.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
-    }
-
     fn learn(&self, waited: Duration) {
-        let penalty = self.penalty.load(Relaxed);
         if waited <= MAX_SPIN {
-            return self.penalty.store(penalty / 2, Relaxed);
+            return self.0.succeeded();
         }
         // Enough that the lost slice costs each of those waits only a few microseconds.
         let least = if waited > TIME_SLICE { MAX_PENALTY / 4 } else { 1 };
-        let penalty = (penalty * 2).clamp(least, MAX_PENALTY);
-        self.penalty.store(penalty, Relaxed);
-        self.sit_out.store(penalty, Relaxed);
+        self.0.failed(least..=MAX_PENALTY);
     }
 }
 
@@ -66,7 +56,7 @@ mod tests {
 
     /// How many of 10,000 waits that each take so long are spent awake.
     fn kept(spin: &SpinWait, waited: Duration) -> usize {
-        (0..10_000).filter(|_| !spin.sits_out()).inspect(|_| spin.learn(waited)).count()
+        (0..10_000).filter(|_| spin.0.should_spin()).inspect(|_| spin.learn(waited)).count()
     }
 
     #[test]
@@ -81,6 +71,6 @@ mod tests {
     fn one_lost_time_slice_ends_it_for_hundreds_of_waits() {
         let spin = SpinWait::default();
         spin.learn(TIME_SLICE * 3);
-        assert!((0..200).all(|_| spin.sits_out()));
+        assert!((0..200).all(|_| !spin.0.should_spin()));
     }
 }

@@ -123,7 +123,7 @@ impl PyLink {
         let order = py.detach(|| self.0.link.next_order(Duration::from_secs_f64(timeout)));
         match order.or_raise(py)? {
             None => Ok(py.None().into_bound(py)),
-            Some(Order::Hook(name, argument)) => (name, argument).into_bound_py_any(py),
+            Some(Order::Hook(hook)) => (hook.name(), hook.argument()).into_bound_py_any(py),
             Some(Order::Execute(batch, requests)) => {
                 let requests = requests.into_iter().map(|request| self.0.incoming(py, request));
                 (batch, requests.collect::<PyResult<Vec<_>>>()?).into_bound_py_any(py)
@@ -134,7 +134,8 @@ impl PyLink {
     /// Answers a hook with JSON, or with what went wrong.
     fn answer_hook(&self, py: Python, succeeded: bool, text: &Bound<PyString>) -> PyResult<()> {
         let text = text.to_string_lossy().into_owned();
-        self.send(py, Reply::Hook(if succeeded { Ok(text) } else { Err(text) }))
+        let outcome = if succeeded { Ok(text) } else { Err(text) };
+        py.detach(|| self.0.link.answer_hook(outcome)).or_raise(py)
     }
 
     /// Reports that `execute` returned, and sends what was staged. The caller has dropped the
@@ -182,15 +183,15 @@ impl PyLink {
         if self.0.is_forked() {
             return Err(invalid(py, "a process that a model forked cannot ask the server"));
         }
-        Ok(match py.detach(|| self.0.link.ask(question)).or_raise(py)? {
-            Ok(answer) => (None, answer),
+        Ok(match py.detach(|| self.0.link.ask(&question)).or_raise(py)? {
+            Ok(answer) => (None, answer.to_string()),
             Err(failure) => (Some(failure.code as usize), failure.message),
         })
     }
 
     /// Sends the server JSON that needs no answer.
     fn tell(&self, py: Python, news: String) -> PyResult<()> {
-        self.send(py, Reply::Ask(None, news))
+        py.detach(|| self.0.link.tell(&news)).or_raise(py)
     }
 
     /// Calls the model with this name and version. If it is `cancellable`, the call ends when the

@@ -8,9 +8,7 @@ use tensorferry_protocol::schema::{ModelInferResponse, ModelStreamInferResponse}
 use tonic::Status;
 use tonic::codec::{EncodeBuf, Encoder};
 
-use crate::base::memory::Charge;
-use crate::base::sync::locked;
-use crate::model::share::UNCHARGED_BYTES;
+use crate::base::{Charge, UNCHARGED_BYTES, locked};
 
 /// Those with tensors are encoded straight into the connection's buffer, and charged for that.
 pub enum Outgoing {

@@ -8,7 +8,7 @@ use hyper::body::{Body, Frame, Incoming};
 use tonic::Status;
 
 use super::status;
-use crate::base::memory::{Budget, Buffer};
+use crate::base::{Budget, Buffer};
 use crate::frontend::http::compression::Encoding;
 use crate::frontend::http::request_body::StallTimer;
 

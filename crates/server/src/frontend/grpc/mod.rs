@@ -32,10 +32,8 @@ pub use self::messages::read_grpc_body;
 use self::stream::InferStream;
 use super::connection::{Activity, Busy, Command, Tracked};
 use super::tls::Connection;
-use crate::base::memory::Charge;
-use crate::base::sync::block_if_large;
-use crate::lifecycle::control;
-use crate::run::Context;
+use crate::base::{Charge, block_if_large, run_blocking};
+use crate::service::Service;
 
 /// Clients drop a status whose trailers are over 8 KiB, and a byte can take three there.
 const MAX_STATUS_BYTES: usize = 2048;
@@ -45,15 +43,15 @@ const MAX_STREAMS: u32 = 4096;
 const SERVING: u32 = 1;
 const NOT_SERVING: u32 = 2;
 
-pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
-    let service = service_fn(|request| {
-        let (context, busy) = (context.clone(), activity.begin_request());
+pub async fn serve(connection: Connection, service: Arc<Service>, activity: Arc<Activity>) {
+    let handler = service_fn(|request| {
+        let (service, busy) = (service.clone(), activity.begin_request());
         async move {
-            let response = route(context, request, &busy).await.unwrap_or_else(Status::into_http);
+            let response = route(service, request, &busy).await.unwrap_or_else(Status::into_http);
             Ok::<_, Infallible>(response.map(|body| Tracked(body, busy)))
         }
     });
-    let options = &context.options;
+    let options = &service.shared.options;
     let ping_interval = Some(options.grpc_keepalive_time).filter(|&time| time > 0);
     let mut connection = pin!(
         http2::Builder::new(TokioExecutor::new())
@@ -68,7 +66,7 @@ pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<
             .keep_alive_interval(ping_interval.map(Duration::from_millis))
             .keep_alive_timeout(Duration::from_millis(options.grpc_keepalive_timeout))
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(connection), service)
+            .serve_connection(TokioIo::new(connection), handler)
     );
     loop {
         match activity.run(&mut connection).await {
@@ -80,12 +78,12 @@ pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<
 }
 
 async fn route(
-    context: Arc<Context>,
+    service: Arc<Service>,
     request: hyper::Request<Incoming>,
     busy: &Busy,
 ) -> Result<hyper::Response<Body>, Status> {
-    let method = Method { context, uri: request.uri().clone() };
-    let keys = &method.context.options.grpc_keys;
+    let method = Method { service, uri: request.uri().clone() };
+    let keys = &method.service.shared.options.grpc_keys;
     if let Some(header) =
         operations::api(method.name()).and_then(|it| keys.missing_key(it, request.headers()))
     {
@@ -96,12 +94,13 @@ async fn route(
         let ends_on_error =
             request.headers().get("triton_grpc_error").is_some_and(|it| it == "true");
         return Ok(respond(InferStream::new(
-            method.context,
+            method.service,
             Messages::new(request)?,
             ends_on_error,
         )));
     }
-    let (limit, budget) = (method.context.options.grpc_max_input_size, &method.context.budget);
+    let (limit, budget) =
+        (method.service.shared.options.grpc_max_input_size, &method.service.shared.budget);
     let message = busy.await_body(Messages::new(request)?.only(limit, budget)).await?;
     let answer = method.answer(message).await.map_err(status)?;
     Ok(respond(futures_util::stream::iter([Ok(answer)])))
@@ -119,7 +118,7 @@ fn respond(
 }
 
 struct Method {
-    context: Arc<Context>,
+    service: Arc<Service>,
     uri: hyper::Uri,
 }
 
@@ -130,44 +129,43 @@ impl Method {
     }
 
     async fn answer(&self, bytes: Bytes) -> Result<Outgoing> {
-        let (context, repository) = (&self.context, &self.context.repository);
+        let service = &self.service;
         let encoded = match self.name() {
             "ModelInfer" => return self.infer(bytes).await,
             "ServerLive" => schema::ServerLiveResponse { live: true }.encode_to_vec(),
             "ServerReady" => {
-                schema::ServerReadyResponse { ready: context.is_ready().await }.encode_to_vec()
+                schema::ServerReadyResponse { ready: service.is_ready().await }.encode_to_vec()
             }
             // gRPC's own health check, which Kubernetes asks. Its answer is one field, a number.
             "/grpc.health.v1.Health/Check" => {
-                if context.is_ready().await { SERVING } else { NOT_SERVING }.encode_to_vec()
+                if service.is_ready().await { SERVING } else { NOT_SERVING }.encode_to_vec()
             }
-            "ServerMetadata" => context.metadata().encode_to_vec(),
+            "ServerMetadata" => service.metadata().encode_to_vec(),
             "ModelReady" => {
                 let schema::ModelReadyRequest { name, version } = parse(bytes)?;
-                let ready = repository.is_model_ready(&name, &version).await;
+                let ready = service.is_model_ready(&name, &version).await;
                 schema::ModelReadyResponse { ready }.encode_to_vec()
             }
             "ModelMetadata" => {
                 let schema::ModelMetadataRequest { name, version } = parse(bytes)?;
-                repository.model_metadata(&name, &version)?.encode_to_vec()
+                service.model_metadata(&name, &version)?.encode_to_vec()
             }
             "ModelConfig" => {
                 let schema::ModelConfigRequest { name, version } = parse(bytes)?;
-                let config = Some(repository.model(&name, &version)?.config.settings.clone());
+                let config = Some(service.resolve(&name, &version)?.config.settings.clone());
                 schema::ModelConfigResponse { config }.encode_to_vec()
             }
             other => {
-                let name = other.to_owned();
-                control::run_blocking(context, move |it| operations::operate(it, &name, bytes))
-                    .await?
+                let (service, name) = (service.clone(), other.to_owned());
+                run_blocking(move || operations::operate(&service, &name, bytes)).await?
             }
         };
         Ok(Outgoing::Encoded(encoded))
     }
 
     async fn infer(&self, bytes: Bytes) -> Result<Outgoing> {
-        let (message, charge) = parse_inference(bytes, &self.context)?;
-        let model = self.context.repository.model(&message.model_name, &message.model_version)?;
+        let (message, charge) = parse_inference(bytes, &self.service)?;
+        let model = self.service.resolve(&message.model_name, &message.model_version)?;
         if model.signature.decoupled {
             return Err(Code::Unsupported.because(
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use \
@@ -187,12 +185,12 @@ fn output_bytes(response: &Response<Bytes>) -> usize {
 }
 
 /// The charge is for typed contents, which are decoded and then packed.
-fn parse_inference(bytes: Bytes, context: &Context) -> Result<(schema::ModelInferRequest, Charge)> {
+fn parse_inference(bytes: Bytes, service: &Service) -> Result<(schema::ModelInferRequest, Charge)> {
     // Raw contents, which most clients send, are not even copied.
     block_if_large(bytes.len() / 32, || {
         let mut charge = Charge::default();
-        let size = grpc::typed_size(&bytes, context.options.grpc_max_input_size)?;
-        context.budget.reserve(&mut charge, 2 * size)?;
+        let size = grpc::typed_size(&bytes, service.shared.options.grpc_max_input_size)?;
+        service.shared.budget.reserve(&mut charge, 2 * size)?;
         Ok((parse(bytes)?, charge))
     })
 }

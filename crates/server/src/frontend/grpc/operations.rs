@@ -1,7 +1,5 @@
 //! The methods that operate the server: the repository, statistics and log settings.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use prost::Message;
 use serde_json::Value;
@@ -12,10 +10,8 @@ use tensorferry_protocol::schema::log_settings_response::setting_value::Paramete
 use tensorferry_protocol::{Code, Result, invalid, schema};
 
 use super::regions;
-use crate::base::access::Api;
-use crate::lifecycle::control;
-use crate::run::Context;
-use crate::stats;
+use crate::base::Api;
+use crate::service::Service;
 
 /// A message of many small entries takes many times its size once it is decoded.
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
@@ -37,8 +33,9 @@ pub fn api(method: &str) -> Option<Api> {
 }
 
 /// Returns the encoded response. It may wait for files and workers.
-pub fn operate(context: &Arc<Context>, method: &str, bytes: Bytes) -> Result<Vec<u8>> {
-    let may_have_files = method == "RepositoryModelLoad" && context.options.allow_model_upload;
+pub fn operate(service: &Service, method: &str, bytes: Bytes) -> Result<Vec<u8>> {
+    let may_have_files =
+        method == "RepositoryModelLoad" && service.shared.options.allow_model_upload;
     if bytes.len() > MAX_MESSAGE_BYTES && !may_have_files {
         return Err(invalid!(
             "{method} takes at most {MAX_MESSAGE_BYTES} bytes, unless it brings a model's files and \
@@ -48,30 +45,29 @@ pub fn operate(context: &Arc<Context>, method: &str, bytes: Bytes) -> Result<Vec
     Ok(match method {
         "RepositoryIndex" => {
             let schema::RepositoryIndexRequest { ready, .. } = parse(bytes)?;
-            schema::RepositoryIndexResponse { models: control::index(context, ready) }
-                .encode_to_vec()
+            schema::RepositoryIndexResponse { models: service.index(ready) }.encode_to_vec()
         }
         "RepositoryModelLoad" => {
             let (name, overrides) = Overrides::from_grpc(parse(bytes)?)?;
-            control::load(context, &name, overrides, None)?;
+            service.load(&name, overrides)?;
             schema::RepositoryModelLoadResponse {}.encode_to_vec()
         }
         "RepositoryModelUnload" => {
             let request: schema::RepositoryModelUnloadRequest = parse(bytes)?;
-            control::unload(context, &request.model_name, unloads_steps_grpc(&request)?, None)?;
+            service.unload(&request.model_name, unloads_steps_grpc(&request)?)?;
             schema::RepositoryModelUnloadResponse {}.encode_to_vec()
         }
         "ModelStatistics" => {
             let schema::ModelStatisticsRequest { name, version } = parse(bytes)?;
-            stats::statistics(context, &name, &version)?.encode_to_vec()
+            service.statistics(&name, &version)?.encode_to_vec()
         }
         "LogSettings" => {
-            let settings = context.log.change(log_changes_grpc(parse(bytes)?))?;
+            let settings = service.shared.log.change(log_changes_grpc(parse(bytes)?))?;
             let settings = settings.into_iter().map(|(key, value)| (key, setting(value))).collect();
             schema::LogSettingsResponse { settings }.encode_to_vec()
         }
         _ if api(method) == Some(Api::SharedMemory) => {
-            regions::answer(&context.regions, method, bytes)?
+            regions::answer(&service.regions, method, bytes)?
         }
         _ => return Err(Code::Unsupported.because(format_args!("{method} is not supported"))),
     })

@@ -19,9 +19,9 @@ use tonic::Status;
 use super::codec::Outgoing;
 use super::messages::Messages;
 use super::{output_bytes, parse_inference, status};
-use crate::base::memory::Charge;
-use crate::model::call::Call;
-use crate::run;
+use crate::base::Charge;
+use crate::model::Call;
+use crate::service::Service;
 
 /// Intake waits while this many requests of models that are not decoupled are unanswered.
 const MAX_IN_ORDER: usize = 256;
@@ -30,7 +30,7 @@ const MAX_IN_ORDER: usize = 256;
 type StreamItem = (Outgoing, Option<Failure>);
 
 pub struct InferStream {
-    server: Arc<run::Context>,
+    service: Arc<Service>,
     /// `None` once no more requests are taken.
     requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
     draining: BoxFuture<'static, ()>,
@@ -65,15 +65,16 @@ impl Stream for Responses {
 }
 
 impl InferStream {
-    pub fn new(server: Arc<run::Context>, messages: Messages, ends_on_error: bool) -> Self {
-        let mut draining = server.draining.subscribe();
-        let requests = stream::unfold((messages, server.clone()), |(mut messages, server)| async {
-            let limit = server.options.grpc_max_input_size;
-            let message = messages.next(limit, &server.budget).await.transpose()?;
-            Some((message, (messages, server)))
-        });
+    pub fn new(service: Arc<Service>, messages: Messages, ends_on_error: bool) -> Self {
+        let mut draining = service.shared.shutdown.draining.subscribe();
+        let requests =
+            stream::unfold((messages, service.clone()), |(mut messages, service)| async {
+                let limit = service.shared.options.grpc_max_input_size;
+                let message = messages.next(limit, &service.shared.budget).await.transpose()?;
+                Some((message, (messages, service)))
+            });
         Self {
-            server,
+            service,
             requests: Some(requests.boxed()),
             draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
             in_order: VecDeque::new(),
@@ -86,9 +87,9 @@ impl InferStream {
     /// Starts a request, or returns the message that refuses it.
     fn start(&mut self, bytes: Bytes) -> Option<ModelStreamInferResponse> {
         let (mut name, mut id) = <(String, String)>::default();
-        let started = parse_inference(bytes, &self.server).and_then(|(message, _charge)| {
+        let started = parse_inference(bytes, &self.service).and_then(|(message, _charge)| {
             (name, id) = (message.model_name.clone(), message.id.clone());
-            let model = self.server.repository.model(&name, &message.model_version)?;
+            let model = self.service.resolve(&name, &message.model_version)?;
             let (request, wants_empty_final) = grpc::decode(message)?;
             let decoupled = model.signature.decoupled;
             let responses = Responses { call: model.call(request)?, wants_empty_final };

@@ -10,8 +10,7 @@ use hyper::HeaderMap;
 use hyper::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use tensorferry_protocol::{Result, invalid};
 
-use crate::base::memory::{Budget, Buffer};
-use crate::base::sync::block_if_large;
+use crate::base::{Budget, Buffer, block_if_large};
 
 /// A body that unpacks to more than this is measured before any more of it is kept.
 const MAX_UNMEASURED: usize = 16 << 20;

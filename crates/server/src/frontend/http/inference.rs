@@ -1,7 +1,6 @@
 //! `infer`, `generate` and `generate_stream`.
 
 use std::sync::Arc;
-use std::vec;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -13,11 +12,9 @@ use tensorferry_protocol::{Code, DataType, Failure, Request, Result, Tensor, gen
 use super::compression::Encoding;
 use super::request_body::{RequestBody, too_large};
 use super::response_body::{JSON, Response, ResponseBody, append_event, error, respond};
-use crate::base::memory::Charge;
-use crate::base::sync::block_if_large;
-use crate::model::Model;
-use crate::model::call::Call;
-use crate::wire::payload::{self, INLINE_BYTES, Payload};
+use crate::base::{Charge, block_if_large};
+use crate::model::{Call, Model};
+use crate::wire::{INLINE_BYTES, Payload, payload};
 
 /// How many bytes of a body are JSON. The rest are tensors.
 static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
@@ -75,8 +72,8 @@ async fn start(
             })?
         }
     };
-    let (context, name) = (&model.context, &model.signature.model);
-    let decode = || http::decode(&json, context.options.max_json_depth);
+    let name = &model.signature.model;
+    let decode = || http::decode(&json, model.shared.options.max_json_depth);
     let (mut request, format) = block_if_large(json.len(), decode)?;
     model.signature.admit(&mut request)?;
     check_sizes(&request, name, &upload)?;
@@ -91,9 +88,9 @@ async fn start(
             Source::Binary(len) => {
                 read_binary(&model, &mut charge, input.with(()), len, &mut upload).await?
             }
-            Source::Json(elements) => block_if_large(json.len(), || {
-                Payload::of_json(&model, &mut charge, input.with(elements))
-            })?,
+            Source::Json(elements) => {
+                block_if_large(json.len(), || model.read_json(&mut charge, input.with(elements)))?
+            }
         });
     }
     if !upload.take(1).await?.is_empty() {
@@ -139,7 +136,8 @@ fn extra_bytes(model: &str) -> Failure {
 }
 
 /// Reads a large input into its own block of the arena, piece by piece as it comes. Unless the
-/// block can be allocated ahead of its bytes, a quarter must come first: a client pays for what it holds.
+/// block can be allocated ahead of its bytes, a quarter must come first: a client pays for what it
+/// holds.
 async fn read_binary(
     model: &Model,
     charge: &mut Charge,
@@ -147,14 +145,14 @@ async fn read_binary(
     len: usize,
     upload: &mut RequestBody<'_>,
 ) -> Result<Tensor<Payload>> {
-    let (arena, name) = (&model.context.arena, &model.signature.model);
-    let (advances, mut _advance) = (&model.context.advances, Charge::default());
+    let (arena, name) = (&model.shared.arena, &model.signature.model);
+    let (preallocated, mut _preallocation) = (&upload.service.preallocated, Charge::default());
     let mut required = len;
     if len > INLINE_BYTES {
         let awaited = len.saturating_sub(upload.buffered().await?);
         let most = MAX_PREALLOCATED.min(arena.limit() as usize / 16);
-        if awaited == 0 || advances.total() + awaited <= most {
-            (required, _advance) = (0, advances.charge(awaited));
+        if awaited == 0 || preallocated.total() + awaited <= most {
+            (required, _preallocation) = (0, preallocated.charge(awaited));
         } else {
             required = len / 4;
         }
@@ -186,13 +184,13 @@ async fn start_generating(
     upload: RequestBody<'_>,
 ) -> Result<Call> {
     let json = upload.decoded(headers).await?.rest().await?;
-    let max_depth = model.context.options.max_json_depth;
+    let max_depth = model.shared.options.max_json_depth;
     let request = block_if_large(json.len(), || {
         let mut request = generate::decode(&model.signature, &json, max_depth)?;
         model.signature.admit(&mut request)?;
         let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
         for input in inputs {
-            request.inputs.push(Payload::of_json(&model, &mut charge, input)?);
+            request.inputs.push(model.read_json(&mut charge, input)?);
         }
         Result::<_>::Ok(request)
     })?;

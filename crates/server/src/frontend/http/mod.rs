@@ -26,33 +26,32 @@ use self::regions::RegionRoute;
 use self::request_body::RequestBody;
 use self::response_body::{JSON, Response, error, respond};
 use super::connection::{Activity, Busy, Command, Tracked};
+use super::metrics;
 use super::tls::Connection;
-use crate::base::access::Api;
-use crate::lifecycle::control;
-use crate::run::Context;
-use crate::stats;
+use crate::base::{Api, run_blocking};
+use crate::service::Service;
 
 const TEXT: &str = "text/plain";
 
-pub async fn serve(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+pub async fn serve(connection: Connection, service: Arc<Service>, activity: Arc<Activity>) {
     let answer = |request, busy: Busy| {
-        let context = context.clone();
+        let service = service.clone();
         async move {
-            let response = route(&context, request, &busy).await;
+            let response = route(&service, request, &busy).await;
             (response.unwrap_or_else(|it| error(it.code.http_status(), &it.message)), busy)
         }
     };
     serve_connection(connection, &activity, answer).await;
 }
 
-pub async fn serve_metrics(connection: Connection, context: Arc<Context>, activity: Arc<Activity>) {
+pub async fn serve_metrics(connection: Connection, service: Arc<Service>, activity: Arc<Activity>) {
     let answer = |request: Request<Incoming>, busy| {
-        let context = context.clone();
+        let service = service.clone();
         async move {
             if !matches!(request.uri().path(), "/metrics" | "/metrics/") {
                 return (error(404, "Not Found"), busy);
             }
-            match control::run_blocking(&context, |it| stats::text(it)).await {
+            match run_blocking(move || metrics::text(&service)).await {
                 Ok(text) => (respond(200, "text/plain; charset=utf-8", text), busy),
                 Err(failure) => (error(500, &failure.message), busy),
             }
@@ -66,14 +65,14 @@ async fn serve_connection<F: Future<Output = (Response, Busy)>>(
     activity: &Arc<Activity>,
     answer: impl Fn(Request<Incoming>, Busy) -> F,
 ) {
-    let service = service_fn(|request| {
+    let handler = service_fn(|request| {
         answer(request, activity.begin_request())
             .map(|(response, busy)| Ok::<_, Infallible>(response.map(|body| Tracked(body, busy))))
     });
     let mut builder = http1::Builder::new();
     // Some clients look headers up by their exact case.
     builder.auto_date_header(false).title_case_headers(true);
-    let mut connection = builder.serve_connection(TokioIo::new(connection), service);
+    let mut connection = builder.serve_connection(TokioIo::new(connection), handler);
     loop {
         match activity.run(&mut connection).await {
             Err(Command::Drain) => Pin::new(&mut connection).graceful_shutdown(),
@@ -183,13 +182,13 @@ impl<'a> Route<'a> {
 }
 
 async fn route(
-    context: &Arc<Context>,
+    service: &Arc<Service>,
     request: Request<Incoming>,
     busy: &Busy,
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let (options, repository) = (&context.options, &context.repository);
-    let upload = RequestBody::new(body, context, busy);
+    let options = &service.shared.options;
+    let upload = RequestBody::new(body, service, busy);
     let Some(route) = Route::parse(head.uri.path()) else { return Ok(error(404, "Not Found")) };
     if let Some(header) = options.http_keys.missing_key(route.api(), &head.headers) {
         return Ok(error(403, &format!("This API is restricted, expecting header '{header}'")));
@@ -201,14 +200,14 @@ async fn route(
         Route::Model(name, version, action) => (name, version, action),
         Route::Live => return Ok(respond(200, TEXT, "")),
         Route::Ready => {
-            return Ok(respond(if context.is_ready().await { 200 } else { 400 }, TEXT, ""));
+            return Ok(respond(if service.is_ready().await { 200 } else { 400 }, TEXT, ""));
         }
         Route::Metadata => {
-            return Ok(respond(200, JSON, to_json("ServerMetadataResponse", &context.metadata())));
+            return Ok(respond(200, JSON, to_json("ServerMetadataResponse", &service.metadata())));
         }
-        Route::Statistics => return operations::statistics(context, "", ""),
-        Route::Operation(operation) => return operate(context, operation, &head, upload).await,
-        Route::Regions(route) => return route.answer(context, &head.headers, upload).await,
+        Route::Statistics => return operations::statistics(service, "", ""),
+        Route::Operation(operation) => return operate(service, operation, &head, upload).await,
+        Route::Regions(route) => return route.answer(service, &head.headers, upload).await,
         Route::Unsupported(_) => {
             return Err(
                 Code::Unsupported.because(format_args!("{} is not supported", head.uri.path()))
@@ -216,20 +215,18 @@ async fn route(
         }
     };
     let name = &percent_decode_str(name).decode_utf8_lossy();
-    let model = || repository.model(name, version);
+    let model = || service.resolve(name, version);
     match action {
         Action::Infer => inference::infer(model()?, &head.headers, upload).await,
         Action::Generate => inference::generate(model()?, &head.headers, upload).await,
         Action::GenerateStream => inference::generate_stream(model()?, &head.headers, upload).await,
-        Action::Statistics => operations::statistics(context, name, version),
+        Action::Statistics => operations::statistics(service, name, version),
         Action::Config => Ok(respond(200, JSON, model()?.config.json())),
         Action::Metadata => {
-            let metadata = repository.model_metadata(name, version)?;
+            let metadata = service.model_metadata(name, version)?;
             Ok(respond(200, JSON, to_json("ModelMetadataResponse", &metadata)))
         }
-        Action::Ready if repository.is_model_ready(name, version).await => {
-            Ok(respond(200, TEXT, ""))
-        }
+        Action::Ready if service.is_model_ready(name, version).await => Ok(respond(200, TEXT, "")),
         Action::Ready => Ok(error(400, "Model version not ready")),
     }
 }

@@ -12,9 +12,8 @@ use tensorferry_protocol::{Result, http};
 
 use super::request_body::RequestBody;
 use super::response_body::{JSON, Response, respond};
-use crate::lifecycle::control::{self, run_blocking};
-use crate::run::Context;
-use crate::stats;
+use crate::base::run_blocking;
+use crate::service::Service;
 
 pub enum Operation {
     Index,
@@ -37,38 +36,39 @@ impl Operation {
 }
 
 pub async fn operate(
-    context: &Arc<Context>,
+    service: &Arc<Service>,
     operation: Operation,
     head: &Parts,
     upload: RequestBody<'_>,
 ) -> Result<Response> {
     if matches!(operation, Operation::Load(_) | Operation::Unload(_)) {
-        control::permit(context)?;
+        service.permit_control()?;
     }
     let mut body = upload.decoded(&head.headers).await?.rest().await?;
     if head.method == Method::GET {
         body.clear();
     }
-    let max_depth = context.options.max_json_depth;
-    let work = move |context: &Arc<Context>| match operation {
-        Operation::Index => Ok(index(context, http::decode_index(&body, max_depth)?)),
+    let max_depth = service.shared.options.max_json_depth;
+    let service = service.clone();
+    let work = move || match operation {
+        Operation::Index => Ok(index(&service, http::decode_index(&body, max_depth)?)),
         Operation::Load(name) => {
-            control::load(context, &name, Overrides::from_json(&body, max_depth)?, None)?;
+            service.load(&name, Overrides::from_json(&body, max_depth)?)?;
             Ok(String::new())
         }
         Operation::Unload(name) => {
-            control::unload(context, &name, unloads_steps_json(&body, max_depth)?, None)?;
+            service.unload(&name, unloads_steps_json(&body, max_depth)?)?;
             Ok(String::new())
         }
         Operation::LogSettings => {
-            Ok(json!(context.log.change(log_changes_json(&body, max_depth)?)?).to_string())
+            Ok(json!(service.shared.log.change(log_changes_json(&body, max_depth)?)?).to_string())
         }
     };
-    Ok(respond(200, JSON, run_blocking(context, work).await?))
+    Ok(respond(200, JSON, run_blocking(work).await?))
 }
 
-fn index(context: &Context, only_ready: bool) -> String {
-    let rows = control::index(context, only_ready).into_iter().map(|it| {
+fn index(service: &Service, only_ready: bool) -> String {
+    let rows = service.index(only_ready).into_iter().map(|it| {
         let members = [
             ("name", it.name),
             ("version", it.version),
@@ -80,7 +80,7 @@ fn index(context: &Context, only_ready: bool) -> String {
     rows.collect::<Value>().to_string()
 }
 
-pub fn statistics(context: &Context, name: &str, version: &str) -> Result<Response> {
-    let statistics = stats::statistics(context, name, version)?;
+pub fn statistics(service: &Service, name: &str, version: &str) -> Result<Response> {
+    let statistics = service.statistics(name, version)?;
     Ok(respond(200, JSON, to_json("ModelStatisticsResponse", &statistics)))
 }

@@ -8,7 +8,7 @@ use tokio::task::block_in_place;
 
 use super::request_body::RequestBody;
 use super::response_body::{JSON, Response, respond};
-use crate::run::Context;
+use crate::service::Service;
 use crate::shm::{Extension, RegionStatus};
 
 pub struct RegionRoute {
@@ -53,12 +53,12 @@ impl RegionRoute {
 
     pub async fn answer(
         self,
-        context: &Context,
+        service: &Service,
         headers: &HeaderMap,
         upload: RequestBody<'_>,
     ) -> Result<Response> {
         let Self { extension, name, action } = self;
-        let (regions, max_depth) = (&context.regions, context.options.max_json_depth);
+        let (regions, max_depth) = (&service.regions, service.shared.options.max_json_depth);
         let body = upload.decoded(headers).await?.rest().await?;
         match (action, extension) {
             (Action::Status, _) => {

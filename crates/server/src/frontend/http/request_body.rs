@@ -12,9 +12,9 @@ use tensorferry_protocol::{Failure, Result, invalid};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::compression::Encoding;
-use crate::base::memory::Buffer;
+use crate::base::Buffer;
 use crate::frontend::connection::Busy;
-use crate::run::Context;
+use crate::service::Service;
 
 /// Each so many bytes of a body must come in this time, or a client that stops or trickles would
 /// keep its memory for ever.
@@ -27,7 +27,8 @@ const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time limit on one body.
 #[derive(Default)]
 pub struct StallTimer {
-    /// How many times [`STALL_BYTES`] had come when the body last had to be waited for, and the deadline.
+    /// How many times [`STALL_BYTES`] had come when the body last had to be waited for, and the
+    /// deadline.
     waiting: Option<(usize, Instant)>,
 }
 
@@ -49,7 +50,7 @@ impl StallTimer {
 }
 
 pub struct RequestBody<'a> {
-    context: &'a Context,
+    pub service: &'a Service,
     pub busy: &'a Busy,
     timer: StallTimer,
     /// `None` once it has ended.
@@ -68,19 +69,21 @@ pub fn too_large(limit: usize) -> Failure {
 }
 
 impl<'a> RequestBody<'a> {
-    pub fn new(incoming: Incoming, context: &'a Context, busy: &'a Busy) -> Self {
-        let (limit, (timer, chunk)) = (context.options.http_max_input_size, Default::default());
-        Self { context, busy, timer, incoming: Some(incoming), chunk, received: 0, limit }
+    pub fn new(incoming: Incoming, service: &'a Service, busy: &'a Busy) -> Self {
+        let (limit, (timer, chunk)) =
+            (service.shared.options.http_max_input_size, Default::default());
+        Self { service, busy, timer, incoming: Some(incoming), chunk, received: 0, limit }
     }
 
-    /// The body with its `Content-Encoding` undone. One that says it is too large is refused unread.
+    /// The body with its `Content-Encoding` undone. One that says it is too large is refused
+    /// unread.
     pub async fn decoded(mut self, headers: &HeaderMap) -> Result<Self> {
         if self.left().is_some_and(|left| left > self.limit) {
             return Err(too_large(self.limit));
         }
         if let Some(encoding) = Encoding::of_request(headers)? {
             let packed = self.rest().await?;
-            let unpacked = encoding.decompress(&packed, self.limit, &self.context.budget)?;
+            let unpacked = encoding.decompress(&packed, self.limit, &self.service.shared.budget)?;
             self.chunk = unpacked.ok_or_else(|| too_large(self.limit))?;
         }
         Ok(self)
@@ -130,7 +133,7 @@ impl<'a> RequestBody<'a> {
             return Ok(piece);
         }
         let left = self.left().map_or(self.limit, |left| left + piece.len());
-        let mut all = Buffer::new(&self.context.budget, len.min(left));
+        let mut all = Buffer::new(&self.service.shared.budget, len.min(left));
         while piece.has_remaining() {
             all.push(&piece)?;
             piece = if all.len() < len { self.next(len - all.len()).await? } else { Bytes::new() };

@@ -12,8 +12,9 @@ use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use tensorferry_protocol::{generate, http};
 
-use crate::base::sync::block_if_large;
-use crate::model::call::{Call, Event};
+use crate::base::block_if_large;
+use crate::model::Call;
+use crate::scheduler::Event;
 
 pub const JSON: &str = "application/json";
 

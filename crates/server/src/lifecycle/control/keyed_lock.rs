@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, Weak};
 
-use crate::base::sync::locked;
+use crate::base::{POLL_INTERVAL, locked};
 use crate::lifecycle::files::source::Source;
-use crate::process::POLL_INTERVAL;
+use crate::process::LoadError;
 
 #[derive(Default)]
 pub struct KeyedLock {
@@ -32,13 +32,13 @@ pub struct PendingLoad {
     pub source: Arc<Source>,
     /// Set when the same is asked for again.
     pub is_repeated: AtomicBool,
-    cancelled_by: OnceLock<&'static str>,
+    cancellation: OnceLock<LoadError>,
 }
 
 impl PendingLoad {
     /// Fails once the load is called off.
-    pub fn check(&self) -> Result<(), String> {
-        self.cancelled_by.get().map_or(Ok(()), |what| Err(format!("it was called off by {what}")))
+    pub fn check(&self) -> Result<(), LoadError> {
+        self.cancellation.get().cloned().map_or(Ok(()), Err)
     }
 }
 
@@ -58,7 +58,8 @@ pub enum Purpose<'a> {
 }
 
 impl KeyedLock {
-    /// Records that a load is asked for. A `requester` calls nothing off, as that could be its own load.
+    /// Records that a load is asked for. A `requester` calls nothing off, as that could be its own
+    /// load.
     pub fn announce(
         &self,
         name: &str,
@@ -70,37 +71,35 @@ impl KeyedLock {
             if earlier.source.matches(&source, None) {
                 earlier.is_repeated.store(true, Relaxed);
             } else {
-                let _ = earlier.cancelled_by.set("a newer load");
+                let _ = earlier.cancellation.set(LoadError::CancelledByLoad);
             }
         }
-        let (is_repeated, cancelled_by) = <_>::default();
-        let load = Arc::new(PendingLoad { name: name.into(), source, is_repeated, cancelled_by });
+        let (is_repeated, cancellation) = <_>::default();
+        let load = Arc::new(PendingLoad { name: name.into(), source, is_repeated, cancellation });
         state.loads.retain(|it| it.strong_count() > 0);
         state.loads.push(Arc::downgrade(&load));
         self.changed.notify_all();
         load
     }
 
-    /// `requester` is the model whose own load waits for this, as when its `initialize` loads another.
+    /// `requester` is the model whose own load waits for this, as when its `initialize` loads
+    /// another.
     pub fn lock<'a>(
         &'a self,
         name: &'a str,
         purpose: Purpose,
         requester: Option<&'a str>,
-    ) -> Result<KeyGuard<'a>, String> {
+    ) -> Result<KeyGuard<'a>, LoadError> {
         let mut state = locked(&self.state);
         if let Some(requester) = requester {
             if state.waits_for(name, requester) {
-                return Err(format!(
-                    "'{requester}' cannot load or unload '{name}' while it is loading itself: each \
-                     would wait for the other"
-                ));
+                return Err(LoadError::Deadlock { requester: requester.into(), name: name.into() });
             }
             state.needs.push((requester.into(), name.into()));
         }
         if let (Purpose::Unload, None) = (purpose, requester) {
             for load in state.loads().filter(|it| it.name == name) {
-                let _ = load.cancelled_by.set("an unload");
+                let _ = load.cancellation.set(LoadError::CancelledByUnload);
             }
             state.unloads.push(name.into());
             self.changed.notify_all();

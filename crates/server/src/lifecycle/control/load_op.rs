@@ -4,18 +4,14 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
 
-use super::health;
 use super::keyed_lock::{PendingLoad, Purpose};
 use super::order::{self, Job};
-use crate::base::log::Level;
-use crate::base::sync::locked;
+use super::{ModelManager, health};
+use crate::base::{Level, locked};
 use crate::lifecycle::files::source::{Folders, Source};
-use crate::lifecycle::loader::{self, Versions};
-use crate::model::Model;
-use crate::process::wait::HANG_THRESHOLD;
-use crate::run::Context;
+use crate::model::{InUse, Model, Versions};
+use crate::process::{HANG_THRESHOLD, LoadError};
 
 /// A model that is wanted, whether or not it could be loaded.
 #[derive(Clone)]
@@ -23,15 +19,18 @@ pub struct ModelRecord {
     pub source: Arc<Source>,
     /// Tells one load of it from another. Zero while it does not serve.
     generation: u64,
-    /// Those of its steps when it was loaded.
+    /// The generations of its steps when it was loaded.
     step_generations: Vec<u64>,
     /// Later ones that it does not fit, so that it goes on with the steps that it has.
     unfit_generations: Vec<u64>,
     /// False if it was loaded only as a step.
     is_named: bool,
-    /// Of this load and earlier ones. Workers hold their source until they have ended.
+    /// The sources of this load and earlier ones. Workers hold their source until they have ended.
     in_use: Vec<Weak<Source>>,
 }
+
+/// Why each model that was not loaded failed, by name.
+pub type Failures = BTreeMap<String, LoadError>;
 
 pub type Sources = BTreeMap<String, Arc<Source>>;
 
@@ -46,27 +45,27 @@ pub struct LoadBatch {
 /// One request for a change. Several may run at once.
 #[derive(Clone, Copy)]
 pub struct LoadOp<'a> {
-    pub context: &'a Arc<Context>,
+    pub manager: &'a Arc<ModelManager>,
     /// The model that asks, if its own load waits for the answer.
     pub requester: Option<&'a str>,
 }
 
 impl LoadOp<'_> {
     fn record(self, name: &str) -> Option<ModelRecord> {
-        locked(&self.context.control.records).get(name).cloned()
+        locked(&self.manager.records).get(name).cloned()
     }
 
     fn step_generations(self, source: &Source) -> Vec<u64> {
-        let records = locked(&self.context.control.records);
+        let records = locked(&self.manager.records);
         source.steps().iter().map(|&step| records.get(step).map_or(0, |it| it.generation)).collect()
     }
 
     /// Loads `named`, after those of their steps that are in `folders`. Returns what failed.
-    pub fn load(self, named: Sources, folders: &Folders) -> BTreeMap<String, String> {
+    pub fn load(self, named: Sources, folders: &Folders) -> Failures {
         self.run(self.announce(named, folders))
     }
 
-    /// The first half of [`Self::load`], which does not wait. It calls off what it makes obsolete.
+    /// Records the loads that [`Self::run`] will make, and calls off those they make obsolete.
     pub fn announce(self, named: Sources, folders: &Folders) -> LoadBatch {
         let (mut all, mut unchanged_steps) = (Sources::new(), BTreeSet::new());
         let mut found: Vec<_> = named.clone().into_iter().collect();
@@ -78,7 +77,7 @@ impl LoadOp<'_> {
                     (known, Some(Ok(folder)))
                         if !known.as_ref().is_some_and(|it| it.is_overridden) =>
                     {
-                        Arc::new(Source::in_repository(&self.context.options, step, folder))
+                        Arc::new(Source::in_repository(&self.manager.shared.options, step, folder))
                     }
                     // It stays as it is, but it could close a circle.
                     (Some(known), _) => {
@@ -91,7 +90,7 @@ impl LoadOp<'_> {
             }
             all.insert(name, source);
         }
-        let lock = &self.context.control.names;
+        let lock = &self.manager.names;
         let loads = all.iter().filter(|(name, _)| !unchanged_steps.contains(*name));
         let loads = loads.map(|(name, source)| {
             (name.clone(), lock.announce(name, source.clone(), self.requester))
@@ -103,8 +102,8 @@ impl LoadOp<'_> {
         }
     }
 
-    /// The second half of [`Self::load`].
-    pub fn run(self, LoadBatch { jobs, loads, named }: LoadBatch) -> BTreeMap<String, String> {
+    /// Makes the loads that were announced, and returns what failed.
+    pub fn run(self, LoadBatch { jobs, loads, named }: LoadBatch) -> Failures {
         let (loads, failures) = (Mutex::new(loads), Mutex::new(BTreeMap::new()));
         let work = |Job { name, source, refusal }: &Job| {
             let Some(load) = locked(&loads).remove(name) else { return };
@@ -113,15 +112,15 @@ impl LoadOp<'_> {
                 locked(&failures).insert(name.clone(), cause);
             }
         };
-        let threads = self.context.options.model_load_thread_count;
+        let threads = self.manager.shared.options.model_load_thread_count;
         order::run(jobs, threads, work, |unfinished| self.revisit_ensembles(unfinished));
         locked(&failures).clone()
     }
 
     /// After a failed reload a step serves on, so its ensemble would not notice by itself.
-    fn failed_step(self, source: &Source, failures: &BTreeMap<String, String>) -> Option<String> {
+    fn failed_step(self, source: &Source, failures: &Failures) -> Option<String> {
         let (step, cause) = source.steps().iter().find_map(|&it| failures.get_key_value(it))?;
-        self.context.control.has_started().then(|| format!("its step '{step}' failed: {cause}"))
+        self.manager.has_started().then(|| format!("its step '{step}' failed: {cause}"))
     }
 
     /// Loads what has changed of one model. Unless all of that loads, what serves now goes on.
@@ -130,11 +129,11 @@ impl LoadOp<'_> {
         load: &PendingLoad,
         is_named: bool,
         refusal: Option<String>,
-    ) -> Result<(), String> {
-        let (context, repository) = (self.context, &self.context.repository);
+    ) -> Result<(), LoadError> {
+        let (manager, repository) = (self.manager, &self.manager.repository);
         let (name, source) = (&*load.name, &load.source);
-        let _guard = context.control.names.lock(name, Purpose::Load(load), self.requester)?;
-        if let Some(record) = locked(&context.control.records).get_mut(name) {
+        let _guard = manager.names.lock(name, Purpose::Load(load), self.requester)?;
+        if let Some(record) = locked(&manager.records).get_mut(name) {
             record.is_named |= is_named;
         }
         let (old, step_generations) = (self.record(name), self.step_generations(source));
@@ -150,7 +149,7 @@ impl LoadOp<'_> {
         for version in &hung {
             let message =
                 format_args!("'{name}' version {version} is not well, so it gets new workers");
-            context.log.write(Level::Warning, message);
+            manager.shared.log.write(Level::Warning, message);
         }
         if refusal.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
             repository.note_reload(name, None);
@@ -163,18 +162,21 @@ impl LoadOp<'_> {
         };
         let versions = match refusal {
             Some(cause) => Err(cause),
-            None if context.is_stopping() => Err("the server is stopping".into()),
+            None if manager.shared.shutdown.is_stopping() => Err(LoadError::Stopping.to_string()),
             None => self.attempt(load, unchanged),
         };
         if let Err(cause) = load.check() {
-            context.log.write(Level::Warning, format_args!("stopped loading '{name}': {cause}"));
+            manager
+                .shared
+                .log
+                .write(Level::Warning, format_args!("stopped loading '{name}': {cause}"));
             return Err(cause);
         }
         if let Some(cause) =
             first_error(&versions).filter(|_| old.is_some_and(|it| it.generation > 0))
         {
             self.report_reload(name, &format!("{cause}; what was loaded goes on serving"));
-            return Err(cause);
+            return Err(cause.into());
         }
         self.install(name, source.clone(), versions, step_generations, is_named)
     }
@@ -186,24 +188,25 @@ impl LoadOp<'_> {
         load: &PendingLoad,
         unchanged: impl Fn(i64) -> Option<Arc<Model>>,
     ) -> Result<Versions, String> {
+        let clock = &self.manager.shared.clock;
         let mut timeout = HANG_THRESHOLD;
         loop {
-            let (started, starts_over) = (Instant::now(), Cell::new(false));
+            let (started, starts_over) = (clock.now(), Cell::new(false));
             let wanted = || {
                 load.check()?;
-                starts_over.set(load.is_repeated.load(Relaxed) && started.elapsed() > timeout);
-                if starts_over.get() { Err("it starts over".into()) } else { Ok(()) }
+                starts_over.set(load.is_repeated.load(Relaxed) && clock.since(started) > timeout);
+                if starts_over.get() { Err(LoadError::StartsOver) } else { Ok(()) }
             };
-            let versions = loader::load(self.context, &load.source, &unchanged, &wanted);
+            let versions = self.manager.loader(&load.source, &wanted).load(&unchanged);
             if !starts_over.get() {
                 return versions;
             }
             load.is_repeated.store(false, Relaxed);
-            timeout = 2 * started.elapsed();
+            timeout = 2 * clock.since(started);
             let name = &load.name;
             let message =
                 format_args!("'{name}' was asked for again, so its slow load starts over");
-            self.context.log.write(Level::Warning, message);
+            self.manager.shared.log.write(Level::Warning, message);
         }
     }
 
@@ -215,19 +218,19 @@ impl LoadOp<'_> {
         versions: Result<Versions, String>,
         step_generations: Vec<u64>,
         is_named: bool,
-    ) -> Result<(), String> {
-        let context = self.context;
-        if context.is_stopping() {
-            return Err("the server is stopping".into());
+    ) -> Result<(), LoadError> {
+        let manager = self.manager;
+        if manager.shared.shutdown.is_stopping() {
+            return Err(LoadError::Stopping);
         }
         let first_error = first_error(&versions);
         let serves = versions.iter().flatten().any(|(_, model)| model.is_ok());
-        let generation = if serves { context.control.next_generation() } else { 0 };
+        let generation = if serves { manager.next_generation() } else { 0 };
         let (was_named, mut in_use) =
             self.record(name).map(|old| (old.is_named, old.in_use)).unwrap_or_default();
         in_use.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(&source));
         in_use.push(Arc::downgrade(&source));
-        context.repository.install(name, versions);
+        manager.repository.install(name, versions);
         let is_named = is_named || was_named;
         let unfit_generations = Vec::new();
         let record = ModelRecord {
@@ -238,41 +241,44 @@ impl LoadOp<'_> {
             is_named,
             in_use,
         };
-        locked(&context.control.records).insert(name.into(), record);
+        locked(&manager.records).insert(name.into(), record);
         match &first_error {
             Some(cause) => self.report(name, cause),
-            None if context.control.has_started() => {
-                context.log.write(Level::Info, format_args!("successfully loaded '{name}'"));
+            None if manager.has_started() => {
+                manager.shared.log.write(Level::Info, format_args!("successfully loaded '{name}'"));
             }
             None => {}
         }
-        first_error.map_or(Ok(()), Err)
+        first_error.map_or(Ok(()), |cause| Err(cause.into()))
     }
 
     fn report(self, name: &str, cause: &str) {
-        self.context.metrics.count_failed_load();
-        self.context.log.write(Level::Error, format_args!("failed to load '{name}': {cause}"));
+        self.manager.metrics.failed_loads.fetch_add(1, Relaxed);
+        self.manager
+            .shared
+            .log
+            .write(Level::Error, format_args!("failed to load '{name}': {cause}"));
     }
 
     /// Reports a failure after which the model serves on.
     pub fn report_reload(self, name: &str, cause: &str) {
-        self.context.repository.note_reload(name, Some(cause));
+        self.manager.repository.note_reload(name, Some(cause));
         self.report(name, cause);
     }
 
     /// Requests that it has taken still end as they would have.
-    pub fn unload(self, name: &str, with_steps: bool) -> Result<(), String> {
+    pub fn unload(self, name: &str, with_steps: bool) -> Result<(), LoadError> {
         let removed = self.remove(name, with_steps);
         self.revisit_ensembles(&BTreeSet::new());
         removed
     }
 
-    fn remove(self, name: &str, with_steps: bool) -> Result<(), String> {
-        let (context, records) = (self.context, &self.context.control.records);
-        let guard = context.control.names.lock(name, Purpose::Unload, self.requester)?;
+    fn remove(self, name: &str, with_steps: bool) -> Result<(), LoadError> {
+        let (manager, records) = (self.manager, &self.manager.records);
+        let guard = manager.names.lock(name, Purpose::Unload, self.requester)?;
         let Some(record) = locked(records).remove(name) else { return Ok(()) };
-        context.repository.unload(name, record.in_use);
-        context.log.write(Level::Info, format_args!("unloading '{name}'"));
+        manager.repository.unload(name, record.in_use.into_iter().map(|it| it as InUse).collect());
+        manager.shared.log.write(Level::Info, format_args!("unloading '{name}'"));
         drop(guard);
         let is_spare = |step: &str| {
             let records = locked(records);
@@ -286,7 +292,7 @@ impl LoadOp<'_> {
     /// Checks each ensemble whose steps have changed against them, with the config that it has.
     /// It leaves those that are `unfinished`, or have such a step.
     fn revisit_ensembles(self, unfinished: &BTreeSet<String>) {
-        let (context, records) = (self.context, &self.context.control.records);
+        let (manager, records) = (self.manager, &self.manager.records);
         let ensembles = |(name, it): (&String, &ModelRecord)| {
             let steps = it.source.steps();
             let is_settled = steps.iter().chain([&&**name]).all(|&it| !unfinished.contains(it));
@@ -301,17 +307,17 @@ impl LoadOp<'_> {
         };
         let jobs = order::sort(ensembles);
         for Job { name, refusal, .. } in jobs.iter().filter(|job| stale(&job.name).is_some()) {
-            let guard = context.control.names.lock(name, Purpose::Refit, self.requester);
+            let guard = manager.names.lock(name, Purpose::Refit, self.requester);
             let (Ok(_guard), Some(record)) = (guard, stale(name)) else { continue };
             let step_generations = self.step_generations(&record.source);
-            if record.source.steps().iter().any(|step| context.repository.is_unloaded(step)) {
+            if record.source.steps().iter().any(|step| manager.repository.is_unloaded(step)) {
                 // As in Triton, it goes and comes back with its step.
-                context.repository.unload(name, Vec::new());
+                manager.repository.unload(name, Vec::new());
                 let record = ModelRecord { generation: 0, step_generations, ..record };
                 locked(records).insert(name.clone(), record);
                 continue;
             }
-            let load = || loader::load(context, &record.source, |_| None, &|| Ok(()));
+            let load = || manager.loader(&record.source, &|| Ok(())).load(|_| None);
             let versions = refusal.clone().map_or_else(load, Err);
             if let Some(cause) = first_error(&versions).filter(|_| record.generation > 0) {
                 self.report_reload(

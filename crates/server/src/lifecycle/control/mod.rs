@@ -1,6 +1,6 @@
 //! Which models are loaded: at the start, on request, or as their folders change.
 //!
-//! All of this waits on files and workers, so none of it may run on a network thread.
+//! `load_op` makes one change, under the locks of `keyed_lock` and in the sequence of `order`.
 
 mod health;
 mod keyed_lock;
@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use serde::Deserialize;
 use tensorferry_protocol::control::Overrides;
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::{Code, Result, invalid};
@@ -22,36 +21,151 @@ use self::keyed_lock::KeyedLock;
 use self::load_op::{LoadOp, ModelRecord, Sources};
 use super::files::layout;
 use super::files::source::{Source, discover};
-use crate::base::log::Level;
-use crate::base::memory::Charge;
-use crate::base::sync::locked;
-use crate::model::repository::READY;
-use crate::run::Context;
+use super::loader::Loader;
+use super::workers::worker::WorkerFactory;
+use crate::base::{Charge, Level, Mode, Shared, locked};
+use crate::model::{Host, Model, READY, Repository};
+use crate::pipeline::{DeadlockDetector, SequenceGate};
+use crate::process::{Environments, Spawner, Wanted};
+use crate::shm::Regions;
+use crate::stats::Metrics;
 
 /// A config in JSON can take this many times its size while it is parsed.
 const CONFIG_GROWTH: usize = 128;
 
-/// Triton's `--model-control-mode`.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    None,
-    Explicit,
-    Poll,
-}
-
-#[derive(Default)]
-pub struct Control {
+/// Owns the repository, and makes every change to it.
+pub struct ModelManager {
+    pub repository: Arc<Repository>,
+    shared: Arc<Shared>,
+    regions: Arc<Regions>,
+    metrics: Arc<Metrics>,
+    spawner: Arc<Spawner>,
+    deadlocks: Arc<DeadlockDetector>,
+    gate: SequenceGate,
+    environments: Environments,
     records: Mutex<BTreeMap<String, ModelRecord>>,
     names: KeyedLock,
     latest_generation: AtomicU64,
     has_started: AtomicBool,
 }
 
-impl Control {
-    /// Removes the files that load requests brought.
-    pub fn clear(&self) {
+impl ModelManager {
+    pub fn new(
+        shared: Arc<Shared>,
+        regions: Arc<Regions>,
+        metrics: Arc<Metrics>,
+        spawner: Spawner,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            repository: Arc::default(),
+            shared,
+            regions,
+            metrics,
+            spawner: Arc::new(spawner),
+            deadlocks: Arc::default(),
+            gate: SequenceGate::default(),
+            environments: Environments::default(),
+            records: Mutex::default(),
+            names: KeyedLock::default(),
+            latest_generation: AtomicU64::new(0),
+            has_started: AtomicBool::new(false),
+        })
+    }
+
+    /// Loads the models that the server starts with. One that fails is kept, with the reason.
+    pub fn start(self: &Arc<Self>) -> Result<(), String> {
+        let options = &self.shared.options;
+        let (folders, mut sources) = (discover(options)?, Sources::new());
+        let misplaced = || {
+            let nested = || folders.values().flatten().find_map(|it| layout::nested_model(it));
+            let roots = options.model_repository.iter().flat_map(std::path::absolute);
+            roots.filter_map(|it| layout::why_no_repository(&it)).next().or_else(nested)
+        };
+        for link in options.model_repository.iter().flat_map(|root| layout::dangling_links(root)) {
+            let warning = format_args!("{} is skipped: it is a link to nothing", link.display());
+            self.shared.log.write(Level::Warning, warning);
+        }
+        if folders.is_empty() {
+            if let Some(cause) = misplaced() {
+                return Err(cause);
+            }
+            if options.model_control_mode == Mode::None {
+                self.shared.log.write(Level::Warning, "--model-repository holds no model's folder");
+            }
+        }
+        for name in options.load_model.clone().unwrap_or_else(|| folders.keys().cloned().collect())
+        {
+            let absent = || {
+                let hint = misplaced().map(|cause| format!(": {cause}")).unwrap_or_default();
+                format!("--load-model names '{name}', which is in no model repository{hint}")
+            };
+            let folder = folders.get(&name).ok_or_else(absent)?.clone()?;
+            let source = Source::in_repository(options, &name, &folder);
+            sources.insert(name, Arc::new(source));
+        }
+        let seen =
+            sources.iter().map(|(name, it)| (name.clone(), Ok(it.fingerprint.clone()))).collect();
+        let op = LoadOp { manager: self, requester: None };
+        let failures = op.load(sources.clone(), &folders);
+        // A warm-up may have called a model that was still loading.
+        sources.retain(|name, source| failures.contains_key(name) && source.warms_up());
+        op.load(sources, &folders);
+        self.has_started.store(true, Relaxed);
+        if options.model_control_mode == Mode::Poll {
+            let (manager, period) =
+                (self.clone(), Duration::from_secs_f64(options.repository_poll_secs));
+            self.shared.shutdown.spawn("poll", move || poll::run(&manager, period, seen))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses to load or unload, unless the mode allows it.
+    pub fn permit(&self) -> Result<()> {
+        match self.shared.options.model_control_mode {
+        Mode::Explicit => Ok(()),
+        Mode::None | Mode::Poll => Err(Code::Unavailable.because(
+            "explicit model load / unload is not allowed if polling is enabled, or with no model \
+             control; start the server with --model-control-mode=explicit",
+        )),
+    }
+    }
+
+    /// The state of each model that is loaded or could be.
+    pub fn index(&self, only_ready: bool) -> Vec<ModelIndex> {
+        // What is loaded can be listed even while the repository cannot be read.
+        let on_disk = discover(&self.shared.options).unwrap_or_default();
+        let mut rows = self.repository.index(|name| on_disk.contains_key(name));
+        let loading = self.names.busy();
+        let mut unlisted: BTreeSet<_> = on_disk.keys().chain(&loading).collect();
+        rows.iter().for_each(|row| _ = unlisted.remove(&row.name));
+        rows.extend(
+            unlisted.into_iter().map(|it| ModelIndex { name: it.clone(), ..<_>::default() }),
+        );
+        for row in rows.iter_mut().filter(|row| row.state != READY && loading.contains(&row.name)) {
+            (row.state, row.reason) = ("LOADING".into(), String::new());
+        }
+        rows.retain(|row| !only_ready || row.state == READY);
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        rows
+    }
+
+    /// Forgets the models, and removes the files that load requests brought. The program that the
+    /// server is a part of may keep the manager long after the server has stopped.
+    pub fn close(&self) {
+        self.repository.clear();
         locked(&self.records).clear();
+    }
+
+    fn loader<'a>(self: &'a Arc<Self>, source: &'a Arc<Source>, wanted: Wanted<'a>) -> Loader<'a> {
+        let factory = WorkerFactory {
+            shared: self.shared.clone(),
+            host: self.clone(),
+            spawner: self.spawner.clone(),
+            deadlocks: self.deadlocks.clone(),
+            metrics: self.metrics.custom.clone(),
+        };
+        let Self { repository, regions, environments, gate, .. } = &**self;
+        Loader { factory, repository, regions, environments, gate, source, wanted }
     }
 
     fn next_generation(&self) -> u64 {
@@ -63,122 +177,47 @@ impl Control {
     }
 }
 
-/// Loads the models that the server starts with. One that fails is kept, with the reason.
-pub fn start(context: &Arc<Context>) -> Result<(), String> {
-    let options = &context.options;
-    let (folders, mut sources) = (discover(options)?, Sources::new());
-    let misplaced = || {
-        let nested = || folders.values().flatten().find_map(|it| layout::nested_model(it));
-        let roots = options.model_repository.iter().flat_map(std::path::absolute);
-        roots.filter_map(|it| layout::why_no_repository(&it)).next().or_else(nested)
-    };
-    for link in options.model_repository.iter().flat_map(|root| layout::dangling_links(root)) {
-        let warning = format_args!("{} is skipped: it is a link to nothing", link.display());
-        context.log.write(Level::Warning, warning);
+impl Host for ModelManager {
+    fn resolve(&self, name: &str, version: &str) -> Result<Arc<Model>> {
+        self.repository.model(name, version)
     }
-    if folders.is_empty() {
-        if let Some(cause) = misplaced() {
-            return Err(cause);
+
+    fn load(
+        self: Arc<Self>,
+        name: &str,
+        overrides: Overrides,
+        requester: Option<&str>,
+    ) -> Result<()> {
+        self.permit()?;
+        let folders =
+            discover(&self.shared.options).map_err(|cause| Code::Internal.because(cause))?;
+        let (mut charge, len) =
+            (Charge::default(), overrides.config.as_ref().map_or(0, String::len));
+        self.shared.budget.reserve(&mut charge, CONFIG_GROWTH * len).map_err(|cause| {
+            cause
+                .code
+                .because(format_args!("failed to load '{name}', its config is too large: {cause}"))
+        })?;
+        let source = Source::requested(&self.shared.options, &folders, name, overrides)?;
+        drop(charge);
+        let named = Sources::from([(name.into(), Arc::new(source))]);
+        match (LoadOp { manager: &self, requester }).load(named, &folders).remove(name) {
+            None => Ok(()),
+            Some(cause) if self.shared.shutdown.is_stopping() => {
+                Err(Code::Unavailable.because(cause))
+            }
+            Some(cause) => Err(invalid!("load failed for model '{name}': {cause}")),
         }
-        if options.model_control_mode == Mode::None {
-            context.log.write(Level::Warning, "--model-repository holds no model's folder");
-        }
     }
-    for name in options.load_model.clone().unwrap_or_else(|| folders.keys().cloned().collect()) {
-        let absent = || {
-            let hint = misplaced().map(|cause| format!(": {cause}")).unwrap_or_default();
-            format!("--load-model names '{name}', which is in no model repository{hint}")
-        };
-        let folder = folders.get(&name).ok_or_else(absent)?.clone()?;
-        let source = Source::in_repository(options, &name, &folder);
-        sources.insert(name, Arc::new(source));
-    }
-    let seen =
-        sources.iter().map(|(name, it)| (name.clone(), Ok(it.fingerprint.clone()))).collect();
-    let op = LoadOp { context, requester: None };
-    let failures = op.load(sources.clone(), &folders);
-    // A warm-up may have called a model that was still loading.
-    sources.retain(|name, source| failures.contains_key(name) && source.warms_up());
-    op.load(sources, &folders);
-    context.control.has_started.store(true, Relaxed);
-    if options.model_control_mode == Mode::Poll {
-        let (theirs, period) =
-            (context.clone(), Duration::from_secs_f64(options.repository_poll_secs));
-        context.spawn("poll", move || poll::run(&theirs, period, seen))?;
-    }
-    Ok(())
-}
 
-/// Refuses to load or unload, unless the mode allows it.
-pub fn permit(context: &Context) -> Result<()> {
-    match context.options.model_control_mode {
-        Mode::Explicit => Ok(()),
-        Mode::None | Mode::Poll => Err(Code::Unavailable.because(
-            "explicit model load / unload is not allowed if polling is enabled, or with no model \
-             control; start the server with --model-control-mode=explicit",
-        )),
+    fn unload(
+        self: Arc<Self>,
+        name: &str,
+        with_steps: bool,
+        requester: Option<&str>,
+    ) -> Result<()> {
+        self.permit()?;
+        let op = LoadOp { manager: &self, requester };
+        op.unload(name, with_steps).map_err(|cause| invalid!("{cause}"))
     }
-}
-
-/// Returns once the model serves. `requester` is the model that asks, if it is itself loading.
-pub fn load(
-    context: &Arc<Context>,
-    name: &str,
-    overrides: Overrides,
-    requester: Option<&str>,
-) -> Result<()> {
-    permit(context)?;
-    let folders = discover(&context.options).map_err(|cause| Code::Internal.because(cause))?;
-    let (mut charge, len) = (Charge::default(), overrides.config.as_ref().map_or(0, String::len));
-    context.budget.reserve(&mut charge, CONFIG_GROWTH * len).map_err(|cause| {
-        cause
-            .code
-            .because(format_args!("failed to load '{name}', its config is too large: {cause}"))
-    })?;
-    let source = Source::requested(&context.options, &folders, name, overrides)?;
-    drop(charge);
-    let named = Sources::from([(name.into(), Arc::new(source))]);
-    match (LoadOp { context, requester }).load(named, &folders).remove(name) {
-        None => Ok(()),
-        Some(cause) if context.is_stopping() => Err(Code::Unavailable.because(cause)),
-        Some(cause) => Err(invalid!("load failed for model '{name}': {cause}")),
-    }
-}
-
-/// Returns once the model takes no more requests. As in Triton, it need not have been loaded.
-pub fn unload(
-    context: &Arc<Context>,
-    name: &str,
-    with_steps: bool,
-    requester: Option<&str>,
-) -> Result<()> {
-    permit(context)?;
-    LoadOp { context, requester }.unload(name, with_steps).map_err(|cause| invalid!("{cause}"))
-}
-
-/// The state of each model that is loaded or could be.
-pub fn index(context: &Context, only_ready: bool) -> Vec<ModelIndex> {
-    // What is loaded can be listed even while the repository cannot be read.
-    let on_disk = discover(&context.options).unwrap_or_default();
-    let mut rows = context.repository.index(|name| on_disk.contains_key(name));
-    let loading = context.control.names.busy();
-    let mut unlisted: BTreeSet<_> = on_disk.keys().chain(&loading).collect();
-    rows.iter().for_each(|row| _ = unlisted.remove(&row.name));
-    rows.extend(unlisted.into_iter().map(|it| ModelIndex { name: it.clone(), ..<_>::default() }));
-    for row in rows.iter_mut().filter(|row| row.state != READY && loading.contains(&row.name)) {
-        (row.state, row.reason) = ("LOADING".into(), String::new());
-    }
-    rows.retain(|row| !only_ready || row.state == READY);
-    rows.sort_by(|a, b| a.name.cmp(&b.name));
-    rows
-}
-
-/// Runs `work` off the network's threads. It goes on even if the client leaves.
-pub async fn run_blocking<T: Send + 'static>(
-    context: &Arc<Context>,
-    work: impl FnOnce(&Arc<Context>) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let context = context.clone();
-    let done = tokio::task::spawn_blocking(move || work(&context)).await;
-    done.map_err(|error| Code::Internal.because(error))?
 }

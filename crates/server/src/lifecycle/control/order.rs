@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 
 use super::load_op::Sources;
-use crate::base::sync::locked;
+use crate::base::locked;
 use crate::lifecycle::files::source::Source;
 
 /// One model in the order.

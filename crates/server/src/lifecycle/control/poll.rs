@@ -6,12 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::ModelManager;
 use super::load_op::{LoadOp, Sources};
-use crate::base::log::Level;
-use crate::base::sync::locked;
+use crate::base::{Level, POLL_INTERVAL, locked};
 use crate::lifecycle::files::source::{Fingerprint, Folders, Source, discover};
-use crate::process::POLL_INTERVAL;
-use crate::run::Context;
 
 /// A folder must stay the same for this long, or a period if that is less: it may be half copied.
 const SETTLE_TIME: Duration = Duration::from_secs(1);
@@ -20,59 +18,62 @@ const SETTLE_TIME: Duration = Duration::from_secs(1);
 pub type Seen = BTreeMap<String, Result<Fingerprint, String>>;
 
 /// Returns when the server drains.
-pub fn run(context: &Arc<Context>, period: Duration, mut seen: Seen) {
-    let mut generation = context.control.latest_generation.load(Relaxed);
+pub fn run(manager: &Arc<ModelManager>, period: Duration, mut seen: Seen) {
+    let mut generation = manager.latest_generation.load(Relaxed);
     // Zero means never, as in Triton.
-    while !period.is_zero() && pause(context, period) {
-        if let Err(cause) = poll(context, period.min(SETTLE_TIME), &mut seen, &mut generation) {
-            context.log.write(Level::Error, format_args!("{cause}; the models stay as they are"));
+    while !period.is_zero() && pause(manager, period) {
+        if let Err(cause) = poll(manager, period.min(SETTLE_TIME), &mut seen, &mut generation) {
+            manager
+                .shared
+                .log
+                .write(Level::Error, format_args!("{cause}; the models stay as they are"));
         }
     }
 }
 
 /// False if the server began to drain meanwhile.
-fn pause(context: &Context, time: Duration) -> bool {
+fn pause(manager: &ModelManager, time: Duration) -> bool {
     let until = Instant::now() + time;
-    while !*context.draining.borrow() && !context.is_stopping() {
+    while !*manager.shared.shutdown.draining.borrow() && !manager.shared.shutdown.is_stopping() {
         let Some(left) = until.checked_duration_since(Instant::now()) else { return true };
         thread::sleep(left.min(POLL_INTERVAL));
     }
     false
 }
 
-fn scan(context: &Context) -> Result<(Folders, Seen), String> {
-    let folders = discover(&context.options)?;
+fn scan(manager: &ModelManager) -> Result<(Folders, Seen), String> {
+    let folders = discover(&manager.shared.options)?;
     let fingerprints =
         folders.iter().map(|(name, it)| (name.clone(), it.clone().map(|it| Fingerprint::of(&it))));
     let fingerprints = fingerprints.collect();
     Ok((folders, fingerprints))
 }
 
-/// Loads go on in the background, so one that hangs holds up no later poll. `generation` tells whether
-/// any has succeeded since the last.
+/// Loads go on in the background, so one that hangs holds up no later poll. `generation` tells
+/// whether any has succeeded since the last.
 fn poll(
-    context: &Arc<Context>,
+    manager: &Arc<ModelManager>,
     settle_time: Duration,
     seen: &mut Seen,
     generation: &mut u64,
 ) -> Result<(), String> {
-    let (_, first) = scan(context)?;
-    let latest = context.control.latest_generation.load(Relaxed);
+    let (_, first) = scan(manager)?;
+    let latest = manager.latest_generation.load(Relaxed);
     // A step that was loaded may mend an ensemble that failed.
     let unfit =
-        if latest == *generation { Vec::new() } else { context.repository.failed_reloads() };
+        if latest == *generation { Vec::new() } else { manager.repository.failed_reloads() };
     *generation = latest;
-    if first == *seen && unfit.is_empty() || !pause(context, settle_time) {
+    if first == *seen && unfit.is_empty() || !pause(manager, settle_time) {
         return Ok(());
     }
-    let (folders, second) = scan(context)?;
-    let op = LoadOp { context, requester: None };
+    let (folders, second) = scan(manager)?;
+    let op = LoadOp { manager, requester: None };
     let mut changed = Sources::new();
     for (name, folder) in folders.iter().filter(|it| second.get(it.0) == first.get(it.0)) {
         let is_new = seen.insert(name.clone(), second[name].clone()).as_ref() != second.get(name);
         match folder {
             Ok(folder) if is_new || unfit.contains(name) => {
-                let source = Source::in_repository(&context.options, name, folder);
+                let source = Source::in_repository(&manager.shared.options, name, folder);
                 if is_new || !source.steps().is_empty() {
                     changed.insert(name.clone(), Arc::new(source));
                 }
@@ -82,20 +83,22 @@ fn poll(
         }
     }
     if !changed.is_empty() {
-        let (context, batch) = (context.clone(), op.announce(changed, &Folders::new()));
-        let load = move || drop(LoadOp { context: &context, requester: None }.run(batch));
-        op.context.spawn("load", load)?;
+        let (manager, batch) = (manager.clone(), op.announce(changed, &Folders::new()));
+        let load = move || drop(LoadOp { manager: &manager, requester: None }.run(batch));
+        op.manager.shared.shutdown.spawn("load", load)?;
     }
-    let needed = steps_of_busy_ensembles(context);
+    let needed = steps_of_busy_ensembles(manager);
     let is_gone = |name: &String, _: &mut _| {
         !first.contains_key(name) && !second.contains_key(name) && !needed.contains(name)
     };
-    seen.extract_if(.., is_gone).try_for_each(|(name, _)| op.unload(&name, false))
+    seen.extract_if(.., is_gone)
+        .try_for_each(|(name, _)| op.unload(&name, false))
+        .map_err(|it| it.to_string())
 }
 
 /// A changed ensemble may trade a step that is gone for one that is new. It serves meanwhile.
-fn steps_of_busy_ensembles(context: &Context) -> BTreeSet<String> {
-    let (busy, records) = (context.control.names.busy(), locked(&context.control.records));
+fn steps_of_busy_ensembles(manager: &ModelManager) -> BTreeSet<String> {
+    let (busy, records) = (manager.names.busy(), locked(&manager.records));
     let ensembles = busy.iter().filter_map(|name| records.get(name));
     ensembles.flat_map(|it| it.source.steps()).map(String::from).collect()
 }

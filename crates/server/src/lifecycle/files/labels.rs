@@ -5,7 +5,7 @@ use std::path::Path;
 use tensorferry_protocol::config::Config;
 
 use super::source::read_text;
-use crate::model::delivery::Labels;
+use crate::model::Labels;
 
 /// No list of labels is near this size. A file of weights that was named by mistake may be.
 const MAX_FILE_BYTES: u64 = 256 << 20;

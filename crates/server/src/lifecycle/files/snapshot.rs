@@ -11,13 +11,11 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::SystemTime;
-use std::vec;
 
 use walkdir::WalkDir;
 
 use super::layout;
-use crate::base::sync::locked;
-use crate::process::environment::TempDir;
+use crate::base::{TempDir, locked};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_BYTES: u64 = 64 << 20;
@@ -83,12 +81,15 @@ impl Snapshot {
     }
 
     /// Gives `start` a folder with the files as they were, and fails if they changed meanwhile.
-    pub fn start<T>(&self, start: impl FnOnce(&Path) -> Result<T, String>) -> Result<T, String> {
+    pub fn start<T, E: From<String>>(
+        &self,
+        start: impl FnOnce(&Path) -> Result<T, E>,
+    ) -> Result<T, E> {
         let (folder, now) = (&self.scope.folder, self.scope.list());
         if self.is_same(&now) {
             let started = start(folder)?;
             if self.scope.list().entries != now.entries {
-                return Err(format!("{} changed while the worker started", folder.display()));
+                return Err(format!("{} changed while the worker started", folder.display()).into());
             }
             return Ok(started);
         }
@@ -97,7 +98,8 @@ impl Snapshot {
             format!("{} has changed, and its copy cannot be written: {error}", folder.display())
         })?;
         let started = start(&copy)?;
-        self.check_uncopied(&self.scope.list()).map(|()| started)
+        self.check_uncopied(&self.scope.list())?;
+        Ok(started)
     }
 
     /// A file that was only touched, or deployed again, is the same.

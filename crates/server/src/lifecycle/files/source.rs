@@ -14,8 +14,8 @@ use tensorferry_protocol::{Code, Result, invalid};
 use walkdir::WalkDir;
 
 use super::layout::{self, is_junk};
-use crate::base::options::Options;
-use crate::process::environment::{self, TempDir};
+use crate::base::{Options, TempDir};
+use crate::process::environment;
 
 /// No config is near this size. A file of weights that got its name would be.
 const MAX_CONFIG_BYTES: u64 = 16 << 20;

@@ -1,106 +1,159 @@
 //! The steps that take a worker from its start to its first request.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::{mem, slice};
 
-use serde::Deserialize;
-use serde_json::json;
 use tensorferry_protocol::Signature;
 use tensorferry_protocol::config::Config;
 
 use super::warmup::Warmup;
-use crate::lifecycle::loader::WorkerSpec;
-use crate::process::Process;
-use crate::process::instances::Instance;
-use crate::process::wait::{Wait, Wanted};
+use super::worker::{Worker, WorkerFactory};
+use crate::base::Level;
+use crate::lifecycle::files::snapshot::Snapshot;
+use crate::lifecycle::files::source::Source;
+use crate::process::{Environment, Instance, LoadError, Wait, Wanted};
+use crate::wire::{Hook, HookOutput, ImportArguments, OptionalHooks};
 
+/// All that it takes to start a worker for one version of a model.
+pub struct WorkerSpec {
+    pub factory: WorkerFactory,
+    pub environment: Arc<Environment>,
+    pub source: Arc<Source>,
+    pub snapshot: Snapshot,
+    pub version: i64,
+}
+
+impl WorkerSpec {
+    /// Starts another worker for a loaded model, from the files that it was loaded from.
+    pub fn respawn(
+        &self,
+        instance: &Instance,
+        config: &Config,
+        signature: &Signature,
+        wanted: Wanted,
+    ) -> Result<Worker, LoadError> {
+        let (name, original) = (&config.settings.name, &self.source.folder);
+        self.snapshot.start(|folder| {
+            if folder != original {
+                let (original, copy) = (original.display(), folder.display());
+                let message = format_args!(
+                    "{original} has changed, so '{}' restarts from what was loaded, in {copy}",
+                    instance.name
+                );
+                self.factory.shared.log.write(Level::Warning, message);
+            }
+            let launch = Launch { spec: self, name, folder, wanted };
+            let worker = launch.spawn(instance, config)?;
+            launch.imported(&worker)?;
+            let (workers, instances) = (slice::from_ref(&worker), slice::from_ref(instance));
+            launch.prepare(workers, instances, config, signature).map(|()| worker)
+        })
+    }
+}
+
+/// One attempt to start workers.
 pub struct Launch<'a> {
     pub spec: &'a WorkerSpec,
-    /// The model's.
+    /// The model's name.
     pub name: &'a str,
-    /// The model's own, or a copy of it.
+    /// The model's own folder, or a copy of it.
     pub folder: &'a Path,
     pub wanted: Wanted<'a>,
 }
 
-/// The optional hooks that a model's class has.
-#[derive(Deserialize)]
-pub struct Hooks {
-    pub auto_complete_config: bool,
-    pub is_ready: bool,
-}
-
 impl Launch<'_> {
+    /// Starts a worker for each instance, waits for their imports, and lets the model complete its
+    /// config.
+    pub fn import(
+        &self,
+        instances: &[Instance],
+        config: &mut Config,
+    ) -> Result<(Vec<Worker>, OptionalHooks), LoadError> {
+        let workers = instances.iter().map(|instance| self.spawn(instance, config));
+        let mut workers = workers.collect::<Result<Vec<_>, _>>()?;
+        let hooks = workers.iter().map(|it| self.imported(it)).collect::<Result<Vec<_>, _>>()?[0];
+        if hooks.auto_complete_config && self.spec.factory.shared.options.auto_complete {
+            // As under Triton, the process that ran the hook serves no request.
+            let used = mem::replace(&mut workers[0], self.spawn(&instances[0], config)?);
+            used.start_hook(Hook::Complete(config.json()))?;
+            if let HookOutput::Config(json) = self.finish_hook(&used, "auto_complete_config")? {
+                config.complete(&json).map_err(|remark| self.spec.source.explain(remark))?;
+            }
+            self.imported(&workers[0])?;
+        }
+        Ok((workers, hooks))
+    }
+
     /// Starts a worker, which goes on to import the model.
-    pub fn spawn(&self, instance: &Instance, config: &Config) -> Result<Process, String> {
-        let WorkerSpec { context, environment, version, .. } = self.spec;
-        let folder = self.folder.join(version.to_string());
+    fn spawn(&self, instance: &Instance, config: &Config) -> Result<Worker, String> {
+        let folder = self.folder.join(self.spec.version.to_string());
         let file = folder.join(&config.settings.default_model_filename);
         if !file.is_file() {
             return Err(format!("Python model file not found in '{}'", file.display()));
         }
-        let process = Process::start(context, environment, &instance.name)?;
-        let setup = json!({
-            "version_folder": folder.to_string_lossy(),
-            "file": file.to_string_lossy(),
-            "model_name": self.name,
-            "device": instance.device,
-        });
-        process.begin("load", &setup).map(|()| process)
+        let worker = self.spec.factory.start(&self.spec.environment, &instance.name)?;
+        let arguments = ImportArguments {
+            version_folder: folder.to_string_lossy().into(),
+            file: file.to_string_lossy().into(),
+            model_name: self.name.into(),
+            device: instance.device.map(|(backend, index)| (backend.into(), index)),
+        };
+        worker.start_hook(Hook::Load(arguments)).map(|()| worker)
     }
 
-    pub fn imported(&self, process: &Process) -> Result<Hooks, String> {
-        let hooks = self.outcome(process, "the import of its code")?;
-        serde_json::from_str(&hooks).map_err(|error| error.to_string())
-    }
-
-    /// Returns the config as the model has completed it, in JSON.
-    pub fn complete(&self, process: &Process, config: &Config) -> Result<String, String> {
-        process.begin("complete", &config.json())?;
-        self.outcome(process, "auto_complete_config")
+    fn imported(&self, worker: &Worker) -> Result<OptionalHooks, LoadError> {
+        match self.finish_hook(worker, "the import of its code")? {
+            HookOutput::Imported(hooks) => Ok(hooks),
+            _ => Ok(OptionalHooks::default()),
+        }
     }
 
     /// Initializes the workers side by side, then warms each up.
     pub fn prepare(
         &self,
-        processes: &[Process],
+        workers: &[Worker],
         instances: &[Instance],
         config: &Config,
         signature: &Signature,
-    ) -> Result<(), String> {
-        for (process, instance) in processes.iter().zip(instances) {
+    ) -> Result<(), LoadError> {
+        for (worker, instance) in workers.iter().zip(instances) {
             let device = instance.device.as_ref().map_or(0, |it| it.1);
-            let arguments = json!({
-                "model_config": config.json(),
-                "model_instance_kind": instance.kind,
-                "model_instance_name": instance.name,
-                "model_instance_device_id": device.to_string(),
-                "model_repository": self.folder.to_string_lossy(),
-                "model_version": self.spec.version.to_string(),
-                "model_name": self.name,
-            });
-            process.begin("initialize", &arguments)?;
+            let arguments = [
+                ("model_config", config.json()),
+                ("model_instance_kind", instance.kind.into()),
+                ("model_instance_name", instance.name.clone()),
+                ("model_instance_device_id", device.to_string()),
+                ("model_repository", self.folder.to_string_lossy().into()),
+                ("model_version", self.spec.version.to_string()),
+                ("model_name", self.name.into()),
+            ];
+            worker
+                .start_hook(Hook::Initialize(arguments.map(|(key, it)| (key.into(), it)).into()))?;
         }
-        for process in processes {
-            self.outcome(process, "initialize")?;
+        for worker in workers {
+            self.finish_hook(worker, "initialize")?;
         }
-        for process in processes {
-            let (context, folder) = (&*self.spec.context, self.folder);
-            let wait = &self.wait(process, "its warm-up");
-            Warmup { context, config, signature, folder, process, wait }.run()?;
-            process.begin("loaded", &"null")?;
-            self.outcome(process, "the end of its warm-up")?;
+        for worker in workers {
+            let (shared, folder) = (&*self.spec.factory.shared, self.folder);
+            let wait = &self.wait(worker, "its warm-up");
+            Warmup { shared, config, signature, folder, worker, wait }.run()?;
+            worker.start_hook(Hook::Loaded)?;
+            self.finish_hook(worker, "the end of its warm-up")?;
         }
         Ok(())
     }
 
-    fn wait(&self, process: &Process, step: &str) -> Wait<'_> {
-        let what = format!("{step} (version {}, pid {})", self.spec.version, process.pid);
-        Wait::new(&self.spec.context, self.wanted, self.name, what)
+    fn wait(&self, worker: &Worker, step: &str) -> Wait<'_> {
+        let what =
+            format!("{step} (version {}, pid {})", self.spec.version, worker.process.address.pid);
+        Wait::new(&self.spec.factory.shared, self.wanted, self.name, what)
     }
 
-    fn outcome(&self, process: &Process, step: &str) -> Result<String, String> {
-        let wait = self.wait(process, step);
-        let outcome = process.outcome(|| wait.check().is_err());
-        wait.check().and(outcome)
+    fn finish_hook(&self, worker: &Worker, step: &str) -> Result<HookOutput, LoadError> {
+        let wait = self.wait(worker, step);
+        let outcome = worker.finish_hook(|| wait.check().is_err());
+        wait.check()?;
+        Ok(outcome?)
     }
 }

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Read;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use tensorferry_protocol::config::Config;
 use tensorferry_protocol::schema::ModelWarmup;
@@ -12,11 +11,10 @@ use tensorferry_protocol::schema::model_warmup::Input;
 use tensorferry_protocol::schema::model_warmup::input::InputDataType;
 use tensorferry_protocol::{DataType, Request, Result, Signature, Tensor, invalid};
 
-use crate::process::wait::Wait;
-use crate::process::{POLL_INTERVAL, Process};
-use crate::run::Context;
-use crate::wire::messages::{Notice, Order, Progress, Reply, WARMUP_BATCH};
-use crate::wire::payload::{self, Payload};
+use super::worker::Worker;
+use crate::base::{POLL_INTERVAL, Shared};
+use crate::process::Wait;
+use crate::wire::{Notice, Order, Payload, Progress, Reply, WARMUP_BATCH, payload};
 
 /// Apart from the numbers that the scheduler will give this worker.
 const FIRST_REQUEST: u64 = 1 << 62;
@@ -24,14 +22,14 @@ const FIRST_REQUEST: u64 = 1 << 62;
 /// Each item of a sample's batch is a request, which takes memory however small its tensors are.
 const MAX_BATCH: usize = 16384;
 
-/// An instance that has been initialised and not yet seated.
+/// An instance that has been initialised and has not yet been given to its scheduler.
 pub struct Warmup<'a> {
-    pub context: &'a Context,
+    pub shared: &'a Shared,
     pub config: &'a Config,
     pub signature: &'a Signature,
-    /// The model's.
+    /// The model's folder.
     pub folder: &'a Path,
-    pub process: &'a Process,
+    pub worker: &'a Worker,
     pub wait: &'a Wait<'a>,
 }
 
@@ -79,7 +77,7 @@ impl Warmup<'_> {
         for input in inputs.into_iter().chain(controls) {
             let bytes = self.elements(&input)?;
             request.inputs.push(Payload::of_input(
-                &self.context.arena,
+                &self.shared.arena,
                 model,
                 input.with(bytes.into()),
             )?);
@@ -92,7 +90,7 @@ impl Warmup<'_> {
         let len = input.count().saturating_mul(size.unwrap_or(size_of::<u32>()));
         let reserve = |len| {
             // Too much for the arena is an error at once. The heap may promise it, and then kill.
-            payload::allocate(&self.context.arena, input, len)?;
+            payload::allocate(&self.shared.arena, input, len)?;
             let mut bytes = Vec::new();
             let reserved = bytes.try_reserve_exact(len).map(|()| bytes);
             reserved.map_err(|error| invalid!("input '{}': {error}", input.name))
@@ -126,21 +124,22 @@ impl Warmup<'_> {
 
     /// Waits until `execute` has returned and each request has ended.
     fn execute(&self, requests: Vec<(u64, Request<Payload>)>) -> Result<(), String> {
-        let (process, mut open, mut has_returned) = (self.process, requests.len(), false);
-        process
+        let (address, clock) = (&self.worker.process.address, &self.shared.clock);
+        let (mut open, mut has_returned) = (requests.len(), false);
+        address
             .orders
             .send(&Order::Execute(WARMUP_BATCH, requests), Some(10 * POLL_INTERVAL))
             .map_err(|error| payload::failure(error).message)?;
-        let limit = self.context.options.execute_timeout_secs.map(Duration::from_secs_f64);
-        let mut answered = Instant::now();
+        let limit = self.shared.options.execute_timeout();
+        let mut answered = clock.now();
         while open > 0 || !has_returned {
-            self.wait.check()?;
-            if let Some(limit) = limit.filter(|&limit| answered.elapsed() > limit) {
+            self.wait.check().map_err(|it| it.to_string())?;
+            if let Some(limit) = limit.filter(|&limit| clock.since(answered) > limit) {
                 return Err(format!("execute timed out after {limit:?} (--execute-timeout-secs)"));
             }
-            let reply = process.recv().map_err(|how| format!("the worker {how}"))?;
+            let reply = self.worker.recv().map_err(|how| format!("the worker {how}"))?;
             let Some(Reply::Answers(answers, progress)) = reply else { continue };
-            answered = Instant::now();
+            answered = clock.now();
             has_returned |= matches!(progress, Some(Progress::Returned | Progress::Rejoined(_)));
             for answer in answers {
                 let request = answer.request;
@@ -150,7 +149,7 @@ impl Warmup<'_> {
                     open -= 1;
                 } else {
                     let credit = Notice::Credit { request, cost: answer.cost() };
-                    process.notices.send_control(&credit).map_err(|error| error.to_string())?;
+                    address.notices.send_control(&credit).map_err(|error| error.to_string())?;
                 }
             }
         }

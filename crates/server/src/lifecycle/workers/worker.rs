@@ -1,88 +1,130 @@
-//! What a worker asks of the server, from any of its threads and at any step of its life.
+//! A worker process together with what the server keeps for it: its calls and its metrics.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::Value;
+use tensorferry_protocol::Code;
 use tensorferry_protocol::control::Overrides;
-use tensorferry_protocol::{Code, Result, invalid};
 
-use crate::lifecycle::control;
-use crate::run::Context;
-use crate::stats::custom::{MetricHandles, MetricOp};
-use crate::wire::channel::Channel;
-use crate::wire::messages::Notice;
-use crate::wire::payload;
+use crate::base::Shared;
+use crate::model::{Host, host};
+use crate::pipeline::{BlsServer, DeadlockDetector};
+use crate::process::{Environment, Process, Spawner};
+use crate::stats::{CustomMetrics, MetricHandles};
+use crate::wire::{Channel, Hook, HookOutput, Notice, Order, Question, QuestionResult, Reply};
+
+/// Starts workers, and gives each its way back into the server.
+#[derive(Clone)]
+pub struct WorkerFactory {
+    pub shared: Arc<Shared>,
+    pub host: Arc<dyn Host>,
+    pub spawner: Arc<Spawner>,
+    pub deadlocks: Arc<DeadlockDetector>,
+    pub metrics: Arc<CustomMetrics>,
+}
+
+/// Dropping it kills the process, cancels its calls and releases its metrics.
+pub struct Worker {
+    pub process: Process,
+    pub calls: BlsServer,
+    metrics: RefCell<MetricHandles>,
+    /// The instance, for the log.
+    name: String,
+    shared: Arc<Shared>,
+    host: Arc<dyn Host>,
+}
+
+impl WorkerFactory {
+    pub fn start(&self, environment: &Environment, name: &str) -> Result<Worker, String> {
+        let Self { shared, host, spawner, deadlocks, metrics } = self.clone();
+        let mut command = environment.command();
+        command.args([std::process::id().to_string().as_str(), name]);
+        let process = Process::start(&shared, &spawner, command)
+            .map_err(|error| format!("the worker of '{name}' did not start: {error}"))?;
+        let calls =
+            BlsServer::new(shared.clone(), host.clone(), deadlocks, process.results.clone());
+        let metrics = RefCell::new(MetricHandles::new(metrics));
+        Ok(Worker { process, calls, metrics, name: name.into(), shared, host })
+    }
+}
+
+impl Worker {
+    /// Like [`Process::recv`], but handles what a worker may send at any step of its life: log
+    /// entries, questions and calls. For those it returns `None`.
+    pub fn recv(&self) -> Result<Option<Reply>, String> {
+        match self.process.recv()? {
+            Some(Reply::Log(level, message)) => {
+                self.shared.log.write(level, format_args!("[{}] {message}", self.name));
+            }
+            Some(Reply::Ask(number, question)) => self.answer(number, question),
+            Some(Reply::Bls(number, message)) => self.calls.handle(number, message),
+            None => self.calls.forget_dead_children(),
+            reply => return Ok(reply),
+        }
+        Ok(None)
+    }
+
+    /// Starts a step of the model's life. [`Self::finish_hook`] waits for it.
+    pub fn start_hook(&self, hook: Hook) -> Result<(), String> {
+        self.process.address.orders.send_control(&Order::Hook(hook)).map_err(|it| it.to_string())
+    }
+
+    /// The result of the hook that was started, unless `give_up` says so first.
+    pub fn finish_hook(&self, give_up: impl Fn() -> bool) -> Result<HookOutput, String> {
+        while !give_up() {
+            let reply =
+                self.recv().map_err(|how| format!("the worker of '{}' {how}", self.name))?;
+            if let Some(Reply::Hook(outcome)) = reply {
+                return outcome;
+            }
+        }
+        Err(format!("the server is stopping, and '{}' is still busy", self.name))
+    }
+
+    /// This thread handles all that the worker says, in order, so slow work goes to another.
+    fn answer(&self, number: Option<u64>, question: Question) {
+        let mut sender = AnswerSender { notices: self.process.address.notices.clone(), number };
+        let (runtime, host) = (&self.shared.runtime, self.host.clone());
+        let max_depth = self.shared.options.max_json_depth;
+        match question {
+            Question::Metric(op) => sender.send(self.metrics.borrow_mut().apply(op)),
+            Question::IsReady(name, version) => drop(runtime.spawn(async move {
+                sender.send(Ok(host::is_ready(host.resolve(&name, &version)).await.into()));
+            })),
+            Question::Load(name, body, requester) => drop(runtime.spawn_blocking(move || {
+                let overrides = Overrides::from_json(body.as_bytes(), max_depth);
+                let loaded = overrides.and_then(|it| host.load(&name, it, requester.as_deref()));
+                sender.send(loaded.map(|()| 0));
+            })),
+            Question::Unload(name, with_steps, requester) => {
+                drop(runtime.spawn_blocking(move || {
+                    sender.send(host.unload(&name, with_steps, requester.as_deref()).map(|()| 0));
+                }))
+            }
+        }
+    }
+}
 
 /// The way back to a thread that waits in [`crate::Link::ask`]. If it is dropped unused, that
 /// thread gets an error.
-pub struct Asker {
+struct AnswerSender {
     notices: Channel,
     /// `None` if nobody waits.
-    ticket: Option<u64>,
+    number: Option<u64>,
 }
 
-impl Asker {
-    pub fn new(notices: Channel, ticket: Option<u64>) -> Self {
-        Self { notices, ticket }
-    }
-
-    pub fn answer(mut self, outcome: Result<Value>) {
-        self.send(outcome.map(|value| value.to_string()));
-    }
-
-    fn send(&mut self, outcome: Result<String>) {
-        let Some(ticket) = self.ticket.take() else { return };
-        if let Err(error) = self.notices.send_control(&Notice::Answer { ticket, outcome }) {
-            // The answer was large, and the arena is full.
-            let outcome = Err(payload::failure(error));
-            let _ = self.notices.send_control(&Notice::Answer { ticket, outcome });
-        }
+impl AnswerSender {
+    fn send(&mut self, outcome: QuestionResult) {
+        let Some(question) = self.number.take() else { return };
+        let answer = |outcome| Notice::Answer { question, outcome };
+        self.notices.send_control_or(&answer(outcome), |failure| answer(Err(failure)));
     }
 }
 
-impl Drop for Asker {
+impl Drop for AnswerSender {
     fn drop(&mut self) {
-        if self.ticket.is_some() {
+        if self.number.is_some() {
             self.send(Err(Code::Unavailable.because("the server gave no answer")));
         }
-    }
-}
-
-/// The last field of a load or an unload is the asker's name, if it is itself being loaded.
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Question {
-    /// A model's name, and the body of an HTTP request to load it.
-    Load(String, String, Option<String>),
-    /// A model's name, and whether its steps go too.
-    Unload(String, bool, Option<String>),
-    /// A model's name and version.
-    IsReady(String, String),
-    Metric(MetricOp),
-}
-
-/// `question` is JSON. This runs on the thread that relays all that the worker says, in order, so
-/// slow work takes `asker` to another.
-pub fn hear(context: &Arc<Context>, metrics: &mut MetricHandles, question: &str, asker: Asker) {
-    let question = match serde_json::from_str(question) {
-        Ok(question) => question,
-        Err(error) => return asker.answer(Err(invalid!("the server cannot read that: {error}"))),
-    };
-    let (runtime, context) = (&context.runtime, context.clone());
-    match question {
-        Question::Metric(news) => asker.answer(metrics.apply(news)),
-        Question::IsReady(name, version) => drop(runtime.spawn(async move {
-            asker.answer(Ok(context.repository.is_model_ready(&name, &version).await.into()));
-        })),
-        Question::Load(name, body, loading) => drop(runtime.spawn_blocking(move || {
-            let overrides = Overrides::from_json(body.as_bytes(), context.options.max_json_depth);
-            let load = |overrides| control::load(&context, &name, overrides, loading.as_deref());
-            asker.answer(overrides.and_then(load).map(Value::from));
-        })),
-        Question::Unload(name, with_steps, loading) => drop(runtime.spawn_blocking(move || {
-            let unloaded = control::unload(&context, &name, with_steps, loading.as_deref());
-            asker.answer(unloaded.map(Value::from));
-        })),
     }
 }

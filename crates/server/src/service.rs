@@ -1,0 +1,128 @@
+//! All that a front end can ask of the server, whatever its protocol.
+
+use std::sync::Arc;
+
+use tensorferry_protocol::control::Overrides;
+use tensorferry_protocol::schema::repository_index_response::ModelIndex;
+use tensorferry_protocol::schema::{
+    ModelMetadataResponse, ModelStatisticsResponse, ServerMetadataResponse,
+};
+use tensorferry_protocol::{Result, invalid};
+
+use crate::base::{Meter, Shared};
+use crate::lifecycle::control::ModelManager;
+use crate::model::{Host, Model, host};
+use crate::process::Spawner;
+use crate::shm::Regions;
+use crate::stats::Metrics;
+
+pub struct Service {
+    pub shared: Arc<Shared>,
+    pub regions: Arc<Regions>,
+    pub metrics: Arc<Metrics>,
+    /// The arena's bytes that request bodies hold ahead of their arrival.
+    pub preallocated: Meter,
+    manager: Arc<ModelManager>,
+}
+
+impl Service {
+    /// Also returns the manager, for the caller to start and to close.
+    pub fn new(shared: Arc<Shared>, spawner: Spawner) -> (Arc<Self>, Arc<ModelManager>) {
+        let (regions, metrics) =
+            (Arc::new(Regions::new(&shared.options)), Arc::<Metrics>::default());
+        let manager = ModelManager::new(shared.clone(), regions.clone(), metrics.clone(), spawner);
+        let preallocated = Meter::default();
+        (
+            Arc::new(Self { shared, regions, metrics, preallocated, manager: manager.clone() }),
+            manager,
+        )
+    }
+
+    /// The model that takes requests for this name. An empty `version` means the highest.
+    pub fn resolve(&self, name: &str, version: &str) -> Result<Arc<Model>> {
+        self.manager.resolve(name, version)
+    }
+
+    pub fn loaded_models(&self) -> Vec<Arc<Model>> {
+        self.manager.repository.models(None)
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        let repository = &self.manager.repository;
+        !self.shared.options.strict_readiness
+            || repository.all_are_ready() && repository.all_pass_probes().await
+    }
+
+    pub async fn is_model_ready(&self, name: &str, version: &str) -> bool {
+        host::is_ready(self.resolve(name, version)).await
+    }
+
+    pub fn metadata(&self) -> ServerMetadataResponse {
+        let extensions = [
+            "binary_tensor_data",
+            "classification",
+            "generate",
+            "logging",
+            "model_configuration",
+            "model_repository",
+            "model_repository(unload_dependents)",
+            "parameters",
+            "schedule_policy",
+            "sequence",
+            "statistics",
+        ];
+        let sharing = ["cuda_shared_memory", "system_shared_memory"];
+        let sharing = sharing.into_iter().filter(|_| self.shared.options.allow_client_shm);
+        ServerMetadataResponse {
+            name: "tensorferry".into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            extensions: extensions.into_iter().chain(sharing).map(String::from).collect(),
+        }
+    }
+
+    pub fn model_metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {
+        let model = self.resolve(name, version)?;
+        let all = || self.manager.repository.models(Some(name));
+        let models = if version.is_empty() { all() } else { vec![model.clone()] };
+        Ok(model.signature.metadata(models.iter().map(|it| it.version.clone()).collect()))
+    }
+
+    /// An empty `name` means every model, and an empty `version` every version.
+    pub fn statistics(&self, name: &str, version: &str) -> Result<ModelStatisticsResponse> {
+        let mut models = self.manager.repository.models(Some(name).filter(|it| !it.is_empty()));
+        if !name.is_empty() {
+            if models.is_empty() {
+                return Err(invalid!("requested model '{name}' is not available"));
+            }
+            models.retain(|model| version.is_empty() || model.version == version);
+            if models.is_empty() {
+                return Err(invalid!(
+                    "requested model version is not available for model '{name}'"
+                ));
+            }
+        }
+        let of =
+            |it: &Arc<Model>| it.counters.totals().statistics(&it.signature.model, &it.version);
+        Ok(ModelStatisticsResponse { model_stats: models.iter().map(of).collect() })
+    }
+
+    /// Refuses loads and unloads, unless the control mode allows them.
+    pub fn permit_control(&self) -> Result<()> {
+        self.manager.permit()
+    }
+
+    /// Returns once the model serves. It must not run on a network thread.
+    pub fn load(&self, name: &str, overrides: Overrides) -> Result<()> {
+        self.manager.clone().load(name, overrides, None)
+    }
+
+    /// Returns once the model takes no more requests. It must not run on a network thread.
+    pub fn unload(&self, name: &str, with_steps: bool) -> Result<()> {
+        self.manager.clone().unload(name, with_steps, None)
+    }
+
+    /// The state of each model that is loaded or could be. It must not run on a network thread.
+    pub fn index(&self, only_ready: bool) -> Vec<ModelIndex> {
+        self.manager.index(only_ready)
+    }
+}
