@@ -47,6 +47,8 @@ mod service;
 mod shm;
 mod stats;
 mod stub;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use base::{Level, Options};
