@@ -6,22 +6,7 @@ from queue import Empty, Full
 from tensorferry._aio.futures import awaiting, parts_of
 from tensorferry._aio.get_future import GetFuture
 from tensorferry._devices.registry import discover
-from tensorferry._errors import (
-    ArenaFullError,
-    BacklogError,
-    CopyRequiredError,
-    DeniedError,
-    DeviceError,
-    Error,
-    InvalidError,
-    MissingArenaError,
-    MissingKeyError,
-    OutOfMemoryError,
-    PeerDiedError,
-    SystemCallError,
-    TimedOutError,
-    log_failure,
-)
+from tensorferry._errors import *
 from tensorferry._interop.numpy_parts import array_parts, dtype_name, extension_dtype
 from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps, refuse_pickled_copy
 from tensorferry._interop.streams import (

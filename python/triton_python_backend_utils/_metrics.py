@@ -30,10 +30,10 @@ def _bits(value: float) -> int:
     return int.from_bytes(struct.pack(">d", value), "big")
 
 
-def _tell(**news: object) -> None:
+def _tell(**update: object) -> None:
     """It does not wait, but the server hears it before any response that is sent later."""
     if _host.link is not None:
-        _host.link.tell(json.dumps({"metric": news}))
+        _host.link.tell(json.dumps({"metric": update}))
 
 
 def _release(number: int, owner: int) -> None:

@@ -12,7 +12,7 @@ import tensorferry as ferry
 from tensorferry._native import BlsCall, IncomingRequest, Responder
 
 from . import _calls, _host
-from ._calls import ResponseIterator
+from ._calls import OutgoingRequest, ResponseIterator
 from ._errors import TritonModelException, instance, integer, items, member, text
 from ._response import InferenceResponse, Parameter, checked_parameters, checked_tensors
 from ._sender import InferenceResponseSender
@@ -143,9 +143,8 @@ class InferenceRequest:
         version = integer(model_version, "model_version", -(2**63), 2**63)
         self._target = text(model_name, "model_name"), str(version)
         instance(preferred_memory, PreferredMemory, "preferred_memory")
-        self._move_output = (
-            None if preferred_memory is _NO_PREFERENCE else preferred_memory._move_output
-        )
+        has_preference = preferred_memory is not _NO_PREFERENCE
+        self._move_output = preferred_memory._move_output if has_preference else None
         instance(trace, InferenceTrace, "trace")
         self._sender = InferenceResponseSender()
 
@@ -158,12 +157,8 @@ class InferenceRequest:
         self._parameters, self._timeout = request.parameters or "{}", request.timeout_microseconds
         correlation_id = request.correlation_id
         self._correlation_id = 0 if correlation_id is None else correlation_id
-        self._context, self._sender, self._target, self._move_output = (
-            context,
-            None,
-            _host.model,
-            None,
-        )
+        self._context, self._target = context, _host.model
+        self._sender = self._move_output = None
         return self
 
     def inputs(self) -> list[Tensor]:
@@ -236,16 +231,9 @@ class InferenceRequest:
             raise TypeError("decoupled must be a bool, not None")
         parameters = None if self._parameters == "{}" else json.loads(self._parameters)
         inputs = [tensor._parts() for tensor in self._inputs]
-        request = _calls.OutgoingRequest(
-            self._id,
-            inputs,
-            list(self._outputs),
-            parameters,
-            self._correlation_id or None,
-            self._flags,
-            self._timeout,
-        )
-        return _calls.start(self._target, request, bool(stream))
+        contents = self._id, inputs, list(self._outputs), parameters
+        sent = OutgoingRequest(*contents, self._correlation_id or None, self._flags, self._timeout)
+        return _calls.start(self._target, sent, bool(stream))
 
     @overload
     def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...

@@ -2,9 +2,7 @@
 
 import contextlib
 import multiprocessing
-import os
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +11,7 @@ import numpy as np
 
 import tensorferry as ferry
 from tensorferry._devices.registry import resolve
+from tensorferry._mp.workers import worker_process
 
 _TIMEOUT = 30
 
@@ -26,15 +25,7 @@ def _ensure_has(tensor: ferry.Tensor, seed: int, complaint: str) -> None:
         raise ferry.DeviceError(complaint)
 
 
-def _end_with_parent() -> None:
-    """A check that crashes cannot end its other process, which would hold the device for good."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
 def _serve(target: str, requests: ferry.Queue[Any], replies: ferry.Queue[Any]) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     resolve(target)
     while True:
         try:
@@ -49,8 +40,10 @@ def _other_process(target: str) -> Iterator[tuple[ferry.Queue[Any], Callable[[],
     """Its queue of calls to make, a function that gives the next result, and the process."""
     arena = ferry.Arena()
     requests, replies = ferry.Queue[Any](arena=arena), ferry.Queue[Any](arena=arena)
-    context = multiprocessing.get_context("spawn")
-    process = context.Process(target=_serve, args=(target, requests, replies))
+    # It ends with this process, or a check that crashes would leave it holding the device.
+    process = worker_process(
+        multiprocessing.get_context("spawn"), _serve, (target, requests, replies)
+    )
 
     def reply() -> Any:
         deadline = time.monotonic() + _TIMEOUT

@@ -23,34 +23,26 @@ def attached(attachment: object) -> object:
 PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 
-def dumps(message: object, extractor: Any, may_carry_files: bool) -> bytes:
-    """Pickles a message with what programs have registered for `multiprocessing.Queue`."""
-    reducers = {
-        **copyreg.dispatch_table,
-        **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
-        **(_file_reducers() if may_carry_files else {}),
-    }
-    try:
-        return dumps_with(_Pickler, message, extractor, reducers)
-    finally:
-        # A traceback keeps this frame, which must not keep the message's tensors.
-        del message
-
-
-def dumps_with(cls: Any, message: object, extractor: Any, reducers: Any = None) -> bytes:
+def dumps(message: object, extractor: Any, may_carry_files: bool, cls: Any = None) -> bytes:
     """Pickles a message without the objects that `extractor` takes out.
 
     Its `reduce` gives `attached, (PLACEHOLDER,)` for each of those, and its `take_buffer` is shown
-    every out-of-band buffer. To unpickle, pass the objects as `buffers`.
+    every out-of-band buffer. To unpickle, pass the objects as `buffers`. `cls` is a class of
+    pickler. The default one knows what programs have registered for `multiprocessing.Queue`.
     """
     file = io.BytesIO()
-    pickler = cls(file, 5, buffer_callback=extractor.take_buffer)
-    if reducers is not None:
-        pickler.dispatch_table = reducers
+    pickler = (cls or _Pickler)(file, 5, buffer_callback=extractor.take_buffer)
+    if cls is None:
+        pickler.dispatch_table = {
+            **copyreg.dispatch_table,
+            **ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+            **(_file_reducers() if may_carry_files else {}),
+        }
     add_reducer(pickler, extractor.reduce)
     try:
         pickler.dump(message)
     finally:
+        # A traceback keeps this frame, which must not keep the message's tensors.
         del pickler, message
     return file.getvalue()
 

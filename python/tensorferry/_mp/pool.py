@@ -6,7 +6,6 @@ workers share one queue, so nobody can tell whose task a death has cost.
 
 import functools
 import multiprocessing.pool
-import operator
 import os
 import queue
 import threading
@@ -21,7 +20,7 @@ from typing import Any
 from tensorferry._errors import InvalidError, log_failure
 from tensorferry._mp.executor.dispatcher import EXIT_PRIORITY, Dispatcher
 from tensorferry._mp.executor.task import Call, TaskFuture, as_call, from_queue
-from tensorferry._mp.executor.worker import WorkerConfig
+from tensorferry._mp.executor.worker import WorkerConfig, positive
 from tensorferry._mp.inheritance import mark_parent_only
 from tensorferry._native import Arena, Queue, mark_background_thread
 
@@ -45,13 +44,10 @@ class Pool(multiprocessing.pool.Pool):
         arena: Arena | None,
     ) -> None:
         self._state = INIT
-        self._processes = (os.cpu_count() or 1) if processes is None else operator.index(processes)
-        if self._processes < 1:
-            raise InvalidError(f"processes must be at least 1, not {processes}")
-        if maxtasksperchild is not None and operator.index(maxtasksperchild) < 1:
-            raise InvalidError(f"maxtasksperchild must be at least 1, not {maxtasksperchild}")
-        if initializer is not None and not callable(initializer):
-            raise TypeError(f"initializer must be callable, and {initializer!r} is not")
+        size = (os.cpu_count() or 1) if processes is None else processes
+        self._processes = positive("processes", size)
+        if maxtasksperchild is not None:
+            positive("maxtasksperchild", maxtasksperchild)
         config = WorkerConfig(initializer, tuple(initargs), maxtasksperchild, is_pool=True)
         self._dispatcher = Dispatcher(self._processes, context, arena, config)
         self._dispatcher.start()

@@ -95,10 +95,7 @@ class SimpleQueue(Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         # In a message, a descriptor would need its sender to stay alive.
-        return {
-            "_queue": self._queue,
-            "_event_fd": self._event_fd if get_spawning_popen() else None,
-        }
+        return vars(self) | ({} if get_spawning_popen() else {"_event_fd": None})
 
 
 class _Reader:

@@ -8,14 +8,14 @@ that they can be told that they are too old.
 import os
 import sys
 
-OURS = ("tensorferry", "triton_python_backend_utils", "c_python_backend_utils")
+PACKAGES = ("tensorferry", "triton_python_backend_utils", "c_python_backend_utils")
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 class OurPackages:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> object:
-        if name not in OURS:
+        if name not in PACKAGES:
             return None
         from importlib.machinery import PathFinder
 

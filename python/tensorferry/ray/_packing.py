@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps_with
+from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps
 from tensorferry._native import Tensor, as_tensor, reduce_tensor
 
 
@@ -51,5 +51,5 @@ class _Extractor:
 def pack(obj: object, counted: tuple[type, ...]) -> tuple[Packed, list[Tensor]]:
     """Ray's own pickler is used, since it knows classes that only the driver's script defines."""
     extractor = _Extractor(counted)
-    pickled = dumps_with(ray.cloudpickle.Pickler, obj, extractor)
+    pickled = dumps(obj, extractor, may_carry_files=False, cls=ray.cloudpickle.Pickler)
     return Packed(pickled, extractor.attachments), extractor.tensors

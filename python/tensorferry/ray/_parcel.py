@@ -30,7 +30,7 @@ class Parcel(Generic[T]):
     Pass `Parcel(obj)` as you would any argument or result, and call `open()` to get the object.
     That copies nothing on the node where the parcel was made. On other nodes, the tensors come
     through Ray's object store. Their memory is freed when the last parcel and the last opened
-    tensor have gone. Once its maker has passed it on, a parcel outlives that process, but not its
+    tensor have gone. Once its maker has dropped it, a parcel outlives that process, but not its
     node.
 
     Tensors in the default arena are not copied, so do not write to them while the parcel exists.
@@ -74,8 +74,8 @@ class Parcel(Generic[T]):
 def _store(tensors: list[ferry.Tensor], flavors: list[int]) -> _StoredTensors:
     source = token_pool()
     shared, token = ferry.share(tensors, source.arena), source.take()
-    dressed = list(map(to_framework, shared, flavors))
-    for key, value in zip(keys(token.binary()), (dressed, shared), strict=True):
+    as_given = list(map(to_framework, shared, flavors))
+    for key, value in zip(keys(token.binary()), (as_given, shared), strict=True):
         source.arena.store.put(key, value, copy=None)
     return _StoredTensors(source.location, source.name, token)
 
@@ -101,9 +101,7 @@ def _fetch(stored: _StoredTensors, flavors: list[int]) -> list[Any]:
             f"this parcel's tensors are lost: node {stored.location.node}, which kept them, or its "
             "parcel owner has died"
         ) from error
-    tensors = [
-        to_framework(it.to_tensor(), flavor) for it, flavor in zip(serialized, flavors, strict=True)
-    ]
+    tensors = list(map(to_framework, [it.to_tensor() for it in serialized], flavors))
     for array in tensors:
         if isinstance(array, np.ndarray):
             array.flags.writeable = False

@@ -174,7 +174,9 @@ impl<M: Managed> Owned<M> {
         let capsule = capsule.as_ptr();
         // SAFETY: the name vouches for the pointer's type, and renaming makes it ours.
         unsafe {
-            (ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) == 1).then_some(())?;
+            if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) != 1 {
+                return None;
+            }
             let managed =
                 NonNull::new(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast())?;
             ffi::PyCapsule_SetName(capsule, M::USED_NAME.as_ptr());

@@ -47,7 +47,9 @@ impl NumPy {
 
     /// The object as a tensor, if it is an exact `ndarray` that a tensor can describe in full.
     pub fn view(&self, object: &Bound<PyAny>) -> Option<Tensor> {
-        (object.get_type_ptr().cast() == self.array_type.as_ptr()).then_some(())?;
+        if object.get_type_ptr().cast() != self.array_type.as_ptr() {
+            return None;
+        }
         // SAFETY: its type was just checked.
         let array = unsafe { object.cast_unchecked::<PyUntypedArray>() };
         let dtype = self.dtype_of(&array.dtype())?;

@@ -194,7 +194,9 @@ fn exchange_table(tensor_type: &Bound<PyAny>) -> Option<ExchangeTable> {
     let name = c"dlpack_exchange_api".as_ptr();
     // SAFETY: a capsule of this name points to a static chain of tables, newest first.
     unsafe {
-        (ffi::PyCapsule_IsValid(capsule.as_ptr(), name) == 1).then_some(())?;
+        if ffi::PyCapsule_IsValid(capsule.as_ptr(), name) != 1 {
+            return None;
+        }
         let mut header =
             ffi::PyCapsule_GetPointer(capsule.as_ptr(), name).cast::<DLPackExchangeAPIHeader>();
         while header.as_ref()?.version.major != dlpack::VERSION.0 {

@@ -28,7 +28,7 @@ const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Engine {
     server: Embedded,
     aliases: Arc<AliasTracker>,
-    /// Carries the token of a request that has news, or `None` once the server has stopped.
+    /// Carries the token of a request that is ready to poll, or `None` once the server has stopped.
     ready_sender: Sender<Option<u64>>,
     ready_receiver: Mutex<Receiver<Option<u64>>>,
 }
@@ -85,7 +85,7 @@ impl Engine {
         py.detach(|| self.server.is_ready(model))
     }
 
-    /// Waits for the token of a request that has news since its `poll`. `None` after the last.
+    /// Waits for the token of a request that is ready to `poll` again. `None` after the last.
     fn next_ready(&self, py: Python) -> Option<u64> {
         py.detach(|| locked(&self.ready_receiver).recv().ok().flatten())
     }

@@ -9,27 +9,19 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
-import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from multiprocessing.util import Finalize
 from typing import Any, ParamSpec, TypeVar
 
-from tensorferry._errors import InvalidError
 from tensorferry._mp.context import unwrap
 from tensorferry._mp.executor.dispatcher import Dispatcher
 from tensorferry._mp.executor.task import TaskFuture, as_call
-from tensorferry._mp.executor.worker import WorkerConfig
+from tensorferry._mp.executor.worker import WorkerConfig, positive
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _positive(name: str, value: int) -> int:
-    if operator.index(value) <= 0:
-        raise InvalidError(f"{name} must be at least 1, not {value}")
-    return value
 
 
 def _call_each(fn: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
@@ -68,16 +60,14 @@ class Executor(concurrent.futures.Executor):
         *,
         max_tasks_per_child: int | None = None,
     ) -> None:
-        if initializer is not None and not callable(initializer):
-            raise TypeError(f"initializer must be callable, and {initializer!r} is not")
         if not isinstance(mp_context, BaseContext | None):
             raise TypeError(f"mp_context must be what get_context returns, not {mp_context!r}")
         if max_tasks_per_child is not None:
-            _positive("max_tasks_per_child", max_tasks_per_child)
+            positive("max_tasks_per_child", max_tasks_per_child)
             mp_context = mp_context or multiprocessing.get_context("spawn")
         size = len(os.sched_getaffinity(0)) if max_workers is None else max_workers
         # Libraries that take an executor look here for its size.
-        self._max_workers = _positive("max_workers", size)
+        self._max_workers = positive("max_workers", size)
         config = WorkerConfig(initializer, tuple(initargs), max_tasks_per_child)
         self._dispatcher = Dispatcher(size, *unwrap(mp_context), config)
         Finalize(self, self._dispatcher.shutdown)
@@ -105,7 +95,7 @@ class Executor(concurrent.futures.Executor):
         Each task makes `chunksize` calls. The iterator raises `TimeoutError` if a result is not
         ready `timeout` seconds after this call.
         """
-        if _positive("chunksize", chunksize) == 1:
+        if positive("chunksize", chunksize) == 1:
             return super().map(fn, *iterables, timeout=timeout, **options)
         calls = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])

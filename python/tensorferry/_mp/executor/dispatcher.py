@@ -45,6 +45,8 @@ class Dispatcher:
     """Gives tasks to workers, with one thread for each worker."""
 
     def __init__(self, size: int, context: Any, arena: Arena | None, config: WorkerConfig) -> None:
+        if config.initializer is not None and not callable(config.initializer):
+            raise TypeError(f"initializer must be callable, and {config.initializer!r} is not")
         self._size, self._context, self._arena, self._config = size, context, arena, config
         self._owner = os.getpid()
         # After the last task comes `None`, which each thread passes on to the next.
@@ -194,9 +196,8 @@ class Dispatcher:
             while True:
                 # Look first, or the last of them could finish between the failure and the look.
                 running = len(self._busy_workers)
-                if not isinstance(
-                    send_error := _try_to_send(worker, task, not running), ArenaFullError
-                ):
+                send_error = _try_to_send(worker, task, may_overflow=not running)
+                if not isinstance(send_error, ArenaFullError):
                     self._busy_workers.add(worker)
                     return send_error
                 if not running:

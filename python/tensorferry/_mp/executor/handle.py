@@ -82,9 +82,8 @@ class WorkerHandle:
             vars(sys.modules["__main__"]).setdefault("__file__", self._script)
         self._notices, theirs = Pipe()
         arguments = (Channels(self._calls, self._replies, theirs), self._config)
-        process = worker_process(
-            self._context, run_template if self._has_template else serve, arguments
-        )
+        target = run_template if self._has_template else serve
+        process = worker_process(self._context, target, arguments)
         with theirs:
             process.start()
         self.process: BaseProcess = process

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import multiprocessing
+import operator
 import os
 import signal
 import traceback
@@ -11,7 +12,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
-from tensorferry._errors import ArenaFullError
+from tensorferry._errors import ArenaFullError, InvalidError
 from tensorferry._mp import overflow
 from tensorferry._mp.executor.task import Call, pack, perform
 from tensorferry._mp.workers import worker_process
@@ -27,6 +28,12 @@ class WorkerConfig(NamedTuple):
     max_tasks: int | None
     # The worker is to look like one of `multiprocessing.Pool`.
     is_pool: bool = False
+
+
+def positive(name: str, value: int) -> int:
+    if (count := operator.index(value)) < 1:
+        raise InvalidError(f"{name} must be at least 1, not {value}")
+    return count
 
 
 class Channels(NamedTuple):
@@ -61,7 +68,7 @@ def _serve_one(channels: Channels, config: WorkerConfig) -> bool:
     """False when told to stop."""
     # Not in the `try`: what a signal handler raises in an idle worker is no task's failure.
     channels.calls._await_message(math.inf)
-    number = None
+    number, replies = None, channels.replies
     try:
         if (message := channels.calls._get_result()) is None:
             return False
@@ -76,15 +83,13 @@ def _serve_one(channels: Channels, config: WorkerConfig) -> bool:
         failure = pack(error)
     else:
         try:
-            overflow.send(
-                channels.replies._put_result, (number, True, result), channels.replies.arena
-            )
+            overflow.send(replies._put_result, (number, True, result), replies.arena)
             return True
         except Exception as error:
             is_encoding = config.is_pool and not isinstance(error, ArenaFullError)
             failure = pack(MaybeEncodingError(error, result) if is_encoding else error)
     try:
-        channels.replies.put((number, False, failure))
+        replies.put((number, False, failure))
     except ArenaFullError as error:
         channels.notices.send(("full", (str(error), failure[1][-_MAX_NOTICE_LENGTH:])))
     return True

@@ -85,8 +85,9 @@ impl PyBlsCall {
     /// Has `Link.ready_calls` tell of it once, when `take` would not wait. The `execute` of `batch` is
     /// taken to await it.
     fn watch(&self, batch: Option<u64>) {
-        let blocked = batch.map(Blocked::Batch);
-        self.number.iter().for_each(|&number| self.connection.link.bls.watch(number, blocked));
+        if let Ok(number) = self.number {
+            self.connection.link.bls.watch(number, batch.map(Blocked::Batch));
+        }
     }
 
     fn cancel(&self) {

@@ -190,8 +190,8 @@ impl PyLink {
     }
 
     /// Sends the server JSON that needs no answer.
-    fn tell(&self, py: Python, news: String) -> PyResult<()> {
-        py.detach(|| self.0.link.tell(&news)).or_raise(py)
+    fn tell(&self, py: Python, update: String) -> PyResult<()> {
+        py.detach(|| self.0.link.tell(&update)).or_raise(py)
     }
 
     /// Calls the model with this name and version. If it is `cancellable`, the call ends when the
@@ -219,7 +219,7 @@ impl PyLink {
         PyBlsCall::start(request.py(), connection, call, parents)
     }
 
-    /// The numbers of the watched calls that have news, after waiting a while for one.
+    /// The numbers of the watched calls that have a response, after waiting a while for one.
     fn ready_calls(&self, py: Python) -> PyResult<Vec<u64>> {
         let connection = self.for_calls(py)?;
         Ok(py.detach(|| connection.link.bls.ready_calls()))
