@@ -26,9 +26,9 @@ def main() -> int:
     arguments, for_the_server = parser.parse_known_args()
     try:
         if arguments.command == "serve" or getattr(arguments, "serve", False):
-            from tensorferry._cli import demo_serve, serve
+            from tensorferry._cli import serve
 
-            run = serve.serve if arguments.command == "serve" else demo_serve.demo
+            run = serve.serve if arguments.command == "serve" else serve.demo
             return run(for_the_server)
         parser.parse_args()
         if arguments.command == "devices":

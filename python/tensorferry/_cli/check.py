@@ -19,7 +19,7 @@ def _checks(target: str) -> Iterator[tuple[str, Callable[[], None], set[str]]]:
     has = set(kind.abilities)
     for device in kind.devices():
         for name, abilities in kind.checks():
-            run = functools.partial(kind.check, name, device)
+            run = functools.partial(device._check, name)
             yield f"{device}: {name.replace('_', ' ')}", run, set(abilities) - has
     for check, needs in CHECKS:
         run = functools.partial(check, target, device)

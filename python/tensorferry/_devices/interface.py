@@ -153,7 +153,7 @@ class DeviceInterface:
 
     def set_device(self, device: object) -> None:
         """Makes a device this thread's current one."""
-        self._kind.set_device(self._device(device))
+        self._device(device)._set_current()
 
     @contextlib.contextmanager
     def device(self, device: object) -> Iterator[None]:
@@ -163,7 +163,7 @@ class DeviceInterface:
         try:
             yield
         finally:
-            self._kind.set_device(previous)
+            previous._set_current()
 
     def _own(self, stream: object) -> Stream:
         wrapped = Stream.wrap(stream)
@@ -176,15 +176,15 @@ class DeviceInterface:
 
     def set_stream(self, stream: object) -> None:
         """Makes a stream and its device this thread's current ones."""
-        self._kind.set_stream(self._own(stream))
+        self._own(stream)._set_current()
 
     def current_stream(self, device: object = None) -> Stream:
         """Returns this thread's current stream on a device."""
-        return self._kind.current_stream(self._device(device))
+        return self._device(device)._current_stream()
 
     def default_stream(self, device: object = None) -> Stream:
         """Returns the stream that is current on a device until you choose another."""
-        return self._kind.default_stream(self._device(device))
+        return self._device(device)._default_stream()
 
     def get_raw_stream(self, device: object = None) -> int:
         """Returns the handle that the vendor's own runtime has for the current stream."""
@@ -192,11 +192,11 @@ class DeviceInterface:
 
     def synchronize(self, device: object = None) -> None:
         """Blocks until all the work that this process has given a device is finished."""
-        self._kind.synchronize(self._device(device))
+        self._device(device)._synchronize()
 
     def get_device_properties(self, device: object = None) -> DeviceProperties:
         """Returns a device's name, identity and sizes."""
-        return self._kind.properties(self._device(device))
+        return self._device(device)._properties()
 
     def get_compute_capability(self, device: object = None) -> int:
         """Returns ten times the major version plus the minor, as in 90, or zero if it has none."""
@@ -205,15 +205,15 @@ class DeviceInterface:
 
     def empty(self, shape: Any, dtype: object = "float32", device: object = None) -> Tensor:
         """Allocates a tensor that is private to this process, for use on the current stream."""
-        return self._kind.empty(shape, dtype, self._device(device))
+        return self._device(device)._empty(shape, dtype)
 
     def memory_stats(self, device: object = None) -> MemoryStats:
         """Returns what the caching allocator has done for a device, in this process."""
-        return self._kind.memory_stats(self._device(device))
+        return self._device(device)._memory_stats()
 
     def empty_cache(self, device: object = None) -> None:
         """Waits for a device, and gives it back every cached block."""
-        self._kind.empty_cache(self._device(device))
+        self._device(device)._empty_cache()
 
     @contextlib.contextmanager
     def capturing(self, device: object = None) -> Iterator[None]:
@@ -223,11 +223,11 @@ class DeviceInterface:
         that CuPy captures while another thread calls tensorferry.
         """
         found = self._device(device)
-        self._kind.pause_releases(found)
+        found._pause_releases()
         try:
             yield
         finally:
-            self._kind.resume_releases(found)
+            found._resume_releases()
 
     def __reduce__(self) -> Any:
         return _named, (self.name,)

@@ -3,14 +3,12 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tensorferry_core::{Abilities, DeviceType, Properties, Tensor, release_parked};
+use tensorferry_core::{Abilities, DeviceType};
 
-use crate::classes::{PyDevice, PyTensor};
+use crate::classes::PyDevice;
 use crate::devices::adapter::Adapter;
-use crate::devices::stream::PyStream;
-use crate::interop::arguments;
+use crate::devices::device::properties_object;
 use crate::support::attach::with_python;
-use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
 use crate::support::lazy::hook;
 
@@ -28,21 +26,6 @@ pub fn discover() -> String {
 #[pyfunction]
 pub fn registered() -> Vec<&'static str> {
     tensorferry_core::registered().map(DeviceType::name).collect()
-}
-
-fn to_python<'py>(py: Python<'py>, it: &Properties) -> PyResult<Bound<'py, PyAny>> {
-    let (major, minor) = it.compute_capability;
-    let (count, granularity) = (it.multi_processor_count, it.segment_granularity);
-    hook(py, "DeviceProperties")?.call1((
-        &it.name,
-        it.uuid,
-        it.total_memory,
-        major,
-        minor,
-        count,
-        granularity,
-        it.is_software,
-    ))
 }
 
 #[pymethods]
@@ -85,70 +68,6 @@ impl PyDeviceType {
             .or_raise(py)
     }
 
-    #[staticmethod]
-    fn set_device(py: Python, device: &PyDevice) -> PyResult<()> {
-        py.detach(|| device.0.set_current()).or_raise(py)
-    }
-
-    #[staticmethod]
-    fn current_stream(device: &PyDevice) -> PyStream {
-        PyStream(device.0.current_stream())
-    }
-
-    #[staticmethod]
-    fn default_stream(device: &PyDevice) -> PyStream {
-        PyStream(device.0.default_stream())
-    }
-
-    #[staticmethod]
-    fn set_stream(py: Python, stream: &PyStream) -> PyResult<()> {
-        py.detach(|| stream.0.set_current()).or_raise(py)
-    }
-
-    #[staticmethod]
-    fn synchronize(py: Python, device: &PyDevice) -> PyResult<()> {
-        py.detach(|| device.0.synchronize()).or_raise(py)?;
-        blocking(py, None, |wait| {
-            release_parked(true, wait);
-            Ok(())
-        })
-    }
-
-    #[staticmethod]
-    fn properties<'py>(py: Python<'py>, device: &PyDevice) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, py.detach(|| device.0.properties()).or_raise(py)?)
-    }
-
-    #[staticmethod]
-    fn empty(shape: &Bound<PyAny>, dtype: &Bound<PyAny>, device: &PyDevice) -> PyResult<PyTensor> {
-        let py = shape.py();
-        let (shape, dtype) = (arguments::dims("shape", shape)?, arguments::dtype(Some(dtype))?);
-        let allocate = || Tensor::empty(&shape, dtype, device.0);
-        if device.0.is_host() { allocate() } else { py.detach(allocate) }.map(PyTensor).or_raise(py)
-    }
-
-    #[staticmethod]
-    fn memory_stats<'py>(py: Python<'py>, device: &PyDevice) -> PyResult<Bound<'py, PyAny>> {
-        let it = device.0.memory_stats();
-        let bytes = (it.allocated_bytes, it.reserved_bytes, it.peak_allocated_bytes);
-        hook(py, "MemoryStats")?.call1((bytes.0, bytes.1, bytes.2, it.hits, it.misses, it.retries))
-    }
-
-    #[staticmethod]
-    fn empty_cache(py: Python, device: &PyDevice) -> PyResult<()> {
-        py.detach(|| device.0.empty_cache()).or_raise(py)
-    }
-
-    #[staticmethod]
-    fn pause_releases(py: Python, device: &PyDevice) -> PyResult<()> {
-        blocking(py, None, |wait| device.0.pause_releases(wait))
-    }
-
-    #[staticmethod]
-    fn resume_releases(device: &PyDevice) {
-        device.0.resume_releases();
-    }
-
     fn worker_set_device(&self, py: Python, index: u32) -> PyResult<()> {
         self.0.worker().set_device(index).or_raise(py)
     }
@@ -158,7 +77,7 @@ impl PyDeviceType {
     }
 
     fn worker_properties<'py>(&self, py: Python<'py>, index: u32) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, self.0.worker().properties(index).or_raise(py)?)
+        properties_object(py, self.0.worker().properties(index).or_raise(py)?)
     }
 
     fn snapshot(&self) -> Option<Vec<u8>> {
@@ -173,12 +92,6 @@ impl PyDeviceType {
     #[staticmethod]
     fn checks() -> Vec<(&'static str, Vec<String>)> {
         tensorferry_conformance::CHECKS.iter().map(|it| (it.name, names(it.needs))).collect()
-    }
-
-    #[staticmethod]
-    fn check(py: Python, name: &str, device: &PyDevice) -> PyResult<()> {
-        let mut named = tensorferry_conformance::CHECKS.iter().filter(|check| check.name == name);
-        py.detach(|| named.try_for_each(|check| (check.run)(device.0))).or_raise(py)
     }
 }
 

@@ -130,6 +130,10 @@ impl PyStream {
         py.detach(|| self.0.wait_stream(&other)).or_raise(py)
     }
 
+    fn _set_current(&self, py: Python) -> PyResult<()> {
+        py.detach(|| self.0.set_current()).or_raise(py)
+    }
+
     /// For checks and tests: work that takes this long, on any backend.
     fn _sleep(&self, py: Python, seconds: f64) -> PyResult<()> {
         let pause = arguments::timeout(py, Some(seconds))?.unwrap_or_default();

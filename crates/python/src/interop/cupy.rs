@@ -19,7 +19,7 @@ pub fn view(object: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     if !class.is_some_and(|class| object.get_type().is(&class)) {
         return Ok(None);
     }
-    match ask_for_capsule(object, Some(-1)).and_then(|capsule| dlpack::consume(&capsule)) {
+    match ask_for_capsule(object, Some(-1)).and_then(|capsule| dlpack::consume(&capsule, None)) {
         Ok(Err(error @ Error::Device(_))) => Err(to_exception(py, error)),
         outcome => Ok(outcome.ok().and_then(Result::ok)),
     }

@@ -185,13 +185,8 @@ impl<M: Managed> Owned<M> {
     }
 }
 
-/// Consumes a capsule of either generation.
-pub fn consume(capsule: &Bound<PyAny>) -> PyResult<Result<Tensor>> {
-    consume_with(capsule, None)
-}
-
-/// Like [`consume`], and the tensor keeps `also` too.
-pub fn consume_with(capsule: &Bound<PyAny>, also: Option<Reference>) -> PyResult<Result<Tensor>> {
+/// Consumes a capsule of either generation. The tensor keeps `also` too.
+pub fn consume(capsule: &Bound<PyAny>, also: Option<Reference>) -> PyResult<Result<Tensor>> {
     if let Some(versioned) = Owned::<DLManagedTensorVersioned>::from_capsule(capsule) {
         return Ok(versioned.into_tensor(also));
     }

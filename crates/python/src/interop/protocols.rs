@@ -164,7 +164,7 @@ pub fn from_dlpack(x: &Bound<PyAny>) -> PyResult<PyTensor> {
         return Ok(PyTensor(tensor.get().0.clone()));
     }
     if x.is_instance_of::<PyCapsule>() {
-        return dlpack::consume(x)?.map(PyTensor).or_raise(py);
+        return dlpack::consume(x, None)?.map(PyTensor).or_raise(py);
     }
     if let Some(torch) = Torch::if_imported(py)
         && torch.is_tensor(x)?
@@ -178,7 +178,7 @@ pub fn from_dlpack(x: &Bound<PyAny>) -> PyResult<PyTensor> {
     }
     let stream = consumer_stream(x)?;
     let capsule = ask_for_capsule(x, stream.as_ref().map(|it| stream_number(it) as i64))?;
-    let tensor = dlpack::consume(&capsule)?.or_raise(py)?;
+    let tensor = dlpack::consume(&capsule, None)?.or_raise(py)?;
     if stream.is_none() && !tensor.device().is_host() {
         py.detach(|| tensor.device().synchronize()).or_raise(py)?;
     }

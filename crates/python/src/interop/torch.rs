@@ -123,7 +123,7 @@ impl Torch {
         else {
             let alias = object.call_method0("detach")?;
             let capsule = self.module.bind(py).call_method1("to_dlpack", (alias,))?;
-            return dlpack::consume_with(&capsule, Some(storage));
+            return dlpack::consume(&capsule, Some(storage));
         };
         let mut managed = ptr::null_mut();
         // SAFETY: the object is of the table's type, and on success the result is ours to delete.
