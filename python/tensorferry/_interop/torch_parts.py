@@ -7,6 +7,7 @@ tensor into torch's own shared memory. torch is imported where it is used.
 
 import pickle
 import re
+from operator import methodcaller
 from typing import Any
 
 from tensorferry._errors import InvalidError
@@ -40,11 +41,11 @@ def _bare_parts(tensor: Any) -> Any:
     if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return None
     if tensor.is_mkldnn:
-        return _mkldnn, (tensor.to_dense(),)
+        return methodcaller("to_mkldnn"), (tensor.to_dense(),)
     if tensor.is_conj():
-        return _conjugated, (tensor.conj(),)
+        return methodcaller("conj"), (tensor.conj(),)
     if tensor.is_neg():
-        return _negated, (tensor._neg_view(),)
+        return methodcaller("_neg_view"), (tensor._neg_view(),)
     if tensor.layout == torch.sparse_coo:
         return _coo, (tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -56,7 +57,7 @@ def _bare_parts(tensor: Any) -> Any:
     carriers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     carrier = carriers.get(tensor.element_size(), tensor.dtype)
     if carrier != tensor.dtype:
-        return _retyped, (tensor.view(carrier), tensor.dtype)
+        return methodcaller("view", tensor.dtype), (tensor.view(carrier),)
     return None
 
 
@@ -65,7 +66,7 @@ def _storage_parts(storage: Any) -> Any:
 
     if isinstance(storage, torch.TypedStorage):
         return _typed_storage, (storage._untyped_storage, storage.dtype)
-    return _untyped_storage, (bytes_of(storage),)
+    return methodcaller("untyped_storage"), (bytes_of(storage),)
 
 
 def bytes_of(storage: Any) -> Any:
@@ -134,22 +135,6 @@ def _set_state(tensor: Any, state: Any) -> None:
         setattr(tensor, name, value)
 
 
-def _conjugated(tensor: Any) -> Any:
-    return tensor.conj()
-
-
-def _negated(tensor: Any) -> Any:
-    return tensor._neg_view()
-
-
-def _mkldnn(tensor: Any) -> Any:
-    return tensor.to_mkldnn()
-
-
-def _retyped(tensor: Any, dtype: Any) -> Any:
-    return tensor.view(dtype)
-
-
 def _coo(indices: Any, values: Any, shape: Any, is_coalesced: bool) -> Any:
     import torch
 
@@ -164,10 +149,6 @@ def _compressed(compressed: Any, plain: Any, values: Any, shape: Any, layout: An
     return torch.sparse_compressed_tensor(
         compressed, plain, values, shape, layout=layout, check_invariants=False
     )
-
-
-def _untyped_storage(whole: Any) -> Any:
-    return whole.untyped_storage()
 
 
 def _typed_storage(untyped: Any, dtype: Any) -> Any:

@@ -18,7 +18,7 @@ use tensorferry_ipc::{Arena, Copying, Flavor, MessageBuilder, Queue, Token};
 use crate::classes::{PyArena, PyFile, PyQueue};
 use crate::codec::torch_storage;
 use crate::interop::buffer;
-use crate::interop::framework::{as_tensor, framework_streams, is_composite, reduce_tensor};
+use crate::interop::framework::{as_tensor, framework_streams, reduce_tensor, reducer_name};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
 use crate::support::lazy::{hook, once};
@@ -263,7 +263,7 @@ impl Extractor {
             }
         }
         let Some(attachment) = attachment else {
-            if !allowed.copies && is_composite(object)? {
+            if !allowed.copies && reducer_name(object)?.is_some() {
                 hook(py, "refuse_pickled_copy")?.call1((object,))?;
             }
             return reduce_tensor(object);

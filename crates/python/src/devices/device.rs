@@ -33,13 +33,13 @@ impl PyDevice {
         arguments::device(Some(name)).map(Self)
     }
 
-    /// The name of its backend.
+    /// The name of the device's backend, such as `"cuda"`.
     #[getter]
     fn r#type(&self) -> &'static str {
         self.0.device_type().name()
     }
 
-    /// Its number among that backend's devices, in this process.
+    /// The device's number among its backend's devices, in this process.
     #[getter]
     fn index(&self) -> u32 {
         self.0.index()

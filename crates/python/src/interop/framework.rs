@@ -58,7 +58,7 @@ pub fn framework_streams(
 }
 
 /// For an array, tensor or storage that is not plain, the hook that reduces it.
-fn reducer_name(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
+pub fn reducer_name(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
     let (py, class) = (object.py(), object.get_type());
     if let Some(numpy) = NumPy::if_imported(py)
         && class.is_subclass(numpy.array_type(py))?
@@ -67,10 +67,6 @@ fn reducer_name(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
     }
     let Some(torch) = Torch::if_imported(py) else { return Ok(None) };
     Ok(class.is_subclass(torch.composite_types(py))?.then_some("torch_parts"))
-}
-
-pub fn is_composite(object: &Bound<PyAny>) -> PyResult<bool> {
-    Ok(reducer_name(object)?.is_some())
 }
 
 /// A `__reduce__` value whose arguments are nearer to plain tensors, or `NotImplemented` for an
