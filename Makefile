@@ -11,7 +11,7 @@ unexport CONDA_PREFIX
 
 .PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: docs soak lint check-layers bench build wheel gpu-bundle header clean
+.PHONY: soak fuzz lint check-layers bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: build
@@ -57,6 +57,11 @@ test-parity: build $(VENV)/has-test
 # Ten minutes of kills, disconnects and reloads, or DURATION seconds. See docs/design.md.
 soak: build $(VENV)/has-test
 	cd tests && $(BIN)/python -m soak $(DURATION)
+
+# Half an hour guided by coverage, or DURATION seconds, shared among the targets or those in ONLY.
+# It needs a C++ compiler. test-rust has a seeded run of seconds.
+fuzz:
+	testing/fuzz/run $(or $(DURATION),1800) $(ONLY)
 
 # A cluster of two nodes, in a network namespace. It needs unshare and ip.
 test-ray: build fake-driver $(VENV)/has-test $(VENV)/has-ray
