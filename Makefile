@@ -11,7 +11,7 @@ unexport CONDA_PREFIX
 
 .PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: soak fuzz lint check-layers bench build wheel gpu-bundle header clean
+.PHONY: soak fuzz lint check-layers check-licences bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: build
@@ -74,7 +74,7 @@ test-wheel: build $(VENV)/has-test
 test-release: build $(VENV)/has-test
 	$(BIN)/pytest tests/release
 
-lint: check-layers $(VENV)/has-build $(VENV)/has-lint
+lint: check-layers check-licences $(VENV)/has-build $(VENV)/has-lint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 benches/rust/src/main.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
@@ -88,9 +88,10 @@ lint: check-layers $(VENV)/has-build $(VENV)/has-lint
 check-layers:
 	$(PYTHON) testing/check_layers.py crates/*/src/lib.rs python/tensorferry/__init__.py
 
-# The manual as a site, in target/site. It reads the sources, so it needs no build.
-docs: $(VENV)/has-docs
-	$(BIN)/mkdocs build --strict
+CARGO_DENY := $(or $(shell command -v cargo-deny),target/cargo-deny/bin/cargo-deny)
+check-licences: $(CARGO_DENY)
+	$(CARGO_DENY) --locked check licenses
+	$(CARGO_DENY) --locked --manifest-path plugins/vulkan/Cargo.toml check licenses
 
 # make bench ONLY="handoff rust" runs some of the suites. The steady suite needs strace, and
 # the serving suite wrk.
@@ -108,6 +109,11 @@ header:
 
 clean:
 	rm -rf .venv target benches/rust/target dist python/tensorferry/*.so plugins/*/target plugins/*/build
+
+# conda-forge's build takes seconds, and compiling it takes minutes.
+target/cargo-deny/bin/cargo-deny:
+	micromamba create --quiet --yes --prefix $(CURDIR)/target/cargo-deny --channel conda-forge cargo-deny=0.19 \
+		|| cargo install --locked --root target/cargo-deny cargo-deny@^0.19
 
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
