@@ -11,7 +11,7 @@ unexport CONDA_PREFIX
 
 .PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: soak fuzz lint check-layers check-licences bench build wheel gpu-bundle header clean
+.PHONY: docs soak fuzz lint check-layers check-licences bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: build
@@ -50,9 +50,11 @@ gpu-bundle: $(VENV)/has-build
 test-vulkan: build $(VENV)/has-test
 	PATH="$(BIN):$$PATH" plugins/vulkan/run-tests
 
-# Compares `tensorferry serve` with the real tritonserver, which it installs under target/.
+# Compares `tensorferry serve` with the real tritonserver, which it installs under target/, and
+# records Triton's answers afresh. test-python compares with that record.
 test-parity: build $(VENV)/has-test
-	$(BIN)/pytest tests/parity
+	rm -f tests/parity/recorded/*.json
+	TENSORFERRY_TEST_TRITON=real $(BIN)/pytest tests/parity
 
 # Ten minutes of kills, disconnects and reloads, or DURATION seconds. See docs/design.md.
 soak: build $(VENV)/has-test

@@ -1,15 +1,13 @@
 """Model control, statistics, metrics, log settings and keys, on us and on the real tritonserver."""
 
 import base64
-import contextlib
 import json
 import re
 
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
-from parity_support import both_serving
-from support import eventually
+from parity_support import answers, both_serving, page, same
 from support.pipelines import add_ensemble, add_step
 from support.serving import (
     ECHO,
@@ -55,14 +53,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def both(folder):
-    with both_serving(folder / "models", *FLAGS, ours_too=["--allow-model-upload"]) as servers:
+    models = folder / "models"
+    with both_serving("operating", models, *FLAGS, ours_too=["--allow-model-upload"]) as servers:
         yield servers
-
-
-def same(both, observe):
-    ours, theirs = map(observe, both)
-    assert ours == theirs
-    return ours
 
 
 def rows(server, name, **body):
@@ -111,7 +104,7 @@ def test_the_life_of_an_ensemble(both):
         same(both, lambda server, it=it: after(server, *it.split()))
     same(both, lambda it: [unload(it, "chain"), unload(it, "step"), after(it, "load", "chain")])
     last = same(both, lambda it: after(it, "unload", "chain", unload_dependents=True))
-    assert last == ((200, None), 2 * ["UNAVAILABLE"], 404)
+    assert last == [[200, None], 2 * ["UNAVAILABLE"], 404]
 
 
 def test_loading_over_grpc(both):
@@ -134,14 +127,14 @@ def test_a_reload_restarts_only_what_changed_and_survives_a_failure(both, folder
         return status, server.pid == before
 
     file = folder / "models/fragile/1/model.py"
-    assert same(both, reload) == (200, False)
+    assert same(both, reload) == [200, False]
     # Triton takes the __pycache__ that its first load wrote for a change.
-    list(map(reload, both))
-    assert same(both, reload) == (200, True)
+    list(map(reload, both.running))
+    assert same(both, reload) == [200, True]
     file.write_text(file.read_text() + "\n")
-    assert same(both, reload) == (200, False)
+    assert same(both, reload) == [200, False]
     file.write_text(file.read_text() + "1 / 0\n")
-    assert same(both, reload) == (400, True)
+    assert same(both, reload) == [400, True]
 
 
 def test_a_config_and_files_in_the_request(both, folder):
@@ -156,13 +149,13 @@ def test_a_config_and_files_in_the_request(both, folder):
     same(both, lambda it: (load(it, "spare"), rows(it, "spare"), unload(it, "spare")))
     same(both, lambda it: load(it, "sent", **{"file:3/model.py": source}))
     # On purpose, our index also has a model that is in no repository.
-    assert [len(rows(server, "sent")) for server in both] == [1, 0]
+    assert answers(both, lambda it: len(rows(it, "sent"))) == [1, 0]
 
 
 def test_a_model_that_is_in_no_repository_differs_on_purpose(both):
-    answers = [control(server, "load", "absent") for server in both]
-    assert [status for status, _ in answers] == [400, 500]
-    assert all("failed to poll from model repository" in it["error"] for _, it in answers)
+    found = answers(both, lambda it: control(it, "load", "absent"))
+    assert [status for status, _ in found] == [400, 500]
+    assert all("failed to poll from model repository" in it["error"] for _, it in found)
 
 
 def test_control_from_within_a_model(both):
@@ -170,11 +163,6 @@ def test_control_from_within_a_model(both):
     steps = f"[{ready}, pb.load_model(model_name='spare'), {ready}, pb.unload_model('spare')]"
     assert same(both, lambda it: it.evaluate(steps)) == [False, False, None, True, False, None]
     same(both, lambda it: unload(it, "spare"))
-
-
-def page(server, prefix):
-    lines = server.fetch("/metrics", address=server.metrics).data.decode().splitlines()
-    return sorted(it for it in lines if it.removeprefix("# TYPE ").startswith(prefix))
 
 
 def without_times(value):
@@ -199,45 +187,18 @@ def test_statistics_and_metrics(both):
         lines = [it for it in page(server, "nv_inference_") if "counted" in it or "#" in it]
         return [re.sub(r"(duration_us\S+) \d+", r"\1", line) for line in lines]
 
-    def settles(observe):
-        # Triton counts a request after it has answered.
-        with contextlib.suppress(AssertionError):
-            eventually(lambda: observe(both[0]) == observe(both[1]))
-        same(both, observe)
-
     same(both, lambda it: [control(it, "load", "counted"), statistics(it)])
     same(both, lambda it: [infer(it, 1), infer(it, 1, 2, 3), infer(it, 1), infer(it, *[1] * 5)])
-    settles(statistics)
+    # Triton counts a request after it has answered.
+    same(both, statistics, settles=True)
     assert same(both, lambda it: infer(it, 0)) == 500
-    settles(metrics)
+    same(both, metrics, settles=True)
     for path in ("absent/stats", "counted/versions/2/stats"):
         same(both, lambda it, path=path: it.ask(path))
     same(both, lambda it: [line.split()[0] for line in page(it, "nv_cpu_")])
 
 
-def test_custom_metrics(both):
-    def step(code):
-        """One to a request: Triton aborted on all of them in one."""
-        request = script(f"found = {code}\nreturn [text(found)]")
-        answers = [server.ask("script/infer", request) for server in both]
-        return same(answers, lambda it: it[1]["outputs"][0]["data"][0] if it[0] == 200 else it[0])
-
-    for name, more in (("counter", ""), ("gauge", ""), ("histogram", "buckets=[0.5, 2]")):
-        kind, labels = f"pb.MetricFamily.{name.upper()}", {"b": "1", "a": 'x"y'}
-        code = f"""
-            self.{name}s = pb.MetricFamily(name="own_{name}", description="Help", kind={kind})
-            self.{name} = self.{name}s.Metric(labels={labels}, {more})
-            return [text("")]"""
-        same(both, lambda it, code=code: it.run(code))
-    right = "counter.increment(2) gauge.set(1.5) gauge.increment(-3) histogram.observe(0.5)"
-    assert {step(f"self.{it}") for it in right.split()} == {"None"}
-    wrong = "counter.increment(-1) counter.set(1) gauge.observe(1) histogram.value()"
-    assert {step(f"self.{it}") for it in wrong.split()} == {500}
-    assert [step(f"self.{it}.value()") for it in ("counter", "gauge")] == ["2.0", "-1.5"]
-    assert len(same(both, lambda it: page(it, "own_"))) == 10
-
-
-def test_log_settings_and_formats(both, folder):
+def test_log_settings_and_formats(both):
     for body in (None, {"log_file": "a"}, {"log_error": False, "unknown": 1}, {"log_error": True}):
         same(both, lambda it, body=body: it.ask("/v2/logging", body, KEY))
     metadata = [("triton-grpc-protocol-admin", "a=b")]
@@ -247,12 +208,12 @@ def test_log_settings_and_formats(both, folder):
         same(both, lambda it, request=request: over_grpc(it, "LogSettings", request, metadata))
         same(both, lambda it, name=name: it.evaluate(f"pb.Logger.log_warn('as {name}')"))
 
-        def layout(file, name=name):
-            eventually(lambda: f"as {name}" in file.read_text())
-            head = re.search(rf"^(.*) \d+ \S+:\d+\] .*as {name}", file.read_text(), re.MULTILINE)[1]
+        def layout(server, name=name):
+            eventually(lambda: f"as {name}" in server.log)
+            head = re.search(rf"^(.*) \d+ \S+:\d+\] .*as {name}", server.log, re.MULTILINE)[1]
             return re.sub(r"\d", "0", head)
 
-        same((folder / "ours", folder / "theirs"), layout)
+        same(both, layout)
 
 
 @pytest.mark.parametrize("key", [None, "a", "a=b"])

@@ -1,4 +1,4 @@
-"""The same requests to us and to the real tritonserver: `make test-parity`.
+"""The same requests to us and to the real tritonserver.
 
 Statuses and results must be equal. Error texts differ in detail, so each case names the phrase
 that both must have. Where we differ on purpose, both answers are stated.
@@ -9,7 +9,7 @@ import gzip
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
-from parity_support import agree, both_serving, shared_fields
+from parity_support import agree, answers, both_serving, same, shared_fields
 from support.grpc import scripted, summary
 from support.serving import (
     DATATYPES,
@@ -62,7 +62,7 @@ def both(tmp_path_factory):
     stale = 'platform: "custom" version_policy { specific { versions: [1, 2] } }'
     add_model(models, "stale", SCRIPTED_CONFIG + stale)
     add_model(models, "broken", code="def initialize(self, _): 1 / 0\ndef execute(self, _): pass")
-    with both_serving(models, "--exit-on-error=false") as servers:
+    with both_serving("inference", models, "--exit-on-error=false") as servers:
         yield servers
 
 
@@ -74,7 +74,7 @@ def test_metadata_and_readiness(both, model, route):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_configs(both, model):
-    ours, theirs = (server.ask(f"{model}/config")[1] for server in both)
+    ours, theirs = answers(both, lambda it: it.ask(f"{model}/config")[1])
     assert shared_fields(ours, theirs) == theirs and ours.keys() == theirs.keys()
 
 
@@ -185,8 +185,16 @@ def shown(expression):
 CODES = "UNKNOWN INTERNAL NOT_FOUND INVALID_ARG UNAVAILABLE UNSUPPORTED ALREADY_EXISTS".split()
 SENDER = "s = request.get_response_sender(); "
 SCRIPTS = [
-    (shown("{k: v for k, v in sorted(self.args.items()) if k != 'model_config'}"), None),
-    (shown("(__name__, pb.get_model_dir(), threading.current_thread().name)"), None),
+    (
+        shown(
+            "{k: v.replace(TMP, '') for k, v in sorted(self.args.items()) if k != 'model_config'}"
+        ),
+        None,
+    ),
+    (
+        shown("(__name__, pb.get_model_dir().replace(TMP, ''), threading.current_thread().name)"),
+        None,
+    ),
     (
         shown(
             "(request.request_id(), request.correlation_id(), request.flags(), request.timeout())"
@@ -244,10 +252,15 @@ SCRIPTS = [
 ]
 
 
+def knowing_its_folder(both, code):
+    return f"TMP = {str(both.folder)!r}\n{code}"
+
+
 @pytest.mark.parametrize(("code", "phrase"), SCRIPTS)
 def test_what_a_model_sees_and_does(both, code, phrase):
     parameters = {"word": "é", "n": 1, "yes": True, "sequence_id": 5, "sequence_start": True}
-    agree(both, "script/infer", script(code, id="7", parameters=parameters), phrase=phrase)
+    request = script(knowing_its_folder(both, code), id="7", parameters=parameters)
+    agree(both, "script/infer", request, phrase=phrase)
 
 
 def test_the_name_of_an_instance_in_a_group(both):
@@ -296,15 +309,15 @@ def over_grpc(both, call, phrase=None):
                 return call(GRPCInferenceServiceStub(channel))
             except grpc.RpcError as error:
                 assert phrase is not None and phrase in error.details()
-                return error.code()
+                return error.code(), phrase
 
-    ours, theirs = map(one, both)
-    assert ours == theirs
+    same(both, one)
 
 
 @pytest.mark.parametrize(("code", "phrase"), SCRIPTS)
 def test_grpc_inference(both, code, phrase):
-    over_grpc(both, lambda it: MessageToDict(it.ModelInfer(scripted(code, "script", "7"))), phrase)
+    request = scripted(knowing_its_folder(both, code), "script", "7")
+    over_grpc(both, lambda it: MessageToDict(it.ModelInfer(request)), phrase)
 
 
 @pytest.mark.parametrize("method", ["ModelReady", "ModelMetadata", "ModelConfig"])
@@ -351,4 +364,4 @@ def test_grpc_streams(both, code, phrase, mode):
     ],
 )
 def test_where_we_differ_on_purpose(both, path, body, ours, theirs):
-    assert [server.ask(path, body)[0] for server in both] == [ours, theirs]
+    assert answers(both, lambda it: it.ask(path, body)[0]) == [ours, theirs]

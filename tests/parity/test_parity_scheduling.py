@@ -6,7 +6,7 @@ import shutil
 import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
-from parity_support import both_serving
+from parity_support import answers, both_serving, same
 from support.scheduling import Line, add_scheduling_models, answer, in_region, register, shared_file
 from support.serving import events, tensor
 from tritonclient.grpc import service_pb2
@@ -18,14 +18,8 @@ def both(tmp_path_factory):
     add_scheduling_models(models := tmp_path_factory.mktemp("scheduling") / "models")
     for unused in ("ordered", "ragged", "script"):
         shutil.rmtree(models / unused)
-    with both_serving(models, ours_too=["--allow-client-shm"]) as servers:
+    with both_serving("scheduling", models, ours_too=["--allow-client-shm"]) as servers:
         yield servers
-
-
-def same(both, observe):
-    ours, theirs = map(observe, both)
-    assert ours == theirs
-    return ours
 
 
 @pytest.fixture
@@ -122,7 +116,7 @@ def test_classification(both, model, datatype, shape, data):
 @pytest.fixture
 def file(both):
     with shared_file(bytes(range(16))) as file:
-        assert same(both, lambda it: register(it, "r", file.key, 12)) == (200, None)
+        assert same(both, lambda it: register(it, "r", file.key, 12)) == [200, None]
         yield file
         same(both, lambda it: it.ask("/v2/systemsharedmemory/unregister", b""))
 
@@ -179,11 +173,11 @@ def test_wrong_ranges(both, file, path, body, phrase):
 
 
 def test_where_we_differ_on_purpose(both, file, tmp_path):
-    answers = [it.ask("scores/infer", echo(("r", 4), ("r", 3))) for it in both]
-    assert [refusal(it, "should be at least 4 bytes to hold") for it in answers] == [400, 500]
-    assert [register(it, "s", file.key, 4, offset=4)[0] for it in both] == [200, 500]
-    lines = [Line(it, "named", tmp_path) for it in both]
-    ours, theirs = (it.ask(sequence_id="é", start=True, end=True) for it in lines)
+    found = answers(both, lambda it: it.ask("scores/infer", echo(("r", 4), ("r", 3))))
+    assert [refusal(it, "should be at least 4 bytes to hold") for it in found] == [400, 500]
+    assert answers(both, lambda it: register(it, "s", file.key, 4, offset=4)[0]) == [200, 500]
+    request = {"sequence_id": "é", "start": True, "end": True}
+    ours, theirs = answers(both, lambda it: Line(it, "named", tmp_path).ask(**request))
     assert ours["sequence"] == "é" and refusal(theirs, "number of string elements") == 400
 
 
@@ -193,4 +187,5 @@ def test_wrong_regions(both, file):
         (file.key, 17, "Invalid shared memory region"),
         (file.key + "-absent", 4, "Unable to open"),
     ]:
-        assert [refusal(register(it, "s", key, size), phrase) for it in both] == [400, 500]
+        found = answers(both, lambda it, key=key, size=size: register(it, "s", key, size))
+        assert [refusal(it, phrase) for it in found] == [400, 500]

@@ -3,8 +3,7 @@
 import json
 
 import pytest
-from parity_support import agree, both_serving, shared_fields
-from support import eventually
+from parity_support import agree, answers, both_serving, same, shared_fields
 from support.pipelines import COUNT, add_callers, add_ensemble, add_ensembles, add_step
 from support.serving import script, tensor
 
@@ -35,7 +34,8 @@ def both(tmp_path_factory):
     for name, steps in BROKEN.items():
         add_ensemble(models, name, *steps)
     # Triton may never let go of a request whose one branch failed, and would wait for it at exit.
-    with both_serving(models, "--exit-on-error=false", "--exit-timeout-secs=2") as servers:
+    flags = "--exit-on-error=false", "--exit-timeout-secs=2"
+    with both_serving("pipelines", models, *flags) as servers:
         yield servers
 
 
@@ -48,13 +48,13 @@ def ints(*outputs, **inputs):
 def test_an_ensembles_description(both, model):
     agree(both, model)
     agree(both, f"{model}/ready")
-    ours, theirs = (server.ask(f"{model}/config")[1] for server in both)
+    ours, theirs = answers(both, lambda it: it.ask(f"{model}/config")[1])
     assert shared_fields(ours, theirs) == theirs and ours.keys() == theirs.keys()
 
 
 @pytest.mark.parametrize("model", [*BROKEN, "wrong_type"])
 def test_the_same_ensembles_do_not_load(both, model):
-    assert [server.is_ready(model) for server in both] == [False, False]
+    assert answers(both, lambda it: it.is_ready(model)) == [False, False]
 
 
 @pytest.mark.parametrize(
@@ -96,10 +96,9 @@ def test_an_ensembles_statistics(both):
             it["inference_stats"]["success"]["count"],
         )
 
-    for server in both:
-        assert server.ask("counted/infer", ints("y", x=[1]))[0] == 200
+    assert same(both, lambda it: it.ask("counted/infer", ints("y", x=[1]))[0]) == 200
     # Triton counts after it has answered.
-    eventually(lambda: list(map(counts, both)) == [(1, 1, 1)] * 2)
+    assert same(both, counts, settles=True) == [1, 1, 1]
 
 
 HELLO = "return [text('hello')]"
@@ -167,7 +166,7 @@ return [text(json.dumps(names))]
 
 
 def test_we_have_every_name_that_a_model_can_import(both):
-    ours, theirs = (set(json.loads(server.run(NAMES, "first"))) for server in both)
+    ours, theirs = map(set, answers(both, lambda it: json.loads(it.run(NAMES, "first"))))
     assert len(theirs) > 100
     # An enum's members have these, but from Python 3.11 on its class does not list them.
     assert sorted(it for it in theirs - ours if not it.endswith((".name", ".value"))) == []
