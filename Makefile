@@ -95,6 +95,10 @@ check-licences: $(CARGO_DENY)
 	$(CARGO_DENY) --locked check licenses
 	$(CARGO_DENY) --locked --manifest-path plugins/vulkan/Cargo.toml check licenses
 
+# The manual as a site, in target/site. It reads the sources, so it needs no build.
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
 # make bench ONLY="handoff rust" runs some of the suites. The steady suite needs strace, and
 # the serving suite wrk.
 bench: build $(VENV)/has-bench $(VENV)/has-ray
