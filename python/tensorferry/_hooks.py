@@ -13,8 +13,10 @@ from tensorferry._interop.streams import (
     all_torch_streams,
     cuda_stream,
     current_streams,
+    has_cupy,
     is_called_by_torch,
     record_torch_streams,
+    switch_streams,
     torch_has_devices,
 )
 from tensorferry._interop.torch_parts import (

@@ -93,6 +93,20 @@ def test_a_future_orders_cupys_streams(cupy):
     assert cu.read(seen.data.ptr, N, reading.ptr) == {3}
 
 
+def test_a_callback_runs_on_a_fresh_stream_for_cupy_too(cupy, cuda):
+    future, before = ferry.Future(), cupy.cuda.get_current_stream().ptr
+    seen = future.then(lambda _: (cupy.cuda.get_current_stream().ptr, cuda.current_stream().handle))
+    future.set_result(full(cupy, 3))
+    theirs, ours = seen.wait()
+    assert theirs == ours != before == cupy.cuda.get_current_stream().ptr
+
+
+def test_an_older_cupy_hinders_no_other_tensor(cupy, ferried, monkeypatch):
+    monkeypatch.setattr(cupy, "__version__", "12.3.0")
+    monkeypatch.setattr(cupy.cuda, "get_current_stream", lambda: cupy.cuda.Stream.null)
+    assert ferried(ferry.empty(N, "uint8", device="cuda:0")).shape == (N,)
+
+
 def test_dlpack_goes_both_ways_uncopied_and_in_order(cupy, cuda):
     array = full(cupy, 0)
     with cupy.cuda.Stream(non_blocking=True) as stream, cu.held(stream.ptr):

@@ -30,7 +30,7 @@ def test_a_foreign_pointer_is_found_and_freed_after_the_work_on_it():
     eventually(lambda: freed == [address + 96])
 
 
-def test_the_per_thread_stream_is_outlasted_whichever_thread_drops_the_tensor():
+def test_the_per_thread_stream_is_outlasted_whichever_thread_drops_the_tensor(cuda):
     freed = []
     tensors = [ferry.from_blob(cu.allocate(N), N, "uint8", deleter=freed.append)]
     tensors[0].record_stream(ferry.Stream.wrap(2, "cuda:0"))
@@ -38,6 +38,7 @@ def test_the_per_thread_stream_is_outlasted_whichever_thread_drops_the_tensor():
         (other := threading.Thread(target=tensors.clear)).start()
         other.join()
         assert not freed
+    cuda.synchronize()
     eventually(lambda: freed)
 
 

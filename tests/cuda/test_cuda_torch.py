@@ -8,6 +8,7 @@ import torch
 from support import TIMEOUT, eventually, finish, kill, run_python, start
 
 import tensorferry as ferry
+from tensorferry.torch import DataLoader
 
 N = 1 << 20
 DEVICE = "cuda:0"
@@ -141,6 +142,21 @@ def test_a_future_orders_torchs_streams():
         assert values(seen) == {3}
 
 
+def test_a_callback_runs_on_a_fresh_stream_for_torch_too(cuda):
+    def add_one(done):
+        handles.extend([torch.cuda.current_stream().cuda_stream, cuda.current_stream().handle])
+        return done.value().clone().add_(1)
+
+    tensor, future, handles = torch.zeros(N, device=DEVICE), ferry.Future(), []
+    later = future.then(add_one)
+    with torch.cuda.stream(writing := torch.cuda.Stream()):
+        stall()
+        future.set_result(tensor.fill_(3))
+        assert torch.cuda.current_stream() == writing
+    assert handles[0] == handles[1] not in (0, writing.cuda_stream)
+    assert values(later.wait()) == {4}
+
+
 def test_both_libraries_agree_on_devices_streams_and_pointers(cuda):
     ours, theirs = cuda.get_device_properties(0), torch.cuda.get_device_properties(0)
     assert cuda.device_count() == torch.cuda.device_count()
@@ -158,6 +174,15 @@ def test_torch_sees_a_pinned_arena_block_as_pinned(arena):
     block = ferry.empty(N, arena=arena).pin_memory(DEVICE)
     assert (tensor := torch.from_dlpack(block).fill_(2)).is_pinned()
     assert values(tensor.to(DEVICE, non_blocking=True)) == {2}
+
+
+def test_a_loaders_pinned_batches_reach_the_gpu_intact():
+    samples = torch.arange(64.0).unsqueeze(1).expand(64, N // 16)
+    batches = iter(DataLoader(samples, batch_size=4, num_workers=2, pin_memory=True))
+    stall()
+    copies = [(it.is_pinned(), it.to(DEVICE, non_blocking=True)) for it in batches]
+    assert all(is_pinned for is_pinned, _ in copies)
+    assert torch.equal(torch.cat([copy for _, copy in copies]).cpu(), samples)
 
 
 def test_a_graph_that_reads_an_arena_tensor_sees_its_later_contents(arena):
@@ -246,7 +271,7 @@ def test_torchs_other_allocators_are_copied_from_but_cannot_lend(setting):
         import torch, tensorferry as ferry
         q, tensor = ferry.Queue(), torch.arange(1 << 24, device="cuda")
         q.put(tensor)
-        assert torch.equal(q.get(timeout=60), tensor)
+        assert torch.equal(q.get_async().result(60), tensor)
         try:
             q.put(ferry.lend(tensor))
         except ferry.DeviceError as error:

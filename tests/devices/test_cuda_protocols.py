@@ -108,7 +108,7 @@ def a_future_finds_cupys_arrays_and_orders_its_stream():
             return snapshot(tensor)
 
     current, cuda = [], types.SimpleNamespace(get_current_stream=get_current_stream)
-    sys.modules["cupy"] = types.SimpleNamespace(ndarray=Array, cuda=cuda)
+    sys.modules["cupy"] = types.SimpleNamespace(ndarray=Array, cuda=cuda, __version__="13.0")
     assert_ordered(read, cudalike)
 
 

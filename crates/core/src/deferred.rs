@@ -276,7 +276,7 @@ impl Deferred {
                 exit.busy_threads.fetch_sub(1, SeqCst);
                 return mem::forget(jobs);
             }
-            if Instant::now() >= next_marking && self.mark_library_streams(&mut jobs) {
+            if Instant::now() >= next_marking && self.mark_library_streams(device, &mut jobs) {
                 (next_marking, interval) = (Instant::now() + MARKING_INTERVAL, MIN_POLL_INTERVAL);
             }
             drop_finished(device, &mut jobs);
@@ -290,10 +290,12 @@ impl Deferred {
     }
 
     /// Makes one job of all that wait for the library's streams. Returns whether there were any.
-    fn mark_library_streams(&self, jobs: &mut Vec<Job>) -> bool {
+    fn mark_library_streams(&self, device: Device, jobs: &mut Vec<Job>) -> bool {
         let all: Vec<_> = jobs.extract_if(.., |job| matches!(job.after, After::Library)).collect();
         let Some(number) = all.iter().map(|job| job.number).min() else { return false };
-        let marks = self.library_streams.get().into_iter().flatten().cloned().map(Mark::new);
+        // Inside a future's callback, the library works on a stream of our own pool.
+        let streams = self.library_streams.get().into_iter().flatten().chain(device.0.pool.made());
+        let marks = streams.cloned().map(Mark::new);
         jobs.push(Job { number, after: After::Marks(marks.collect()), _kept: Arc::new(all) });
         true
     }

@@ -39,6 +39,12 @@ pub(crate) struct StreamPool {
     next: AtomicUsize,
 }
 
+impl StreamPool {
+    pub fn made(&self) -> impl Iterator<Item = &Stream> {
+        self.streams.iter().filter_map(OnceLock::get)
+    }
+}
+
 impl Device {
     /// The stream that is current until another is made so.
     pub fn default_stream(self) -> Stream {

@@ -1,6 +1,8 @@
 """The streams of torch and CuPy. Neither is imported, or has its driver started, from here."""
 
 import sys
+import types
+from contextlib import ExitStack
 from typing import Any
 
 from tensorferry._errors import InvalidError
@@ -16,6 +18,16 @@ def _torch_module(name: str | None) -> Any:
     # Asking torch for an attribute that it lacks is slow.
     module = getattr(sys.modules.get("torch"), "__dict__", {}).get(name)
     return module if module and getattr(module, "is_initialized", lambda: True)() else None
+
+
+def has_cupy() -> bool:
+    """Before 13, CuPy cannot name a device's current stream. Its arrays then go by its own pickle."""
+    return int(getattr(sys.modules.get("cupy"), "__version__", "0").partition(".")[0]) >= 13
+
+
+def _cupy_module(dlpack_type: int) -> Any:
+    """`cupy.cuda`, if it works on that type of device."""
+    return sys.modules["cupy"].cuda if dlpack_type in _CUPY_DEVICE_TYPES and has_cupy() else None
 
 
 def torch_has_devices() -> bool:
@@ -37,10 +49,32 @@ def current_streams(torch_name: str | None, dlpack_type: int, index: int) -> lis
                 stream.synchronize()
             else:
                 streams.append((handle, stream))
-    if dlpack_type in _CUPY_DEVICE_TYPES and (cupy := sys.modules.get("cupy")):
-        stream = cupy.cuda.get_current_stream(index)
+    if cuda := _cupy_module(dlpack_type):
+        stream = cuda.get_current_stream(index)
         streams.append((stream.ptr, stream))
     return streams
+
+
+def switch_streams(torch_name: str | None, dlpack_type: int, index: int, handle: int) -> ExitStack:
+    """Makes a stream each library's current one on its device. The current device stays."""
+    with ExitStack() as undo:
+        if hasattr(module := _torch_module(torch_name), "ExternalStream"):
+
+            def set_stream(stream: Any) -> None:
+                with module.device(index):
+                    module.set_stream(stream)
+
+            undo.callback(set_stream, module.current_stream(index))
+            set_stream(module.ExternalStream(handle, index))
+        if cuda := _cupy_module(dlpack_type):
+            with cuda.Device(index):
+                # CuPy 14 warns of the older way.
+                if hasattr(cuda.Stream, "from_external"):
+                    ours = types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+                    undo.enter_context(cuda.Stream.from_external(ours))
+                else:
+                    undo.enter_context(cuda.ExternalStream(handle, index))
+        return undo.pop_all()
 
 
 def all_torch_streams(torch_name: str | None, index: int) -> list[int] | None:
@@ -72,7 +106,9 @@ def is_called_by_torch() -> bool:
 def record_torch_streams(tensors: list[Any]) -> None:
     """Tells torch's own allocator that its current streams use these tensors."""
     for tensor in tensors:
-        if hasattr(module := _torch_module(tensor.device.type), "current_stream"):
+        module = _torch_module(tensor.device.type)
+        # What torch has only imported cannot be resized, and one of its allocators refuses that.
+        if hasattr(module, "current_stream") and tensor.untyped_storage().resizable():
             tensor.record_stream(module.current_stream(tensor.device))
 
 

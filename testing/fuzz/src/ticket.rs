@@ -3,12 +3,12 @@
 use std::sync::LazyLock;
 
 use tensorferry_core::{DType, Device, Tensor};
-use tensorferry_ipc::{Admission, Arena, Queue, Ticket};
+use tensorferry_ipc::{RedeemedTicket, Arena, Queue, Ticket};
 
 use crate::Target;
 
 struct Fixture {
-    admission: Admission,
+    admission: RedeemedTicket,
     carried: Tensor,
     views: Vec<Vec<u8>>,
     /// Blocks that no view may reach: one that is not carried, and one that is no tensor.
@@ -23,7 +23,7 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     ticket.carry_queue(&queue).unwrap();
     let reversed = carried.view(&[2, 3, 1], &[-64, 2, 0], 128).unwrap().with_read_only(true);
     let views = [&carried, &reversed].map(|tensor| ticket.carry_tensor(tensor).unwrap()).into();
-    let admission = Admission::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
+    let admission = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
     Fixture { admission: admission.unwrap(), carried, views, _others: (private, queue) }
 });
 

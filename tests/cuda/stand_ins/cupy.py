@@ -1,6 +1,7 @@
 """As much of CuPy as the tests use, over the fake driver: flat arrays of bytes, a current stream of
 its own, a pool that reuses memory at once, and DLPack."""
 
+import contextlib
 import ctypes
 import threading
 import types
@@ -8,6 +9,8 @@ import types
 import cuda_driver as cu
 
 import tensorferry as ferry
+
+__version__ = "13.0.0"
 
 uint8 = "uint8"
 
@@ -46,7 +49,12 @@ def get_current_stream(device_id=-1):
     return getattr(_local, "stream", Stream.null)
 
 
-cuda = types.SimpleNamespace(Stream=Stream, get_current_stream=get_current_stream)
+cuda = types.SimpleNamespace(
+    Device=contextlib.nullcontext,
+    ExternalStream=lambda ptr, _: Stream(ptr=ptr),
+    Stream=Stream,
+    get_current_stream=get_current_stream,
+)
 
 
 class ndarray:

@@ -177,7 +177,7 @@ impl<T: HasTensors> Future<T> {
     }
 
     fn fresh_streams(&self) -> Result<impl Sized> {
-        self.0.completion.finished()?.1.enter(&self.0.devices, &[])
+        self.0.completion.finished()?.1.enter(&self.0.devices)
     }
 
     /// A future, for the same devices, of what `callback` returns. That runs as in

@@ -70,10 +70,10 @@ impl Readiness {
 
     /// Makes fresh streams current, on `allowed` or else on the devices that are used, and orders
     /// them. They stay current until the guards are dropped.
-    pub fn enter(&self, allowed: &[Device], also: &[Stream]) -> Result<Vec<StreamGuard>> {
+    pub fn enter(&self, allowed: &[Device]) -> Result<Vec<StreamGuard>> {
         let devices = if allowed.is_empty() { self.devices() } else { allowed.to_vec() };
         let fresh = |device: Device| Ok(device.pool_stream()?.guard_stream_only());
         let guards = devices.into_iter().map(fresh).collect::<Result<_>>()?;
-        self.order(also).map(|()| guards)
+        self.order(&[]).map(|()| guards)
     }
 }

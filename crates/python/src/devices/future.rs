@@ -5,18 +5,18 @@ use std::sync::Mutex;
 use pyo3::exceptions::{PyBaseException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTraceback, PyType};
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{PyTraverseError, PyVisit, intern};
 use tensorferry_core::future::{Completion, Readiness, check_devices, run_flat};
 use tensorferry_core::process::locked;
-use tensorferry_core::{Device, StreamGuard, release_parked};
+use tensorferry_core::{Abilities, Device, StreamGuard, release_parked};
 
 use crate::interop::arguments;
 use crate::interop::contents::Contents;
-use crate::interop::framework::framework_streams;
+use crate::interop::framework::{framework_streams, switch_framework_streams};
 use crate::support::attach::{keep_interrupt, report};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
-use crate::support::lazy::hook;
+use crate::support::lazy::{hook, imported};
 
 /// A value or an exception that comes later. You can `wait` for it or `await` it.
 ///
@@ -88,22 +88,58 @@ impl Outcome {
         }
     }
 
-    /// Makes the current streams wait. With `fresh`, pool streams become the current ones first.
-    fn order(&self, py: Python, fresh: Option<&[Device]>) -> PyResult<Vec<StreamGuard>> {
-        let (nothing, mut theirs) = (Readiness::default(), Vec::new());
-        let readiness = match self {
+    fn readiness(&self) -> Option<(&Readiness, &[Py<PyAny>])> {
+        match self {
             Self::Value { readiness, torch, .. } if !readiness.devices().is_empty() => {
-                theirs = framework_streams(py, readiness.devices())?;
-                hook(py, "record_torch_streams")?.call1((torch,))?;
-                readiness
+                Some((readiness, torch))
             }
-            _ => &nothing,
-        };
-        match fresh {
-            Some(devices) => readiness.enter(devices, &theirs),
-            None => readiness.order(&theirs).map(|()| Vec::new()),
+            _ => None,
         }
-        .or_raise(py)
+    }
+
+    /// Makes the current streams wait for the value's tensors.
+    fn order(&self, py: Python) -> PyResult<()> {
+        let Some((readiness, torch)) = self.readiness() else { return Ok(()) };
+        let theirs = framework_streams(py, readiness.devices())?;
+        hook(py, "record_torch_streams")?.call1((torch,))?;
+        readiness.order(&theirs).or_raise(py)
+    }
+
+    /// Makes fresh streams current, on `allowed` or else on the devices that are used, and orders
+    /// them.
+    fn enter<'py>(&self, py: Python<'py>, allowed: &[Device]) -> PyResult<FreshStreams<'py>> {
+        let nothing = Readiness::default();
+        let readiness = self.readiness().map_or(&nothing, |it| it.0);
+        let ours = readiness.enter(allowed).or_raise(py)?;
+        let devices = if allowed.is_empty() { readiness.devices() } else { allowed.to_vec() };
+        let mut streams = FreshStreams { theirs: Vec::new(), _ours: ours };
+        let is_imported = |name| imported(name).is_some();
+        if !devices.is_empty()
+            && (is_imported(intern!(py, "torch")) || is_imported(intern!(py, "cupy")))
+        {
+            for device in devices.into_iter().filter(|it| it.can(Abilities::STREAMS)) {
+                streams.theirs.push(switch_framework_streams(py, device.current_stream())?);
+            }
+            self.order(py)?;
+        }
+        Ok(streams)
+    }
+}
+
+/// The current streams during a callback. Dropping it brings the earlier ones back.
+struct FreshStreams<'py> {
+    /// What restores the streams of torch and CuPy.
+    theirs: Vec<Bound<'py, PyAny>>,
+    _ours: Vec<StreamGuard>,
+}
+
+impl Drop for FreshStreams<'_> {
+    fn drop(&mut self) {
+        for stack in self.theirs.iter().rev() {
+            if let Err(error) = stack.call_method0("close") {
+                report(stack.py(), "restoring the streams after a callback", error);
+            }
+        }
     }
 }
 
@@ -125,7 +161,7 @@ impl PyFuture {
     fn call(this: &Bound<Self>, Callback { function, child, orders_streams }: Callback) {
         let (py, future) = (this.py(), this.get());
         let outcome = future.completion.get().filter(|_| orders_streams);
-        let streams = outcome.map(|it| it.order(py, Some(&future.devices))).transpose();
+        let streams = outcome.map(|it| it.enter(py, &future.devices)).transpose();
         let (_streams, returned) = match streams {
             Err(error) if child.is_some() => (None, Err(error)),
             streams => (streams.ok(), function.bind(py).call1((this,))),
@@ -231,21 +267,21 @@ impl PyFuture {
             release_parked(!self.done(), wait);
             self.completion.wait(wait)
         })?;
-        outcome.order(py, None)?;
+        outcome.order(py)?;
         outcome.get(py)
     }
 
     /// Calls `wait`. This is the name that `concurrent.futures` uses.
     #[pyo3(signature = (timeout = None))]
     fn result<'py>(this: &Bound<'py, Self>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
-        this.call_method1(pyo3::intern!(this.py(), "wait"), (timeout,))
+        this.call_method1(intern!(this.py(), "wait"), (timeout,))
     }
 
     /// Calls `fn(future)` when the future is done, or now if it already is.
     ///
     /// Callbacks run in the order in which they were added, on the thread that completes the
-    /// future. While one runs, the current streams are new ones that wait for the value's tensors.
-    /// An exception from `fn` is logged.
+    /// future. While one runs, the current streams, also of torch and CuPy, are fresh ones that wait
+    /// for the value's tensors. An exception from `fn` is logged.
     fn add_done_callback(this: &Bound<Self>, r#fn: Bound<PyAny>) -> PyResult<()> {
         Self::subscribe(this, r#fn, None, true)
     }

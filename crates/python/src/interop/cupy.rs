@@ -8,7 +8,7 @@ use crate::classes::PyTensor;
 use crate::interop::dlpack;
 use crate::interop::protocols::ask_for_capsule;
 use crate::support::errors::to_exception;
-use crate::support::lazy::imported;
+use crate::support::lazy::{hook, imported};
 
 /// The object as a tensor, if it is an exact `cupy.ndarray` that DLPack can describe. No stream is
 /// ordered: callers take CuPy's current one into account themselves.
@@ -16,7 +16,9 @@ pub fn view(object: &Bound<PyAny>) -> PyResult<Option<Tensor>> {
     let py = object.py();
     let class =
         imported(intern!(py, "cupy")).and_then(|it| it.getattr(intern!(py, "ndarray")).ok());
-    if !class.is_some_and(|class| object.get_type().is(&class)) {
+    if !class.is_some_and(|class| object.get_type().is(&class))
+        || !hook(py, "has_cupy")?.call0()?.is_truthy()?
+    {
         return Ok(None);
     }
     match ask_for_capsule(object, Some(-1)).and_then(|capsule| dlpack::consume(&capsule, None)) {

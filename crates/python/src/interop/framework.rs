@@ -57,6 +57,14 @@ pub fn framework_streams(
     Ok(streams)
 }
 
+/// Makes a stream current for torch and CuPy too, until the result is closed.
+pub fn switch_framework_streams(py: Python<'_>, stream: Stream) -> PyResult<Bound<'_, PyAny>> {
+    let backend = stream.device().device_type().backend();
+    let (index, handle) = (stream.device().index(), stream.raw());
+    let arguments = (backend.torch_name(), backend.dlpack_device_type(), index, handle);
+    hook(py, "switch_streams")?.call1(arguments)
+}
+
 /// For an array, tensor or storage that is not plain, the hook that reduces it.
 pub fn reducer_name(object: &Bound<PyAny>) -> PyResult<Option<&'static str>> {
     let (py, class) = (object.py(), object.get_type());
