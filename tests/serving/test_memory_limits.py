@@ -5,6 +5,7 @@ import gzip
 import json
 import resource
 import statistics
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,6 +63,54 @@ def test_a_model_that_keeps_its_inputs_is_refused_alone_and_by_name(serve):
     assert server.count("tensorferry_model_arena_bytes", model="script") >= 44 * MIB
     server.run("del self.kept; return [text('')]")
     assert server.ask("script/infer", *upload(KEEP_INPUTS, 4 * MIB))[0] == 200
+
+
+TAKE = """
+import multiprocessing, tensorferry as ferry
+self.kept, queue, store = [], ferry.Queue(), ferry.default_arena().store
+array = np.ones(4 << 20, "u1")
+def take():
+    try:
+        for number in range(16):
+            self.kept.append({})
+    except ferry.ArenaFullError as error:
+        return str(error)
+"""
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        "ferry.empty(4 << 20, 'uint8')",
+        "ferry.share(array)",
+        "queue.put(array) or queue.get()",
+        "store.put(str(number), array)",
+    ],
+)
+def test_a_model_cannot_allocate_past_its_share(serve, way):
+    server = serve(ARENA)
+    assert "over its share" in server.run(TAKE.format(way) + "return [text(take())]")
+    assert echoes(server)
+
+
+def test_a_models_children_use_its_share(serve):
+    code = TAKE.format("ferry.empty(4 << 20, 'uint8')") + textwrap.dedent("""
+    multiprocessing.Process(target=lambda: [queue.put(take()), time.sleep(60)]).start()
+    queue.get()
+    take()
+    return [text(str(len(self.kept)))]
+    """)
+    server = serve(ARENA)
+    assert server.run(code) == "0"
+    assert echoes(server)
+
+
+def test_the_only_model_may_allocate_nearly_all(serve):
+    server = serve(ARENA, "--model-control-mode=explicit", "--load-model=script")
+    code = (
+        TAKE.format("ferry.empty(4 << 20, 'uint8')") + "take(); return [text(str(len(self.kept)))]"
+    )
+    assert server.run(code) == "15"
 
 
 def test_the_only_model_may_use_nearly_all(serve):

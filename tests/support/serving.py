@@ -70,6 +70,7 @@ SCRIPTED_ASYNC = SCRIPTED.replace("def execute", "async def execute").replace(
 KEEP_INPUTS = "self.kept = [*getattr(self, 'kept', []), request.inputs()]\nreturn [text('')]"
 FILL_ARENA = """
 import tensorferry as ferry
+ferry.default_arena()._set_tenant(None)  # like a program that embeds the server, which has no share
 self.kept = []
 for shift in range(28, 0, -1):
     try:

@@ -43,6 +43,7 @@ class Worker:
         folder = Path(setup["version_folder"])
         _host.link, _host.log, _host.version_folder = self._link, self._link.log, str(folder)
         _host.loading = setup["model_name"]
+        ferry.default_arena()._set_tenant(setup["model_name"])
         if setup["device"] is not None:
             # Not made current. That would start the driver, and the model may have no use for it,
             # or want first to fork or to set CUDA_VISIBLE_DEVICES.

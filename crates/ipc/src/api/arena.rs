@@ -169,6 +169,12 @@ impl Arena {
         self.member.region.members().lives(MemberId(id))
     }
 
+    /// Holds this process and its later children to the share of the model with this name.
+    #[doc(hidden)]
+    pub fn set_tenant(&self, name: Option<&str>) {
+        self.member.set_tenant(name);
+    }
+
     #[doc(hidden)]
     pub fn is_default(&self) -> bool {
         Members::lock().default.as_ref().is_some_and(|it| Arc::ptr_eq(it, &self.member))

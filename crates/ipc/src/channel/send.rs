@@ -28,6 +28,9 @@ impl Queue {
             if self.maxsize() != 0 && self.is_full() {
                 self.lock_when_not_full(wait)?;
             }
+            if builder.keeps_to_share {
+                member.check_share(requests, false, wait)?;
+            }
             self.reserve(requests, shared, builder.room_timeout, wait)
         };
         let written = Written::new(builder, (Purpose::Send, copying), 0, wait, reserve)?;

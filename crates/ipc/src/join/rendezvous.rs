@@ -100,6 +100,8 @@ fn join_through(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arc<Me
     let member = RedeemedTicket::new(socket, ticket as u32)?.member.clone();
     if !known.iter().any(|known| known.key() == member.key()) {
         member.joined_by_name.store(true, Relaxed);
+        // The ticket may have come from a model's worker.
+        member.set_tenant(None);
     }
     member.forget_dead_keeper();
     Ok(Some(member))

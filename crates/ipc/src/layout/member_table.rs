@@ -57,7 +57,12 @@ impl<'a> MemberTable<'a> {
 
     /// Leases a slot for as long as `description` stays open. It needs no arena lock, so a stopped
     /// member cannot hold up a `fork`.
-    pub fn lease(&self, description: &FileDescription, role: Role) -> Option<MemberId> {
+    pub fn lease(
+        &self,
+        description: &FileDescription,
+        role: Role,
+        tenant: u32,
+    ) -> Option<MemberId> {
         let slots = self.0.header().slots[..OVERFLOW_SLOT].iter().enumerate();
         for (index, slot) in slots.filter(|(_, slot)| slot.role.get() == Role::Vacant as u32) {
             // The byte first: a slot that has a role and no lock is dead.
@@ -68,6 +73,7 @@ impl<'a> MemberTable<'a> {
             if slot.role.replace(Role::Vacant as u32, role as u32) {
                 slot.generation.increment();
                 slot.pid.set(std::process::id());
+                slot.tenant.set(tenant);
                 return Some(MemberId::new(index, slot.generation.get()));
             }
             description.unlock(index);

@@ -141,6 +141,8 @@ pub struct Slot {
     pub generation: Word32,
     /// For messages only: it means nothing in another PID namespace.
     pub pid: Word32,
+    /// The model whose share of the arena this member uses, or zero.
+    pub tenant: Word32,
     /// Summed over everyone who ever had the slot.
     pub copied_bytes: Word64,
     /// When it last found itself waiting in vain for room, in milliseconds.

@@ -13,6 +13,7 @@ mod reserve;
 mod segment_mapping;
 mod shortage;
 mod state;
+mod tenant;
 
 pub use fork::install_fork_handlers;
 pub use growth::can_share;
@@ -23,5 +24,5 @@ pub use listener::{Acceptor, Answer, Listener};
 pub use loans::{BorrowKey, Loans, end_loans, end_loans_at_exit};
 pub use pinned::Pinned;
 pub use reserve::{LARGE, Reservation};
-pub use shortage::Shortage;
+pub use shortage::{Shortage, stored_blocks};
 pub use state::{Member, Members};

@@ -99,6 +99,7 @@ struct Retries<'w> {
 impl Member {
     /// One block for each request, or an error that says who has the memory.
     pub fn reserve(self: &Arc<Self>, requests: &[Request], wait: Wait) -> Result<Reservation<'_>> {
+        self.check_share(requests, false, wait)?;
         self.try_reserve(requests, wait)?
             .map_err(|shortage| shortage.into_error(&self.region, false))
     }

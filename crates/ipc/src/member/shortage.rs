@@ -22,7 +22,7 @@ enum Holder {
 }
 
 /// The blocks that keys name. Without the lock, a chain may break off.
-fn stored_blocks(region: &Region) -> BTreeSet<u32> {
+pub fn stored_blocks(region: &Region) -> BTreeSet<u32> {
     let entries = region.listed().map_while(Result::ok);
     let named = entries.flat_map(|it| it.references().into_iter().flatten().flatten().chain([it]));
     named.map(|block| block.id).collect()

@@ -74,7 +74,9 @@ impl Members {
 
     fn admit(&mut self, region: Region, sponsor: Option<MemberId>) -> Result<Arc<Member>> {
         let description = FileDescription::reopen(region.file.get()?)?;
-        let lease = || region.members().lease(&description, Role::Member);
+        let sponsors_slot = sponsor.and_then(MemberId::slot);
+        let tenant = sponsors_slot.map_or(0, |slot| region.header().slots[slot].tenant.get());
+        let lease = || region.members().lease(&description, Role::Member, tenant);
         let id = lease().or_else(|| {
             reap_briefly(&region, sponsor?);
             lease()
@@ -165,7 +167,7 @@ impl Member {
         if let (true, Ok(id)) = (table.is_crowded(), self.id()) {
             reap_briefly(&self.region, id);
         }
-        table.lease(description, role).ok_or_else(table_is_full)
+        table.lease(description, role, self.tenant()).ok_or_else(table_is_full)
     }
 }
 

@@ -51,6 +51,8 @@ pub struct MessageBuilder<'a> {
     pub streams: Vec<Stream>,
     /// How long to wait for room even if the queue has nothing to be read.
     pub room_timeout: Duration,
+    /// Whether a tenant's share limits its copies. The server judges its own messages itself.
+    pub keeps_to_share: bool,
 }
 
 impl<'a> MessageBuilder<'a> {
@@ -64,6 +66,7 @@ impl<'a> MessageBuilder<'a> {
             files: Vec::new(),
             streams: Vec::new(),
             room_timeout: Duration::ZERO,
+            keeps_to_share: false,
         }
     }
 

@@ -111,6 +111,9 @@ fn write_version<'a>(
     if key.space == Space::Store {
         ensure_keeper(builder.member, wait)?;
     }
-    let reserve = |requests: &[Request], _: &[Hold]| builder.member.reserve(requests, wait);
+    let reserve = |requests: &[Request], _: &[Hold]| {
+        builder.member.check_share(requests, true, wait)?;
+        builder.member.reserve(requests, wait)
+    };
     Written::new(builder, (Purpose::Store, copying), key.label_len(), wait, reserve)
 }

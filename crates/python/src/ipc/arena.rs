@@ -119,6 +119,10 @@ impl PyArena {
         self.0.member_id().or_raise(py)
     }
 
+    fn _set_tenant(&self, name: Option<&str>) {
+        self.0.set_tenant(name);
+    }
+
     fn _member_lives(&self, id: u32) -> bool {
         self.0.member_lives(id)
     }

@@ -49,7 +49,7 @@ impl PyQueue {
         let queue = self.open(py)?;
         let mut builder = queue.builder();
         encode(obj, &mut builder, Allowed::for_a_queue(copying))?;
-        builder.room_timeout = room_timeout;
+        (builder.room_timeout, builder.keeps_to_share) = (room_timeout, true);
         if self.wait(py, waiting, "Full", |wait| queue.send(&builder, copying, wait))? {
             hook(py, "note_fence")?.call0()?;
         }
