@@ -9,7 +9,7 @@ export PYO3_PYTHON := $(BIN)/python
 # maturin refuses to choose between two environments.
 unexport CONDA_PREFIX
 
-.PHONY: demo test test-rust test-python test-cuda test-vulkan test-parity
+.PHONY: demo test test-quick test-rust test-python test-cuda test-vulkan test-parity
 .PHONY: test-ray test-wheel test-release fake-driver
 .PHONY: docs soak fuzz lint check-layers check-licences bench build wheel gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
@@ -19,12 +19,21 @@ demo: build
 
 test: test-rust test-python test-cuda test-vulkan
 
+# Most tests wait for other processes, so three at a time keep two cores busy.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
+
+# It installs a debug build, which is quick to make again after an edit.
+test-quick: $(VENV)/has-build $(VENV)/has-test
+	cargo test --locked --workspace --exclude tensorferry-python --lib -- --skip tests::crashes --skip tests::kills
+	$(BIN)/maturin develop --locked
+	$(PYTEST) tests/ipc tests/mp tests/parity $(addprefix tests/serving/test_,clients.py execute.py ensembles.py)
+
 test-rust:
 	cargo test --locked --workspace --exclude tensorferry-python
 
 test-python: build $(VENV)/has-test $(VENV)/has-lint
 	cargo build --locked --package tensorferry-sim --package tensorferry-example-plugin
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The CUDA backend over the fake driver. Its Rust tests are part of test-rust.
 FAKE_DRIVER := $(CURDIR)/target/fake-cuda
@@ -36,7 +45,7 @@ fake-driver:
 
 test-cuda: build fake-driver $(VENV)/has-test
 	$(ON_FAKE_CUDA) $(BIN)/tensorferry check-plugin cuda
-	$(ON_FAKE_CUDA) $(BIN)/pytest tests/cuda tests/portable --device cuda
+	$(ON_FAKE_CUDA) $(PYTEST) tests/cuda tests/portable --device cuda
 
 # A wheel and one script, for an offline machine with a GPU. See docs/reference/cuda.md.
 gpu-bundle: $(VENV)/has-build
