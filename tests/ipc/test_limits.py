@@ -171,10 +171,16 @@ def test_the_size_of_dev_shm_does_not_matter():
 @pytest.mark.parametrize(("count", "outcome"), [(14, "14"), (30, "ArenaFullError")])
 def test_putting_every_task_before_getting_a_result_does_not_hang(count, outcome):
     program = f"""
-        import numpy as np, tensorferry as ferry
+        import contextlib, numpy as np, tensorferry as ferry
         context = ferry.get_context("fork", ferry.Arena(16 << 20))
         tasks, results = context.Queue(), context.Queue()
-        work = lambda: [results.put(tasks.get() + 1) for _ in range({count})]
+
+        def work():
+            # Either process may be the first to see that neither can go on.
+            with contextlib.suppress(ferry.ArenaFullError):
+                for _ in range({count}):
+                    results.put(tasks.get() + 1)
+
         context.Process(target=work, daemon=True).start()
         try:
             for _ in range({count}):

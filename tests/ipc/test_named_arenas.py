@@ -105,12 +105,12 @@ def test_opening_leaves_the_default_arena_alone(name):
 
 def test_an_arena_that_exists_can_be_given_a_name(arena):
     arena.store.put("mark", np.arange(3))
-    name = arena._publish()
-    assert arena._publish() == name != ferry.Arena()._publish()
+    name = arena._listen()
+    assert arena._listen() == name != ferry.Arena()._listen()
     run_python(f"""
         import tensorferry as ferry
         arena = ferry.Arena.open({name!r}, create=False)
-        assert (arena.store.get("mark").sum(), arena._publish()) == (3, {name!r})
+        assert (arena.store.get("mark").sum(), arena._listen()) == (3, {name!r})
     """)
 
 

@@ -124,7 +124,7 @@ def test_random_kills_cost_at_most_a_task_each_and_leak_nothing(arena):
                     os.kill(future.result()[0], signal.SIGKILL)
                     kills += 1
     lost = [it.exception() for it in futures if it.exception()]
-    assert len(lost) <= kills > 0 and {type(it) for it in lost} <= {ferry.PeerDiedError}
+    assert len(lost) <= kills > 0 and all(isinstance(it, ferry.PeerDiedError) for it in lost)
     assert all(it.exception() or (it.result()[1] == i).all() for i, it in enumerate(futures))
     del futures, future
     assert (arena.stats().live_bytes, arena.stats().members) == (0, 1)

@@ -8,6 +8,7 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 from parity_support import answers, both_serving, page, same
+from support import eventually
 from support.pipelines import add_ensemble, add_step
 from support.serving import (
     ECHO,

@@ -35,7 +35,7 @@ def test_it_says_who_holds_the_memory(name):
 
     report = json.loads(top(name, "--json").stdout)
     (member,) = report.pop("members")
-    assert "pytest" in member.pop("command")
+    assert member.pop("command").split() == " ".join(sys.orig_argv).split()
     assert member == {"pid": os.getpid(), "bytes": 3 * MIB, "unshared_bytes": MIB}
     assert report.pop("reserved_bytes") >= 3 * MIB
     assert report == {
@@ -66,7 +66,7 @@ def test_text_that_the_output_cannot_encode_is_escaped(name, monkeypatch):
 def test_on_a_terminal_it_follows_the_arena_and_does_not_keep_it_alive(name, no_gc):
     arena = ferry.Arena.open(name, linger=0)
     screen, terminal = pty.openpty()
-    hurried = "from tensorferry import _cli, _top; _top.PERIOD = 0.05; exit(_cli.main())"
+    hurried = "from tensorferry._cli import main, top; top.REFRESH_INTERVAL = 0.05; exit(main())"
     command = [sys.executable, "-c", hurried, "top", name]
     with subprocess.Popen(command, stdout=terminal, stderr=subprocess.PIPE) as live:
         os.close(terminal)

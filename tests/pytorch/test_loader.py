@@ -157,7 +157,7 @@ def test_with_no_worker_only_large_tensors_use_the_arena_and_all_keep_torchs_lay
 
 def test_with_no_worker_a_full_arena_is_no_error(monkeypatch):
     monkeypatch.setattr(
-        "tensorferry.torch._collation.empty_unasked",
+        "tensorferry.torch._collation.empty_implicit",
         lambda shape, dtype, *_: ferry.empty(shape, dtype, arena=ferry.Arena(MIB)),
     )
     assert [int(it.sum()) for it in DataLoader([torch.ones(MIB)])] == [MIB]

@@ -21,7 +21,7 @@ def _torch_module(name: str | None) -> Any:
 
 
 def has_cupy() -> bool:
-    """Before 13, CuPy cannot name a device's current stream. Its arrays then go by its own pickle."""
+    """Before 13, CuPy cannot name a device's current stream. Its arrays are then pickled."""
     return int(getattr(sys.modules.get("cupy"), "__version__", "0").partition(".")[0]) >= 13
 
 

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use tensorferry_core::{DType, Device, Tensor};
-use tensorferry_ipc::{RedeemedTicket, Arena, Queue, Ticket};
+use tensorferry_ipc::{Arena, Queue, RedeemedTicket, Ticket};
 
 use crate::Target;
 
