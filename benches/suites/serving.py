@@ -37,10 +37,24 @@ wrk.method = "POST"
 function init(args)
   wrk.body = io.open(args[1], "rb"):read("*a")
 end
+%s
 function done(summary, latency)
   local errors = summary.errors
   local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
   print(failed, summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e6)
+end
+"""
+
+
+# Without this function, wrk sends one request that it has prepared, which is faster.
+IN_TURN = """
+local bodies, sent = {}, 0
+function init(args)
+  for line in io.lines(args[1]) do table.insert(bodies, line) end
+end
+function request()
+  sent = sent + 1
+  return wrk.format(nil, nil, nil, bodies[sent % #bodies + 1])
 end
 """
 
@@ -124,15 +138,22 @@ def running(name: str, *models: str, flags: Sequence[str] = ()) -> Iterator[Runn
         process.wait()
 
 
-def load(server: Running, connections: int, body: bytes, **headers: str) -> tuple[float, float]:
-    """Requests a second and the median latency, after a warm-up."""
+def load(
+    server: Running,
+    connections: int,
+    body: bytes | list[bytes],
+    seconds: int = SECONDS,
+    **headers: str,
+) -> tuple[float, float]:
+    """Requests a second and the median latency, after a warm-up. Several bodies, each of one line,
+    are sent in turn."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "script.lua").write_text(WRK_SCRIPT)
-        Path(folder, "body").write_bytes(body)
+        Path(folder, "script.lua").write_text(WRK_SCRIPT % (IN_TURN * isinstance(body, list)))
+        Path(folder, "body").write_bytes(b"\n".join(body) if isinstance(body, list) else body)
         command = ["wrk", "-t1", f"-c{connections}", "-sscript.lua"]
         command += [f"-H{name}: {value}" for name, value in headers.items()]
-        for seconds in (1, SECONDS):
-            rest = [f"-d{seconds}", f"http://127.0.0.1:{server.http_port}{server.path}", "body"]
+        for duration in (1, seconds):
+            rest = [f"-d{duration}", f"http://127.0.0.1:{server.http_port}{server.path}", "body"]
             output = subprocess.check_output(command + rest, cwd=folder, text=True)
     failed, rate, latency = map(float, output.splitlines()[-1].split())
     assert failed == 0, output

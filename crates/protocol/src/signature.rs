@@ -33,7 +33,7 @@ pub struct Signature {
     /// Zero if its tensors have no batch dimension.
     pub max_batch_size: usize,
     pub decoupled: bool,
-    pub platform: &'static str,
+    pub platform: String,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
@@ -61,7 +61,8 @@ impl Signature {
             model: config.name.clone(),
             max_batch_size: config.max_batch_size as usize,
             decoupled: config.model_transaction_policy.is_some_and(|it| it.decoupled),
-            platform: if config.platform == "ensemble" { "ensemble" } else { "python" },
+            platform: if config.platform.is_empty() { &config.backend } else { &config.platform }
+                .clone(),
             inputs: inputs.collect(),
             outputs: outputs.collect(),
         }
@@ -191,7 +192,7 @@ impl Signature {
         ModelMetadataResponse {
             name: self.model.clone(),
             versions,
-            platform: self.platform.into(),
+            platform: self.platform.clone(),
             inputs: self.inputs.iter().map(describe).collect(),
             outputs: self.outputs.iter().map(describe).collect(),
         }
@@ -259,7 +260,7 @@ impl Port {
     }
 }
 
-fn fits(shape: &[usize], dims: &[i64]) -> bool {
+pub(crate) fn fits(shape: &[usize], dims: &[i64]) -> bool {
     shape.len() == dims.len()
         && shape.iter().zip(dims).all(|(&len, &dim)| dim == ANY || dim as usize == len)
 }

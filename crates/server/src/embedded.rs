@@ -1,6 +1,6 @@
 //! The server inside another program, which gives it tensors and not bytes.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use tensorferry::Arena;
 use tensorferry_protocol::{Code, Request, Result};
@@ -8,7 +8,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use crate::base::{Options, Signals, locked, wait_for};
-use crate::model::Call;
+use crate::model::{Call, Model};
 use crate::run::{Addresses, Server};
 use crate::wire::Payload;
 
@@ -18,6 +18,21 @@ pub struct Embedded {
     stops: UnboundedSender<()>,
     /// Taken by the thread that runs it.
     unstarted: Mutex<Option<(Runtime, UnboundedReceiver<()>)>>,
+}
+
+/// A model that stays loaded for as long as this lives.
+pub struct ModelHandle(Arc<Model>);
+
+impl ModelHandle {
+    /// Starts a request. Unless the caller takes a `stream`, a decoupled model is refused.
+    pub fn call(self, request: Request<Payload>, stream: bool) -> Result<Call<Payload>> {
+        if self.0.signature.decoupled && !stream {
+            let name = &self.0.signature.model;
+            let cause = format!("model '{name}' is decoupled, so it needs stream(), not infer()");
+            return Err(Code::Unsupported.because(cause));
+        }
+        self.0.call_in_arena(request)
+    }
 }
 
 impl Embedded {
@@ -44,19 +59,9 @@ impl Embedded {
         &self.server.service.shared.arena
     }
 
-    /// Starts a request. Unless the caller takes a `stream`, a decoupled model is refused.
-    pub fn call(
-        &self,
-        (name, version): (&str, &str),
-        request: Request<Payload>,
-        stream: bool,
-    ) -> Result<Call<Payload>> {
-        let model = self.server.service.resolve(name, version)?;
-        if model.signature.decoupled && !stream {
-            let cause = format!("model '{name}' is decoupled, so it needs stream(), not infer()");
-            return Err(Code::Unsupported.because(cause));
-        }
-        model.call_in_arena(request)
+    /// The model that takes requests for this name, once it is loaded. Any thread may poll this.
+    pub async fn resolve(&self, name: &str, version: &str) -> Result<ModelHandle> {
+        self.server.service.resolve(name, version).await.map(ModelHandle)
     }
 
     /// What the server's `ready` route says, or that of a model with a name and a version.

@@ -1,4 +1,4 @@
-//! Serves a Triton repository of Python models, each instance in a process of its own.
+//! Serves a Triton model repository, each instance in a process of its own.
 //!
 //! Each layer imports only from the rows above its own.
 //!
@@ -52,7 +52,7 @@ mod tests;
 mod wire;
 
 pub use base::{Level, Options};
-pub use embedded::Embedded;
+pub use embedded::{Embedded, ModelHandle};
 #[doc(hidden)]
 pub use frontend::grpc::read_grpc_body;
 pub use model::Call;

@@ -11,7 +11,7 @@ use tensorferry_protocol::{Result, invalid};
 
 use crate::base::{Meter, Shared};
 use crate::lifecycle::control::ModelManager;
-use crate::model::{Host, Model, host};
+use crate::model::{Demand, Host, Model, host};
 use crate::process::Spawner;
 use crate::shm::Regions;
 use crate::stats::Metrics;
@@ -38,9 +38,15 @@ impl Service {
         )
     }
 
-    /// The model that takes requests for this name. An empty `version` means the highest.
-    pub fn resolve(&self, name: &str, version: &str) -> Result<Arc<Model>> {
-        self.manager.resolve(name, version)
+    /// The model that takes requests for this name. An empty `version` means the highest. In
+    /// on-demand mode it waits for the load.
+    pub async fn resolve(&self, name: &str, version: &str) -> Result<Arc<Model>> {
+        match self.manager.resolve(name, version) {
+            Ok(model) => Ok(model),
+            Err(_) => {
+                self.manager.clone().acquire(name.into(), version.into(), Demand::Client).await
+            }
+        }
     }
 
     pub fn loaded_models(&self) -> Vec<Arc<Model>> {
@@ -49,12 +55,14 @@ impl Service {
 
     pub async fn is_ready(&self) -> bool {
         let repository = &self.manager.repository;
+        // On demand, one request for a broken model must not take the server out of service.
         !self.shared.options.strict_readiness
+            || self.manager.is_on_demand()
             || repository.all_are_ready() && repository.all_pass_probes().await
     }
 
     pub async fn is_model_ready(&self, name: &str, version: &str) -> bool {
-        host::is_ready(self.resolve(name, version)).await
+        host::is_ready(self.manager.clone(), name, version).await
     }
 
     pub fn metadata(&self) -> ServerMetadataResponse {
@@ -80,8 +88,8 @@ impl Service {
         }
     }
 
-    pub fn model_metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {
-        let model = self.resolve(name, version)?;
+    pub async fn model_metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {
+        let model = self.resolve(name, version).await?;
         let all = || self.manager.repository.models(Some(name));
         let models = if version.is_empty() { all() } else { vec![model.clone()] };
         Ok(model.signature.metadata(models.iter().map(|it| it.version.clone()).collect()))

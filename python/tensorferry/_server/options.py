@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 # Triton's flags that mean nothing here.
 IGNORED = """
-    allow-gpu-metrics backend-config backend-directory buffer-manager-thread-count cache-config
+    allow-gpu-metrics buffer-manager-thread-count cache-config
     cache-directory cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
     grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data
     grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size
@@ -46,6 +46,15 @@ def _verbosity(text: str) -> int:
     return int(text) if text.isdecimal() else _truth(text)
 
 
+def _setting(text: str) -> tuple[str, str, str]:
+    """A backend's name, which is empty for all of them, a key and a value."""
+    named, has_value, value = text.partition("=")
+    backend, _, key = named.rpartition(",")
+    if not (key and has_value):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither NAME,KEY=VALUE nor KEY=VALUE")
+    return backend, key, value
+
+
 def _within(
     least: float, most: float, kind: Callable[[str], float] = int
 ) -> Callable[[str], float]:
@@ -65,7 +74,7 @@ class _RaisingParser(argparse.ArgumentParser):
 def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
     parser = kind(
         prog="tensorferry serve",
-        description="Serves a Triton repository of Python models over HTTP and gRPC.",
+        description="Serves a Triton model repository over HTTP and gRPC.",
         epilog="Triton's other flags are accepted with a warning, unless ignoring them is unsafe.",
         allow_abbrev=False,
     )
@@ -89,11 +98,15 @@ def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
         metavar="DIR",
         help="a folder of models; may be repeated",
     )
-    modes = ("none", "explicit", "poll")
-    flag("model-control-mode", str, "none", "MODE", "none, explicit or poll", choices=modes)
-    flag("load-model", str, None, "NAME", "in explicit mode, one to load, or *", action="append")
+    modes = ("none", "explicit", "poll", "on-demand")
+    flag("model-control-mode", str, "none", "MODE", " or ".join(modes), choices=modes)
+    flag("load-model", str, None, "NAME", "a model to load at the start, or *", action="append")
+    flag("model-idle-secs", seconds, None, "S", "on demand, unload a model unused for this long")
+    flag("model-memory-limit", size, None, "BYTES", "on demand, the memory of all workers together")
     flag("repository-poll-secs", seconds, 15, "S", "in poll mode, the time between looks")
     flag("model-load-thread-count", _within(1, 1024), 4, "N", "how many models load side by side")
+    flag("backend-directory", str, "/opt/tritonserver/backends", "DIR", "Python-based backends")
+    flag("backend-config", _setting, None, "NAME,KEY=VALUE", "for a backend", action="append")
     switch("allow-model-upload", False, "let load requests bring files, and so run any code")
     switch("allow-client-shm", False, "let clients use this user's shared memory, system or CUDA")
     flag("model-config-name", str, None, "NAME", "use configs/NAME.pbtxt where a model has it")
@@ -152,10 +165,17 @@ def parse_options(
         if _TRUTHS.get((given.pop(name) or "off").lower(), True):
             parser.error(f"--{name} is not supported, and ignoring it would not be safe")
     ignored = [f"--{name}" for name in IGNORED if given.pop(name) is not None]
+    given["backend_config"] = given["backend_config"] or []
+    if any(backend == "python" for backend, *_ in given["backend_config"]):
+        ignored.insert(0, "--backend-config")
     mode, wanted = given["model_control_mode"], given.pop("load_model") or []
-    if wanted and mode != "explicit":
-        parser.error("--load-model needs --model-control-mode=explicit")
-    given["load_model"] = wanted if mode == "explicit" and "*" not in wanted else None
+    loads_all = mode in ("none", "poll")
+    if wanted and loads_all:
+        parser.error("--load-model needs --model-control-mode=explicit or on-demand")
+    for name in ("model-idle-secs", "model-memory-limit"):
+        if given[name.replace("-", "_")] is not None and mode != "on-demand":
+            parser.error(f"--{name} needs --model-control-mode=on-demand")
+    given["load_model"] = None if loads_all or "*" in wanted else wanted
     given["warnings"] = [f"ignoring {', '.join(ignored)}: no meaning here"] if ignored else []
     strict = [given.pop("disable_auto_complete_config"), given.pop("strict_model_config")]
     given["auto_complete"] = not any(strict)

@@ -29,13 +29,13 @@ if TYPE_CHECKING:
     from tensorferry._stub.background_loop import BackgroundLoop
 
 
-class BadReturnError(Exception):
-    """`execute` returned what it may not. A traceback would show only our own code."""
+class PlainError(Exception):
+    """A fault of the model that we have found. A traceback would show only our own code."""
 
 
 def explain(error: BaseException) -> str:
     """An exception as Triton reports it: its type and text, then the frames, innermost first."""
-    if isinstance(error, BadReturnError):
+    if isinstance(error, PlainError):
         return str(error)
     frames = [
         f"  {frame.f_code.co_filename}({line}): {frame.f_code.co_name}\n"
@@ -110,7 +110,10 @@ class Execution:
     def __init__(self, link: Link, model: Any, name: str, config: dict[str, Any]) -> None:
         self._link, self._model, self._name = link, model, name
         self._decoupled = using_decoupled_model_transaction_policy(config)
-        outputs = frozenset(output["name"] for output in config["output"])
+        states = config.get("sequence_batching", {}).get("state", [])
+        outputs = frozenset(
+            [it["name"] for it in config["output"]] + [it["output_name"] for it in states]
+        )
         streaming = functools.partial(StreamSender, windows=_windows)
         iterative = config.get("sequence_batching", {}).get("iterative_sequence")
         self._rescheduled: dict[Responder, bool] = {}
@@ -157,23 +160,23 @@ class Execution:
 
     def _stage(self, returned: object, responders: list[Responder]) -> None:
         if self._decoupled:
-            raise BadReturnError(
+            raise PlainError(
                 f"Python model '{self._name}' is using the decoupled mode and the execute "
                 "function must return None."
             )
         if not isinstance(returned, list):
-            raise BadReturnError(
+            raise PlainError(
                 f"Expected a list in the execute return, found type '{type(returned)}'."
             )
         if len(returned) != len(responders):
-            raise BadReturnError(
+            raise PlainError(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
                 f"objects. InferenceRequest(s) size is:{len(responders)}, and InferenceResponse(s) "
                 f"size is:{len(returned)}"
             )
         for response, responder in zip(returned, responders, strict=True):
             if response is not None and responder in self._rescheduled:
-                raise BadReturnError(
+                raise PlainError(
                     "Expected a None object in the execute function return list for a rescheduled "
                     f"request, found type '{type(response)}'."
                 )
@@ -181,7 +184,7 @@ class Execution:
                 if not responder.stage(response._parts()):
                     raise TritonModelException(CLOSED)
             elif response is not None:
-                raise BadReturnError(
+                raise PlainError(
                     "Expected an 'InferenceResponse' object in the execute function return list, "
                     f"found type '{type(response)}'."
                 )

@@ -10,16 +10,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import CoroutineType, ModuleType
+from types import CoroutineType
 from typing import Any
 
 import tensorferry as ferry
 from tensorferry._native import Link
-from tensorferry._stub import bytecode
+from tensorferry._stub import bytecode, setup
 from tensorferry._stub.execution import Execution, exit_now, explain, run_coroutine
+from tensorferry._stub.importing import import_as, import_file
 from tensorferry._stub.watchdog import Watchdog
 from triton_python_backend_utils import Logger, ModelConfig, _calls, _host
 
@@ -39,22 +38,28 @@ class Worker:
         self._execution: Execution
         self._pid, self._watchdog = os.getpid(), Watchdog()
 
-    def load(self, setup: dict[str, Any]) -> dict[str, bool]:
-        folder = Path(setup["version_folder"])
+    def load(self, fields: dict[str, Any]) -> dict[str, bool]:
+        given = setup.current = setup.Setup(**fields)
+        folder, file = Path(given.version_folder), Path(given.file)
         _host.link, _host.log, _host.version_folder = self._link, self._link.log, str(folder)
-        _host.loading = setup["model_name"]
-        ferry.default_arena()._set_tenant(setup["model_name"])
-        if setup["device"] is not None:
+        _host.loading = given.model_name
+        ferry.default_arena()._set_tenant(given.model_name)
+        if given.device is not None:
             # Not made current. That would start the driver, and the model may have no use for it,
             # or want first to fork or to set CUDA_VISIBLE_DEVICES.
-            _host.device = ferry.Device("{}:{}".format(*setup["device"]))
+            _host.device = ferry.Device("{}:{}".format(*given.device))
             _host.backends.add(_host.device.type)
         # As under Triton: both folders and the current one are importable; the module is `1.model`.
         bytecode.keep_fresh(folder.parent)
         sys.path += [str(folder), str(folder.parent), ""]
-        module = _import(folder, Path(setup["file"]))
+        if given.file == given.model_file:
+            module = import_file(folder, file)
+        else:
+            sys.path.append(str(file.parent))
+            # Not under its folder's name, which may be that of its framework.
+            module = import_as("model_backend", file)
         if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
-            raise ImportError(f"{setup['file']} has no class TritonPythonModel with an execute")
+            raise ImportError(f"{file} has no class TritonPythonModel with an execute")
         self._model_class = module.TritonPythonModel
         return {it: hasattr(self._model_class, it) for it in ("auto_complete_config", "is_ready")}
 
@@ -67,6 +72,8 @@ class Worker:
     def initialize(self, arguments: dict[str, str]) -> None:
         config = json.loads(arguments["model_config"])
         _host.model = arguments["model_name"], arguments["model_version"]
+        if config["backend"] != "python":
+            arguments["backend_config"] = json.dumps(setup.current.backend_config)
         self._model = self._model_class()
         self._call("initialize", arguments)
         _host.loading = None
@@ -141,32 +148,6 @@ def _explain_with_causes(error: BaseException) -> str:
         if cause is None or any(cause is it for it in chain):
             return "\nCaused by ".join(map(explain, chain))
         chain.append(error := cause)
-
-
-def _import(folder: Path, file: Path) -> ModuleType:
-    """Each folder on the way is a package. Its name may have dots, so none is searched for."""
-    name, path = "", folder.parent
-    for part in file.relative_to(folder.parent).parts:
-        parent, path = name, path / part
-        child = (part.removesuffix(".py") if path == file else part).replace(".", "_")
-        name = f"{parent}.{child}" if parent else child
-        # A package's `__init__` may have imported it.
-        if name not in sys.modules:
-            _execute(name, path if path == file else path / "__init__.py", is_package=path != file)
-            if parent:
-                setattr(sys.modules[parent], child, sys.modules[name])
-    return sys.modules[name]
-
-
-def _execute(name: str, file: Path, is_package: bool) -> None:
-    loader = bytecode.Loader(name, str(file))
-    spec = spec_from_file_location(name, file, loader=loader) if file.is_file() else None
-    spec = spec or ModuleSpec(name, None)
-    if is_package:
-        spec.submodule_search_locations = [str(file.parent)]
-    sys.modules[name] = module_from_spec(spec)
-    if file.is_file():
-        loader.exec_module(sys.modules[name])
 
 
 def _leave_signals_to_the_server() -> None:

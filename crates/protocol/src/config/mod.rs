@@ -7,9 +7,11 @@
 //! assert_eq!(error.line, Some(2));
 //! ```
 
+mod backend;
 mod characters;
 mod ensemble;
 mod scheduling;
+mod state;
 mod support;
 mod text;
 mod validity;
@@ -20,7 +22,9 @@ use miette::Diagnostic;
 use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 
+pub use self::backend::model_files;
 pub use self::ensemble::{Binding, Plan, Step};
+pub use self::state::State;
 use crate::Signature;
 use crate::schema::model_config::SchedulingChoice;
 use crate::schema::model_optimization_policy::PinnedMemoryBuffer;
@@ -95,12 +99,8 @@ impl Config {
     fn checked(name: &str, parsed: &DynamicMessage, text: String) -> Result<Self, Remark> {
         let settings = parsed.transcode_to().expect("both come from one schema");
         let mut config = Self { settings, text };
-        let ModelConfig { backend, platform, .. } = &mut config.settings;
-        for (field, known) in [(backend, &["python"][..]), (platform, &["python", "ensemble"])] {
-            if known.iter().any(|it| field.eq_ignore_ascii_case(it)) {
-                field.make_ascii_lowercase();
-            }
-        }
+        config.normalize_backend();
+        config.check_backend()?;
         config.check_supported()?;
         config.check_settings(name)?;
         config.check_ensemble()?;
@@ -121,8 +121,6 @@ impl Config {
         if settings.platform == "ensemble" {
             return;
         }
-        default(&mut settings.backend, "python");
-        default(&mut settings.default_model_filename, "model.py");
         let optimization = settings.optimization.get_or_insert_default();
         optimization.input_pinned_memory.get_or_insert(PinnedMemoryBuffer { enable: true });
         optimization.output_pinned_memory.get_or_insert(PinnedMemoryBuffer { enable: true });
@@ -167,6 +165,7 @@ impl Config {
     pub fn signature(&self) -> Result<Signature, Remark> {
         self.check_finished()?;
         let signature = Signature::new(&self.settings);
+        self.states()?;
         self.check_scheduling(&signature).map(|()| signature)
     }
 

@@ -8,19 +8,7 @@ use crate::schema::ModelOptimizationPolicy;
 impl Config {
     pub(super) fn check_supported(&self) -> Result<(), Remark> {
         let it = &self.settings;
-        for (field, value, ours) in [
-            ("backend", &it.backend, "python"),
-            // Beside a backend, a platform is only a label.
-            ("platform", &it.platform, if it.backend.is_empty() { "python" } else { &it.platform }),
-            ("runtime", &it.runtime, "libtriton_python.so"),
-        ] {
-            if !value.is_empty() && value != ours && (field, &**value) != ("platform", "ensemble") {
-                let cause = format!("{field} '{value}' is not supported: only Python models are");
-                return Err(self.remark(&[field], cause));
-            }
-        }
         let lacking = [
-            ("state", self.sequences().is_some_and(|it| !it.state.is_empty())),
             ("batch_input", !it.batch_input.is_empty()),
             ("batch_output", !it.batch_output.is_empty()),
             ("cc_model_filenames", !it.cc_model_filenames.is_empty()),
@@ -45,6 +33,7 @@ impl Config {
         let tuned = |policy: &ModelOptimizationPolicy| {
             let policy = policy.clone();
             ModelOptimizationPolicy {
+                graph: policy.graph.filter(|_| it.backend != "onnxruntime"),
                 input_pinned_memory: None,
                 output_pinned_memory: None,
                 ..policy

@@ -28,11 +28,6 @@ impl Config {
         if it.max_batch_size < 0 {
             return refuse(&["max_batch_size"], "max_batch_size must not be negative".into());
         }
-        let file = &it.default_model_filename;
-        if !(file.is_empty() || is_inside(file) && file.ends_with(".py")) {
-            let cause = format!("'{file}' is not a .py file inside the version's folder");
-            return refuse(&["default_model_filename"], cause);
-        }
         for group in &it.instance_group {
             if !(0..=MOST_INSTANCES).contains(&group.count) {
                 let cause = format!("count is {}, not from 1 to {MOST_INSTANCES}", group.count);
@@ -84,11 +79,11 @@ impl Config {
     }
 }
 
-fn is_inside(file: &str) -> bool {
+pub(super) fn is_inside(file: &str) -> bool {
     Path::new(file).components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
 }
 
-fn check_port(
+pub(super) fn check_port(
     datatype: i32,
     dims: &[i64],
     reshape: &Option<ModelTensorReshape>,

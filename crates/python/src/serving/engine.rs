@@ -1,6 +1,6 @@
 //! `_native.Engine` and `_native.Inference`: a server in this process, and one request to it.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -46,6 +46,18 @@ struct Unpark(Thread);
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
+    }
+}
+
+/// Polls until there is a value, or Ctrl-C.
+fn block_on<T>(py: Python, mut poll: impl FnMut(&Waker) -> Poll<T>) -> PyResult<T> {
+    let waker = Arc::new(Unpark(thread::current())).into();
+    loop {
+        if let Poll::Ready(value) = poll(&waker) {
+            return Ok(value);
+        }
+        py.detach(|| thread::park_timeout(SIGNAL_CHECK_INTERVAL));
+        py.check_signals()?;
     }
 }
 
@@ -103,9 +115,11 @@ impl Engine {
         let parameters = std::mem::take(&mut request.parameters);
         let understood =
             parameters.into_iter().try_for_each(|(key, value)| request.set_parameter(&key, value));
+        let mut resolving = pin!(self.server.resolve(&target.0, &target.1));
+        let model = block_on(py, |waker| resolving.as_mut().poll(&mut Context::from_waker(waker)))?;
         let started = py.detach(|| -> Result<_> {
             self.take_over(&mut request.inputs, copy)?;
-            Ok(understood.and_then(|()| self.server.call((&target.0, &target.1), request, stream)))
+            Ok(understood.and_then(|()| model?.call(request, stream)))
         });
         let state = match started.or_raise(py)? {
             Ok(call) => State::Open(Box::new(call)),
@@ -204,14 +218,8 @@ impl Inference {
 
     /// Waits for the next response, and tells whether it is the last.
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<convert::Arrival<'py>> {
-        let waker = Arc::new(Unpark(thread::current())).into();
-        loop {
-            if let Poll::Ready(event) = self.next(&waker) {
-                return convert::arrival(py, &self.aliases, event.outcome, event.last);
-            }
-            py.detach(|| thread::park_timeout(SIGNAL_CHECK_INTERVAL));
-            py.check_signals()?;
-        }
+        let event = block_on(py, |waker| self.next(waker))?;
+        convert::arrival(py, &self.aliases, event.outcome, event.last)
     }
 
     fn cancel(&self, py: Python) {

@@ -26,6 +26,12 @@ pub struct Options {
     pub(crate) model_control_mode: Mode,
     pub repository_poll_secs: f64,
     pub model_load_thread_count: usize,
+    /// These two are for on-demand mode.
+    pub model_idle_secs: Option<f64>,
+    pub model_memory_limit: Option<u64>,
+    pub backend_directory: PathBuf,
+    /// Each is a backend's name, or an empty one for all, with a key and a value.
+    pub backend_config: Vec<(String, String, String)>,
     pub allow_model_upload: bool,
     pub allow_client_shm: bool,
     pub model_config_name: Option<String>,
@@ -79,13 +85,14 @@ impl Options {
     }
 }
 
-/// Triton's `--model-control-mode`.
+/// `--model-control-mode`: Triton's three, and our own.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Mode {
     None,
     Explicit,
     Poll,
+    OnDemand,
 }
 
 /// The PEM files of one port.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use tensorferry_protocol::Signature;
 use tensorferry_protocol::config::{Config, Remark};
 
+use super::files::backend::Backend;
 use super::files::snapshot::Snapshot;
 use super::files::source::Source;
-use super::files::{labels, layout};
+use super::files::{initial_state, labels, layout};
 use super::workers::launch::{Launch, WorkerSpec};
 use super::workers::supervisor;
 use super::workers::worker::WorkerFactory;
-use crate::base::Level;
+use crate::base::{Level, TempDir};
 use crate::model::{Labels, Model, ModelParts, Repository, Versions, WorkerPool};
 use crate::pipeline::{Ensemble, SequenceGate};
 use crate::process::{
@@ -37,20 +38,23 @@ impl Loader<'_> {
         let (shared, folder) = (&*self.factory.shared, &self.source.folder);
         let mut config = self.source.config.clone()?;
         let explain = |remark| self.source.explain(remark);
-        let (present, skipped) = layout::versions(folder, &config.settings.default_model_filename)
-            .map_err(|error| format!("{}: {error}", folder.display()))?;
-        for warning in config.ignored().into_iter().map(explain).chain(skipped) {
-            shared.log.write(Level::Warning, warning);
-        }
+        let (present, skipped) =
+            layout::versions(folder).map_err(|error| format!("{}: {error}", folder.display()))?;
+        skipped.iter().for_each(|warning| shared.log.write(Level::Warning, warning));
         if config.ensembling().is_some() {
+            self.warn_of_ignored(&config);
             let labels = labels::read(&config, folder)?;
             return self.load_ensemble(config, labels, present).map_err(explain);
         }
         if present.is_empty() {
             return Err(layout::why_no_version(folder));
         }
-        let instances = instances::place(&mut config, &shared.options).map_err(explain)?;
         let versions = config.choose_versions(present).map_err(explain)?;
+        let highest = folder.join(versions[versions.len() - 1].to_string());
+        config.choose_backend(|file| highest.join(file).exists()).map_err(explain)?;
+        let backend = Backend::find(&config, &shared.options).map_err(explain)?;
+        self.warn_of_ignored(&config);
+        let instances = instances::place(&mut config, &shared.options).map_err(explain)?;
         if let Some(remark) = config.absent_version(&versions) {
             shared.log.write(Level::Warning, explain(remark));
         }
@@ -65,6 +69,11 @@ impl Loader<'_> {
                 environment: environment.clone(),
                 source: self.source.clone(),
                 snapshot: Snapshot::take(folder, version, path.clone()),
+                // Without it, each worker has weights of its own.
+                cache: matches!(backend, Backend::BuiltIn(_))
+                    .then(TempDir::new)
+                    .and_then(Result::ok),
+                backend: backend.clone(),
                 version,
             };
             self.load_version(spec, config.clone(), &instances)
@@ -74,6 +83,12 @@ impl Loader<'_> {
             .into_iter()
             .map(|it| (it, load(it).map_err(|error| error.to_string())))
             .collect())
+    }
+
+    fn warn_of_ignored(&self, config: &Config) {
+        for remark in config.ignored() {
+            self.factory.shared.log.write(Level::Warning, self.source.explain(remark));
+        }
     }
 
     /// The steps have been loaded. `present` are the versions that have folders.
@@ -114,12 +129,14 @@ impl Loader<'_> {
         let signature = Arc::new(config.signature().map_err(|it| self.source.explain(it))?);
         self.check_whole(&config, &signature)?;
         let labels = labels::read(&config, folder)?;
+        let shared = self.factory.shared.clone();
+        let states = config.states().map_err(|it| self.source.explain(it))?;
+        let states = initial_state::read(states, &name, folder, &shared.arena)?;
         launch.prepare(&workers, instances, &config, &signature)?;
         spec.snapshot.exclude_written();
 
-        let shared = self.factory.shared.clone();
         let scheduler =
-            Arc::new(Scheduler::new(&config, signature.clone(), instances.len(), shared));
+            Arc::new(Scheduler::new(&config, signature.clone(), states, instances.len(), shared));
         let executor =
             Box::new(WorkerPool { scheduler: scheduler.clone(), has_is_ready: hooks.is_ready });
         let input_backend = match config.parameter("FORCE_CPU_ONLY_INPUT_TENSORS") {

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::Model;
 use super::delivery::Deliveries;
 use super::executor::{Location, Submitted};
-use crate::base::{Charge, CreditOwed};
+use crate::base::{Charge, CreditOwed, Mode, locked};
 use crate::scheduler::{Caller, CallerMessage, Event};
 use crate::stats::RequestOutcome;
 use crate::wire::{INLINE_BYTES, Payload};
@@ -182,6 +182,9 @@ impl<D: OutputFormat> Stream for Call<D> {
 
 impl<D> Drop for Call<D> {
     fn drop(&mut self) {
+        if self.model.shared.options.model_control_mode == Mode::OnDemand {
+            *locked(&self.model.last_used) = self.model.shared.clock.now();
+        }
         if !self.ended {
             // First, so that a request taken back from a dead worker is seen to have been left.
             self.events.close();

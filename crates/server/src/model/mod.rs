@@ -12,6 +12,7 @@ pub mod share;
 use std::collections::HashSet;
 use std::iter::successors;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use tensorferry_protocol::config::Config;
 use tensorferry_protocol::sequence::START;
@@ -20,7 +21,7 @@ use tensorferry_protocol::{Origin, Request, Signature};
 pub use self::call::Call;
 pub use self::delivery::Labels;
 pub use self::executor::{Executor, Location, Submitted, WorkerPool};
-pub use self::host::Host;
+pub use self::host::{Demand, Host};
 pub use self::repository::{InUse, READY, Repository, Versions};
 pub use self::share::Usage;
 use crate::base::{Meter, Shared, Throttle, locked};
@@ -51,6 +52,7 @@ pub struct Model {
     predecessor: Mutex<Option<Arc<Model>>>,
     /// The outputs that have been warned of.
     warned: Mutex<HashSet<String>>,
+    last_used: Mutex<Instant>,
 }
 
 /// What tells one model from another.
@@ -88,6 +90,7 @@ impl Model {
             heap: shared.budget.meter.part(),
             refusal_log: Throttle::default(),
             warned: Mutex::default(),
+            last_used: Mutex::new(shared.clock.now()),
             config,
             signature,
             version,
@@ -99,6 +102,11 @@ impl Model {
 
     pub fn origin<'a>(&'a self, request_id: &'a str) -> Origin<'a> {
         Origin { model: &self.signature.model, version: &self.version, request_id }
+    }
+
+    /// When its last request ended, or else when it was loaded.
+    pub fn last_used(&self) -> Instant {
+        *locked(&self.last_used)
     }
 
     /// The scheduler of its own workers. An ensemble has none.

@@ -16,10 +16,10 @@ impl Model {
         &self,
         scheduler: &Scheduler,
         instance: usize,
-        answers: Vec<Answer>,
+        mut answers: Vec<Answer>,
         progress: Option<Progress>,
     ) {
-        let (callers, execution) = scheduler.receive(instance, &answers, progress);
+        let (callers, execution) = scheduler.receive(instance, &mut answers, progress);
         if let Some(it) = execution {
             self.counters.executed(it.batch_size, it.requests, it.queued, it.took);
         }

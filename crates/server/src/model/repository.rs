@@ -4,12 +4,12 @@
 //! is all that a reload or an unload has to do: what is in flight ends where it began.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use futures_util::future::join_all;
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
-use tensorferry_protocol::{Code, Result, invalid};
+use tensorferry_protocol::{Code, Failure, Result, invalid};
 
 use super::Model;
 use crate::base::one_line;
@@ -109,6 +109,36 @@ fn problem(model: &Result<Arc<Model>, String>) -> Option<&str> {
     }
 }
 
+/// The error for a request that has no model to go to.
+pub fn not_found(name: &str, why: impl Display) -> Failure {
+    Code::NotFound.because(format_args!("Request for unknown model: '{name}' {why}"))
+}
+
+fn unavailable(name: &str, reason: &str) -> Failure {
+    not_found(name, format_args!("has no available versions: {reason}"))
+}
+
+fn listed<'a>(entries: &'a Entries, name: &str) -> Result<&'a Versions> {
+    match entries.get(name).ok_or_else(|| not_found(name, "is not found"))? {
+        Entry::Wanted(versions, _) => versions.as_ref().map_err(|it| unavailable(name, it)),
+        Entry::Unloaded(..) => Err(unavailable(name, "it was unloaded")),
+    }
+}
+
+/// One of a model's versions. An empty `version` means the highest.
+pub fn choose(name: &str, versions: &Versions, version: &str) -> Result<Arc<Model>> {
+    let found = match version {
+        "" | "-1" => versions.iter().rfind(|(_, it)| it.is_ok()).or(versions.last()),
+        _ => {
+            let number = version.parse::<i64>();
+            let number = number.map_err(|_| invalid!("invalid model version '{version}'"))?;
+            versions.iter().find(|(it, _)| *it == number)
+        }
+    };
+    let absent = || not_found(name, format_args!("version {version} is not found"));
+    found.ok_or_else(absent)?.1.as_ref().cloned().map_err(|it| unavailable(name, it))
+}
+
 impl Repository {
     fn read(&self) -> RwLockReadGuard<'_, Entries> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
@@ -159,14 +189,29 @@ impl Repository {
 
     /// The index lists the model as unloading while any of `held` lives.
     pub fn unload(&self, name: &str, held: Vec<InUse>) {
-        let old = self.write().get_mut(name).map(|entry| {
+        self.unload_if(name, held, |_| true);
+    }
+
+    /// Unloads a model if all its versions pass `test`. No request can get one meanwhile.
+    pub fn unload_if(
+        &self,
+        name: &str,
+        held: Vec<InUse>,
+        test: impl Fn(&Arc<Model>) -> bool,
+    ) -> bool {
+        let old = self.write().get_mut(name).filter(|it| it.loaded().all(test)).map(|entry| {
             let versions = match &*entry {
                 Entry::Unloaded(versions, _) => versions.clone(),
                 wanted => wanted.versions().iter().map(|it| it.0).collect(),
             };
             std::mem::replace(entry, Entry::Unloaded(versions, held))
         });
-        drop(old);
+        old.is_some()
+    }
+
+    /// Whether workers of an unloaded model have yet to end.
+    pub fn is_unloading(&self, name: &str) -> bool {
+        self.read().get(name).is_some_and(Entry::is_unloading)
     }
 
     pub fn is_unloaded(&self, name: &str) -> bool {
@@ -195,26 +240,17 @@ impl Repository {
 
     /// An empty `version` means the highest.
     pub fn model(&self, name: &str, version: &str) -> Result<Arc<Model>> {
-        let unknown = |what: String| {
-            Code::NotFound.because(format_args!("Request for unknown model: '{name}' {what}"))
-        };
-        let entries = self.read();
-        let entry = entries.get(name).ok_or_else(|| unknown("is not found".into()))?;
-        let unavailable = |reason| unknown(format!("has no available versions: {reason}"));
-        let Entry::Wanted(versions, _) = entry else {
-            return Err(unknown("has no available versions: it was unloaded".into()));
-        };
-        let versions = versions.as_ref().map_err(unavailable)?;
-        let found = match version {
-            "" | "-1" => versions.iter().rfind(|(_, it)| it.is_ok()).or(versions.last()),
-            _ => {
-                let number = version.parse::<i64>();
-                let number = number.map_err(|_| invalid!("invalid model version '{version}'"))?;
-                versions.iter().find(|(it, _)| *it == number)
-            }
-        };
-        let (_, model) = found.ok_or_else(|| unknown(format!("version {version} is not found")))?;
-        model.as_ref().cloned().map_err(unavailable)
+        choose(name, listed(&self.read(), name)?, version)
+    }
+
+    /// All that is listed for a model, or why nothing is.
+    pub fn versions(&self, name: &str) -> Result<Versions> {
+        listed(&self.read(), name).cloned()
+    }
+
+    /// Like [`Self::versions`], if any of them is loaded.
+    pub fn serving_versions(&self, name: &str) -> Option<Versions> {
+        self.versions(name).ok().filter(|all| all.iter().any(|it| it.1.is_ok()))
     }
 
     /// Asks the models that have an `is_ready`.

@@ -13,7 +13,7 @@ use tensorferry_protocol::{Code, Failure, Result, invalid};
 
 use super::deadlock::{AwaitedCall, BlockedInstance, DeadlockDetector};
 use crate::base::{CreditWindow, Level, Shared, inline_task, locked};
-use crate::model::{Call, Host, Location, Model};
+use crate::model::{Call, Demand, Host, Location, Model};
 use crate::scheduler::Event;
 use crate::wire::{
     Answer, BlockedReport, BlsMessage, BlsRequest, Channel, PID_SHIFT, Payload, host_bytes, payload,
@@ -26,6 +26,8 @@ pub struct BlsServer {
     deadlocks: Arc<DeadlockDetector>,
     /// The worker's model, once that is loaded. What its calls return counts in its share.
     pub owner: OnceLock<Weak<Model>>,
+    /// The name of that model.
+    model: String,
     connection: Arc<Connection>,
     /// The connections of the processes that the model has forked, by pid.
     children: Mutex<HashMap<u64, Arc<Connection>>>,
@@ -34,12 +36,15 @@ pub struct BlsServer {
 struct Connection {
     results: Channel,
     open: Mutex<HashMap<u64, OpenCall>>,
+    /// Calls start in order, even if one waits for its model to load.
+    starting: tokio::sync::Mutex<()>,
 }
 
 struct OpenCall {
     _task: Task<()>,
     window: Arc<CreditWindow>,
-    location: Arc<Location>,
+    /// `None` while its model loads.
+    location: Option<Arc<Location>>,
     since: Instant,
 }
 
@@ -48,10 +53,12 @@ impl BlsServer {
         shared: Arc<Shared>,
         host: Arc<dyn Host>,
         deadlocks: Arc<DeadlockDetector>,
+        model: &str,
         results: Channel,
     ) -> Self {
         let (owner, children) = Default::default();
-        Self { shared, host, deadlocks, owner, connection: Connection::new(results), children }
+        let (model, connection) = (model.into(), Connection::new(results));
+        Self { shared, host, deadlocks, owner, model, connection, children }
     }
 
     pub fn handle(&self, number: u64, message: BlsMessage) {
@@ -70,10 +77,7 @@ impl BlsServer {
             return;
         };
         inline_task::drive(|| match message {
-            BlsMessage::Start(call) => match self.start(*call) {
-                Ok(call) => self.forward(connection, number, call),
-                Err(failure) => connection.fail(number, failure),
-            },
+            BlsMessage::Start(call) => self.start(connection, number, *call),
             BlsMessage::Credit(cost) => {
                 locked(&connection.open).get(&number).inspect(|open| open.window.credit(cost));
             }
@@ -91,48 +95,29 @@ impl BlsServer {
         dead.iter().for_each(|(_, connection)| connection.close());
     }
 
-    fn start(&self, call: BlsRequest) -> Result<Call<Payload>> {
-        let BlsRequest { model: name, version, stream, request } = call;
-        let model = self.host.resolve(&name, &version).map_err(|cause| {
-            cause.code.because(format_args!(
-                "Failed for execute the inference request. Model '{name}' is not ready. {cause}"
-            ))
-        })?;
-        if model.signature.decoupled && !stream {
-            return Err(invalid!(
-                "Model {name} is using the decoupled. The current BLS request call doesn't support \
-                 models using the decoupled transaction policy. Pass decoupled=True to exec"
-            ));
-        }
-        model.call_in_arena(request)
-    }
-
     /// This must run inside [`inline_task::drive`], so that the task is listed before it runs.
-    fn forward(&self, connection: &Arc<Connection>, number: u64, mut call: Call<Payload>) {
+    fn start(&self, connection: &Arc<Connection>, number: u64, call: BlsRequest) {
         let window = Arc::new(CreditWindow::new(self.shared.options.stream_buffer_size));
-        let (open, owner) = (&connection.open, self.owner.get().cloned().unwrap_or_default());
-        let (connection, task_window, location) =
-            (connection.clone(), window.clone(), call.location());
+        let (open, owner) = (&connection.open, self.owner.get().cloned());
+        let demand =
+            owner.as_ref().map_or_else(|| Demand::Loading(self.model.clone()), |_| Demand::Model);
+        let (host, connection, task_window) =
+            (self.host.clone(), connection.clone(), window.clone());
         let _task = inline_task::spawn(&self.shared.runtime, async move {
-            while let Some(Event { outcome, last, .. }) = call.next().await {
-                let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
-                let fits = owner.upgrade().map_or(Ok(()), |model| model.check_share(bytes));
-                let answer = Answer { request: number, outcome, last };
-                task_window.charge(answer.cost());
-                let sent = fits.and_then(|()| connection.send(&answer).map_err(payload::failure));
-                if let Err(failure) = sent {
-                    drop(answer);
-                    connection.fail(number, failure);
-                    break;
+            let forwarded = async {
+                let call = connection.start(host, call, demand).await?;
+                if let Some(open) = locked(&connection.open).get_mut(&number) {
+                    (open.location, open.since) = (Some(call.location()), Instant::now());
                 }
-                drop(answer);
-                if !last {
-                    task_window.room().await;
-                }
+                connection.forward(number, call, &task_window, owner.unwrap_or_default()).await
+            };
+            if let Err(failure) = forwarded.await {
+                connection.fail(number, failure);
             }
             connection.forget(number);
         });
-        locked(open).insert(number, OpenCall { _task, window, location, since: Instant::now() });
+        locked(open)
+            .insert(number, OpenCall { _task, window, location: None, since: Instant::now() });
     }
 
     /// Notes that this instance of `model` waits for calls, and fails one that would wait for ever.
@@ -140,7 +125,11 @@ impl BlsServer {
         let open = locked(&self.connection.open);
         let waiting = |&number| {
             let OpenCall { location, since, .. } = open.get(&number)?;
-            Some(AwaitedCall { number, location: Arc::downgrade(location), since: *since })
+            Some(AwaitedCall {
+                number,
+                location: Arc::downgrade(location.as_ref()?),
+                since: *since,
+            })
         };
         let calls = report.calls.iter().filter_map(waiting).collect();
         drop(open);
@@ -158,7 +147,54 @@ impl BlsServer {
 
 impl Connection {
     fn new(results: Channel) -> Arc<Self> {
-        Arc::new(Self { results, open: Mutex::default() })
+        Arc::new(Self { results, open: Mutex::default(), starting: <_>::default() })
+    }
+
+    async fn start(
+        &self,
+        host: Arc<dyn Host>,
+        call: BlsRequest,
+        demand: Demand,
+    ) -> Result<Call<Payload>> {
+        let BlsRequest { model: name, version, stream, request } = call;
+        let _turn = self.starting.lock().await;
+        let model = match host.resolve(&name, &version) {
+            Ok(model) => model,
+            Err(_) => host.acquire(name.clone(), version, demand).await.map_err(|cause| {
+                cause.code.because(format_args!(
+                    "Failed for execute the inference request. Model '{name}' is not ready. {cause}"
+                ))
+            })?,
+        };
+        if model.signature.decoupled && !stream {
+            return Err(invalid!(
+                "Model {name} is using the decoupled. The current BLS request call doesn't support \
+                 models using the decoupled transaction policy. Pass decoupled=True to exec"
+            ));
+        }
+        model.call_in_arena(request)
+    }
+
+    /// Sends a call's responses to the worker. They count in the share of its model, `owner`.
+    async fn forward(
+        &self,
+        number: u64,
+        mut call: Call<Payload>,
+        window: &CreditWindow,
+        owner: Weak<Model>,
+    ) -> Result<()> {
+        while let Some(Event { outcome, last, .. }) = call.next().await {
+            let bytes = outcome.iter().flatten().map(|it| host_bytes(&it.outputs)).sum();
+            owner.upgrade().map_or(Ok(()), |model| model.check_share(bytes))?;
+            let answer = Answer { request: number, outcome, last };
+            window.charge(answer.cost());
+            self.send(&answer).map_err(payload::failure)?;
+            drop(answer);
+            if !last {
+                window.room().await;
+            }
+        }
+        Ok(())
     }
 
     /// It may run on a network thread, so it does not wait for room.
@@ -182,7 +218,7 @@ impl Connection {
 
     /// False unless a worker has begun the call.
     fn ask_to_stop(&self, number: u64) -> bool {
-        let location = locked(&self.open).get(&number).map(|open| open.location.clone());
+        let location = locked(&self.open).get(&number).and_then(|open| open.location.clone());
         let Some(Location::Model(model, request)) = location.as_deref() else { return false };
         model
             .upgrade()

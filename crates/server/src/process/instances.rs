@@ -21,6 +21,8 @@ pub struct Instance {
     pub kind: &'static str,
     /// The backend's name and the device's number, for a `GPU` instance.
     pub device: Option<(&'static str, i32)>,
+    /// Its group named no kind.
+    pub is_device_optional: bool,
 }
 
 /// Settles each group's kind and devices in `config`, and lists the instances.
@@ -28,6 +30,7 @@ pub fn place(config: &mut Config, options: &Options) -> Result<Vec<Instance>, Re
     let named = config.parameter(DEVICE_TYPE).or(options.device_type.as_deref());
     let (mut groups, mut instances) = (config.settings.instance_group.clone(), Vec::new());
     for group in &mut groups {
+        let is_device_optional = group.kind() == Kind::Auto;
         let backend = settle(group, named).map_err(|cause| {
             config.remark(&["instance_group", group.kind().as_str_name()], cause)
         })?;
@@ -40,7 +43,12 @@ pub fn place(config: &mut Config, options: &Options) -> Result<Vec<Instance>, Re
         let kind = group.kind().as_str_name().trim_start_matches("KIND_");
         for index in 0..group.count {
             let name = || format!("{}_{index}", group.name);
-            instances.extend(devices.iter().map(|&device| Instance { name: name(), kind, device }));
+            instances.extend(devices.iter().map(|&device| Instance {
+                name: name(),
+                kind,
+                device,
+                is_device_optional,
+            }));
         }
     }
     config.settings.instance_group = groups;

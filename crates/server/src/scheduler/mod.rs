@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `queue` | Requests that any instance may take: priorities, limits and timeouts |
 //! | `sequences`, `strategy` | Requests that are bound to one instance, and their batches |
+//! | `state` | The tensors that a sequence carries from one request to the next |
 //! | `batching` | How many requests make the next call of `execute` |
 //! | `caller` | The way to a request's client |
 //! | `worker` | What one worker has been given |
@@ -16,6 +17,7 @@ mod ordering;
 mod queue;
 mod sequences;
 mod stalls;
+mod state;
 mod strategy;
 mod worker;
 
@@ -30,6 +32,7 @@ pub use self::caller::{Caller, CallerMessage, Event};
 use self::ordering::ResponseOrder;
 use self::queue::RequestQueue;
 use self::sequences::Sequences;
+pub use self::state::States;
 use self::worker::{Execution, Worker};
 use crate::base::{Charge, Level, POLL_INTERVAL, Shared, locked};
 use crate::wire::{Answer, Notice, Payload, Progress, WorkerAddress};
@@ -110,11 +113,14 @@ impl Scheduler {
     pub fn new(
         config: &Config,
         signature: Arc<Signature>,
+        states: States,
         instances: usize,
         shared: Arc<Shared>,
     ) -> Self {
         let waiting = match config.sequences() {
-            Some(settings) => Waiting::Sequences(Sequences::new(settings, &signature, instances)),
+            Some(settings) => {
+                Waiting::Sequences(Sequences::new(settings, &signature, states, instances))
+            }
             None => Waiting::Queue(RequestQueue::new(config.batching(), &signature)),
         };
         let is_plain = config.settings.scheduling_choice.is_none();
@@ -247,11 +253,14 @@ impl Scheduler {
     pub fn receive(
         &self,
         instance: usize,
-        answers: &[Answer],
+        answers: &mut [Answer],
         progress: Option<Progress>,
     ) -> (Vec<Option<Caller>>, Option<Execution>) {
         let state = &mut *locked(&self.state);
         let Some(worker) = &mut state.workers[instance] else { return (Vec::new(), None) };
+        if let Waiting::Sequences(sequences) = &mut state.waiting {
+            sequences.update_states(instance, answers);
+        }
         let callers = answers.iter().map(|answer| worker.caller_of(answer)).collect();
         let Some(progress) = progress else { return (callers, None) };
         let execution = worker.advance(progress);

@@ -11,10 +11,11 @@ use tensorferry_protocol::schema::ModelSequenceBatching;
 use tensorferry_protocol::sequence::{Controls, END, START, SequenceId};
 use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature, invalid};
 
+use super::state::{States, Values};
 use super::strategy::{Choice, Strategy};
 use super::{Job, Next, microseconds};
 use crate::base::Clock;
-use crate::wire::Payload;
+use crate::wire::{Answer, Payload};
 
 /// The requests that fill empty slots are numbered from here, apart from all others.
 const FIRST_PADDING: u64 = 1 << 63;
@@ -23,6 +24,7 @@ pub struct Sequences {
     signature: Arc<Signature>,
     strategy: Strategy,
     controls: Controls,
+    states: States,
     /// Each request is a sequence, for as long as the model reschedules it.
     is_iterative: bool,
     pub idle_limit: Duration,
@@ -46,23 +48,28 @@ struct Sequence {
     /// Whether a request may follow the last of `jobs` without a start.
     is_open: bool,
     last_ran: Instant,
+    state: Values,
 }
 
 struct Running {
     number: u64,
     /// Kept in case it is rescheduled.
     request: Option<Request<Payload>>,
+    /// The state's outputs that its client is not to see. `None` once it has been answered.
+    hidden: Option<Vec<String>>,
 }
 
 impl Sequences {
     pub fn new(
         settings: &ModelSequenceBatching,
         signature: &Arc<Signature>,
+        states: States,
         instances: usize,
     ) -> Self {
         Self {
             strategy: Strategy::new(settings, signature.max_batch_size),
             controls: Controls::new(settings, signature).expect("the config was checked"),
+            states,
             is_iterative: settings.iterative_sequence,
             idle_limit: microseconds(settings.max_sequence_idle_microseconds),
             signature: signature.clone(),
@@ -119,8 +126,8 @@ impl Sequences {
         }
         let sequence = self.all.entry(id.clone()).or_insert_with(|| {
             self.backlog.push_back(id.clone());
-            let (jobs, last_ran) = (VecDeque::new(), job.since);
-            Sequence { place: None, jobs, running: None, is_open: true, last_ran }
+            let (jobs, last_ran, state) = (VecDeque::new(), job.since, Values::new());
+            Sequence { place: None, jobs, running: None, is_open: true, last_ran, state }
         });
         sequence.is_open = request.flags & END == 0;
         self.owners.insert(job.number, id);
@@ -198,7 +205,11 @@ impl Sequences {
             job.request.inputs.iter_mut().for_each(|input| input.data.mark_shared());
             job.request.clone()
         });
-        sequence.running = Some(Running { number: job.number, request });
+        if job.request.flags & START != 0 {
+            sequence.state = self.states.initial.clone();
+        }
+        let hidden = Some(self.states.attach(&sequence.state, &mut job.request, &self.signature));
+        sequence.running = Some(Running { number: job.number, request, hidden });
         let controls = self.controls.inputs(Some((&id, job.request.flags)), Payload::Inline);
         job.request.inputs.extend(controls);
         Some(job)
@@ -207,7 +218,28 @@ impl Sequences {
     fn padding(&self, like: &Request<Payload>) -> Request<Payload> {
         let zeroes = like.inputs.iter().map(|input| input.clone().with(Payload::zeroes()));
         let inputs = zeroes.chain(self.controls.inputs(None, Payload::Inline)).collect();
-        Request { inputs, ..Request::default() }
+        let mut request = Request { inputs, ..Request::default() };
+        self.states.attach(&self.states.initial, &mut request, &self.signature);
+        request
+    }
+
+    /// Takes the next states out of the answers to an instance's batch.
+    pub fn update_states(&mut self, instance: usize, answers: &mut [Answer]) {
+        if self.states.declared.is_empty() {
+            return;
+        }
+        for id in self.slots[instance].iter().flatten() {
+            let Some(Sequence { running: Some(running), state, .. }) = self.all.get_mut(id) else {
+                continue;
+            };
+            let answer = answers.iter_mut().find(|it| it.request == running.number);
+            if let Some(outcome) = answer.and_then(|it| it.outcome.as_mut())
+                && let (Some(hidden), Ok(response)) = (running.hidden.take(), &mut *outcome)
+                && let Err(failure) = self.states.update(state, response, &hidden)
+            {
+                *outcome = Err(failure);
+            }
+        }
     }
 
     /// The instance's batch is over. It ran, and these of its requests are to run again; or it did
@@ -221,7 +253,9 @@ impl Sequences {
         for slot in 0..self.slots[instance].len() {
             let Some(id) = self.slots[instance][slot].clone() else { continue };
             let Some(sequence) = self.all.get_mut(&id) else { continue };
-            let Some(Running { number, request }) = sequence.running.take() else { continue };
+            let Some(Running { number, request, hidden }) = sequence.running.take() else {
+                continue;
+            };
             sequence.last_ran = now;
             match (outcome.map(|again| again.contains(&number)), request) {
                 (Err(failure), _) => self.fail_from(&id, 0, failure),
@@ -233,6 +267,10 @@ impl Sequences {
                 (Ok(false), Some(_)) => {
                     let failure = invalid!("iterative sequence {id} ended before this request");
                     self.fail_from(&id, 0, &failure);
+                }
+                (Ok(_), None) if hidden.is_some() && !self.states.declared.is_empty() => {
+                    let cause = "the sequence's state was lost: execute returned with no response";
+                    self.fail_from(&id, 0, &Code::Unavailable.because(cause));
                 }
                 (Ok(_), None) => self.release_if_over(&id),
             }

@@ -68,7 +68,7 @@ impl Rig {
     }
 
     fn start(&self, model: &str, id: &str) -> Result<Call<Payload>> {
-        self.service.resolve(model, "")?.call_in_arena(request(id))
+        self.base.runtime.block_on(self.service.resolve(model, ""))?.call_in_arena(request(id))
     }
 
     /// The code that answered, or the error.

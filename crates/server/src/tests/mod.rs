@@ -59,6 +59,7 @@ impl Base {
             "grpc_max_input_size": 1024, "max_json_depth": 8, "max_queued_requests": 100,
             "max_open_requests": 200, "stream_buffer_size": WINDOW,
         });
+        (options["backend_directory"], options["backend_config"]) = (json!("unused"), json!([]));
         options["log"] = json!({
             "log_info": true, "log_warning": true, "log_error": true, "log_verbose_level": 0,
             "log_format": "default",

@@ -36,7 +36,8 @@ impl Rig {
         let base = Base::new(options);
         let config = Config::parse("m", &format!("{PORTS} {config}")).unwrap();
         let signature = Arc::new(config.signature().unwrap());
-        let scheduler = Scheduler::new(&config, signature, instances, base.shared.clone());
+        let scheduler =
+            Scheduler::new(&config, signature, <_>::default(), instances, base.shared.clone());
         let mut rig = Self { base, scheduler, workers: Vec::new(), clients: HashMap::new() };
         rig.workers = (0..instances).map(|instance| rig.add_worker(instance)).collect();
         rig
@@ -97,8 +98,10 @@ impl Rig {
     fn reply(&self, instance: usize, ids: &[&str], last: bool, progress: Option<Progress>) {
         let response = || Some(Ok(Response { parameters: Vec::new(), outputs: Vec::new() }));
         let answer = |id: &&str| Answer { request: self.number(id), outcome: response(), last };
-        let answers: Vec<_> = ids.iter().map(answer).collect();
-        for caller in self.scheduler.receive(instance, &answers, progress).0.into_iter().flatten() {
+        let mut answers: Vec<_> = ids.iter().map(answer).collect();
+        for caller in
+            self.scheduler.receive(instance, &mut answers, progress).0.into_iter().flatten()
+        {
             caller.send(Event { outcome: response(), last, cost: 0 });
         }
     }

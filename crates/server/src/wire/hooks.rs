@@ -24,10 +24,15 @@ pub enum Hook {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImportArguments {
     pub version_folder: String,
+    /// The code to import: the model's own, or its backend's.
     pub file: String,
+    pub model_file: String,
+    pub cache_folder: Option<String>,
+    pub backend_config: BTreeMap<String, String>,
     pub model_name: String,
-    /// The backend's name and the device's number.
+    /// The device backend's name and the device's number.
     pub device: Option<(String, i32)>,
+    pub is_device_optional: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

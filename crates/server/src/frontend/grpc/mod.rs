@@ -148,11 +148,11 @@ impl Method {
             }
             "ModelMetadata" => {
                 let schema::ModelMetadataRequest { name, version } = parse(bytes)?;
-                service.model_metadata(&name, &version)?.encode_to_vec()
+                service.model_metadata(&name, &version).await?.encode_to_vec()
             }
             "ModelConfig" => {
                 let schema::ModelConfigRequest { name, version } = parse(bytes)?;
-                let config = Some(service.resolve(&name, &version)?.config.settings.clone());
+                let config = Some(service.resolve(&name, &version).await?.config.settings.clone());
                 schema::ModelConfigResponse { config }.encode_to_vec()
             }
             other => {
@@ -165,7 +165,7 @@ impl Method {
 
     async fn infer(&self, bytes: Bytes) -> Result<Outgoing> {
         let (message, charge) = parse_inference(bytes, &self.service)?;
-        let model = self.service.resolve(&message.model_name, &message.model_version)?;
+        let model = self.service.resolve(&message.model_name, &message.model_version).await?;
         if model.signature.decoupled {
             return Err(Code::Unsupported.because(
                 "ModelInfer RPC doesn't support models with decoupled transaction policy; use \

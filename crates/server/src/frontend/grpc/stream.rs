@@ -33,6 +33,8 @@ pub struct InferStream {
     service: Arc<Service>,
     /// `None` once no more requests are taken.
     requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
+    /// The request that waits for its model to load. Later ones must not overtake it.
+    starting: Option<BoxFuture<'static, Result<Responses, ModelStreamInferResponse>>>,
     draining: BoxFuture<'static, ()>,
     /// Requests of models that are not decoupled. As in Triton, they are answered in order.
     in_order: VecDeque<Responses>,
@@ -45,7 +47,24 @@ pub struct InferStream {
 
 struct Responses {
     call: Call,
+    is_decoupled: bool,
     wants_empty_final: bool,
+}
+
+/// Starts a request, or gives the message that refuses it.
+async fn start(service: Arc<Service>, bytes: Bytes) -> Result<Responses, ModelStreamInferResponse> {
+    let (mut name, mut id) = <(String, String)>::default();
+    let started = async {
+        let (message, _charge) = parse_inference(bytes, &service)?;
+        (name, id) = (message.model_name.clone(), message.id.clone());
+        let model = service.resolve(&name, &message.model_version).await?;
+        let ((request, wants_empty_final), is_decoupled) =
+            (grpc::decode(message)?, model.signature.decoupled);
+        Ok(Responses { call: model.call(request)?, is_decoupled, wants_empty_final })
+    };
+    let started = started.await;
+    let origin = Origin { model: &name, version: "", request_id: &id };
+    started.map_err(|failure| grpc::encode_streamed(origin, Some(Err(failure)), true))
 }
 
 impl Stream for Responses {
@@ -76,6 +95,7 @@ impl InferStream {
         Self {
             service,
             requests: Some(requests.boxed()),
+            starting: None,
             draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
             in_order: VecDeque::new(),
             decoupled: SelectAll::new(),
@@ -84,33 +104,22 @@ impl InferStream {
         }
     }
 
-    /// Starts a request, or returns the message that refuses it.
-    fn start(&mut self, bytes: Bytes) -> Option<ModelStreamInferResponse> {
-        let (mut name, mut id) = <(String, String)>::default();
-        let started = parse_inference(bytes, &self.service).and_then(|(message, _charge)| {
-            (name, id) = (message.model_name.clone(), message.id.clone());
-            let model = self.service.resolve(&name, &message.model_version)?;
-            let (request, wants_empty_final) = grpc::decode(message)?;
-            let decoupled = model.signature.decoupled;
-            let responses = Responses { call: model.call(request)?, wants_empty_final };
-            if decoupled {
-                self.decoupled.push(responses);
-            } else {
-                self.in_order.push_back(responses);
-            }
-            Ok(())
-        });
-        let origin = Origin { model: &name, version: "", request_id: &id };
-        started.err().map(|failure| grpc::encode_streamed(origin, Some(Err(failure)), true))
-    }
-
     fn take_requests(&mut self, context: &mut Context) -> Option<ModelStreamInferResponse> {
         while self.in_order.len() < MAX_IN_ORDER {
+            if let Some(starting) = &mut self.starting {
+                let Poll::Ready(started) = starting.poll_unpin(context) else { break };
+                self.starting = None;
+                match started {
+                    Ok(responses) if responses.is_decoupled => self.decoupled.push(responses),
+                    Ok(responses) => self.in_order.push_back(responses),
+                    Err(refusal) => return Some(refusal),
+                }
+                continue;
+            }
             match self.requests.as_mut()?.poll_next_unpin(context) {
-                Poll::Ready(Some(Ok(bytes))) => match self.start(bytes) {
-                    None => continue,
-                    refusal => return refusal,
-                },
+                Poll::Ready(Some(Ok(bytes))) => {
+                    self.starting = Some(start(self.service.clone(), bytes).boxed());
+                }
                 Poll::Ready(Some(Err(status))) => self.abandon(status),
                 Poll::Ready(None) => self.requests = None,
                 Poll::Pending if self.draining.poll_unpin(context).is_ready() => {
@@ -125,7 +134,7 @@ impl InferStream {
 
     /// Cancels every open request.
     fn abandon(&mut self, status: Status) {
-        (self.requests, self.ending) = (None, Some(status));
+        (self.requests, self.starting, self.ending) = (None, None, Some(status));
         self.in_order.clear();
         self.decoupled.clear();
     }

@@ -217,13 +217,15 @@ async fn route(
     let name = &percent_decode_str(name).decode_utf8_lossy();
     let model = || service.resolve(name, version);
     match action {
-        Action::Infer => inference::infer(model()?, &head.headers, upload).await,
-        Action::Generate => inference::generate(model()?, &head.headers, upload).await,
-        Action::GenerateStream => inference::generate_stream(model()?, &head.headers, upload).await,
+        Action::Infer => inference::infer(model().await?, &head.headers, upload).await,
+        Action::Generate => inference::generate(model().await?, &head.headers, upload).await,
+        Action::GenerateStream => {
+            inference::generate_stream(model().await?, &head.headers, upload).await
+        }
         Action::Statistics => operations::statistics(service, name, version),
-        Action::Config => Ok(respond(200, JSON, model()?.config.json())),
+        Action::Config => Ok(respond(200, JSON, model().await?.config.json())),
         Action::Metadata => {
-            let metadata = service.model_metadata(name, version)?;
+            let metadata = service.model_metadata(name, version).await?;
             Ok(respond(200, JSON, to_json("ModelMetadataResponse", &metadata)))
         }
         Action::Ready if service.is_model_ready(name, version).await => Ok(respond(200, TEXT, "")),

@@ -128,6 +128,13 @@ impl KeyedLock {
         Ok(KeyGuard { lock: self, name, requester })
     }
 
+    /// Takes a name's lock, unless anything else has it or wants it.
+    pub fn try_lock<'a>(&'a self, name: &'a str) -> Option<KeyGuard<'a>> {
+        let mut state = locked(&self.state);
+        let is_free = state.loads().all(|it| it.name != name) && state.taken.insert(name.into());
+        is_free.then(|| KeyGuard { lock: self, name, requester: None })
+    }
+
     /// The names that are being loaded or unloaded, or wait to be loaded.
     pub fn busy(&self) -> BTreeSet<String> {
         let state = locked(&self.state);

@@ -273,6 +273,20 @@ impl LoadOp<'_> {
         removed
     }
 
+    /// Unloads a model if all its versions pass `test`, and returns whether it did.
+    pub fn evict(self, name: &str, why: &str, test: impl Fn(&Arc<Model>) -> bool) -> bool {
+        let manager = self.manager;
+        let Some(_guard) = manager.names.try_lock(name) else { return false };
+        let Some(record) = self.record(name) else { return false };
+        let held = record.in_use.into_iter().map(|it| it as InUse).collect();
+        let is_unloaded = manager.repository.unload_if(name, held, test);
+        if is_unloaded {
+            locked(&manager.records).remove(name);
+            manager.shared.log.write(Level::Info, format_args!("unloading '{name}': {why}"));
+        }
+        is_unloaded
+    }
+
     fn remove(self, name: &str, with_steps: bool) -> Result<(), LoadError> {
         let (manager, records) = (self.manager, &self.manager.records);
         let guard = manager.names.lock(name, Purpose::Unload, self.requester)?;

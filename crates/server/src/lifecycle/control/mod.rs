@@ -1,10 +1,13 @@
 //! Which models are loaded: at the start, on request, or as their folders change.
 //!
 //! `load_op` makes one change, under the locks of `keyed_lock` and in the sequence of `order`.
+//! `poll` follows the folders, and `on_demand` and `eviction` follow the requests.
 
+mod eviction;
 mod health;
 mod keyed_lock;
 mod load_op;
+mod on_demand;
 mod order;
 mod poll;
 
@@ -13,18 +16,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tensorferry_protocol::control::Overrides;
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::{Code, Result, invalid};
 
 use self::keyed_lock::KeyedLock;
 use self::load_op::{LoadOp, ModelRecord, Sources};
+use self::on_demand::OnDemand;
 use super::files::layout;
 use super::files::source::{Source, discover};
 use super::loader::Loader;
 use super::workers::worker::WorkerFactory;
 use crate::base::{Charge, Level, Mode, Shared, locked};
-use crate::model::{Host, Model, READY, Repository};
+use crate::model::{Demand, Host, Model, READY, Repository, repository};
 use crate::pipeline::{DeadlockDetector, SequenceGate};
 use crate::process::{Environments, Spawner, Wanted};
 use crate::shm::Regions;
@@ -45,6 +51,7 @@ pub struct ModelManager {
     environments: Environments,
     records: Mutex<BTreeMap<String, ModelRecord>>,
     names: KeyedLock,
+    on_demand: OnDemand,
     latest_generation: AtomicU64,
     has_started: AtomicBool,
 }
@@ -58,6 +65,7 @@ impl ModelManager {
     ) -> Arc<Self> {
         Arc::new(Self {
             repository: Arc::default(),
+            on_demand: OnDemand::new(&shared.options),
             shared,
             regions,
             metrics,
@@ -116,18 +124,21 @@ impl ModelManager {
                 (self.clone(), Duration::from_secs_f64(options.repository_poll_secs));
             self.shared.shutdown.spawn("poll", move || poll::run(&manager, period, seen))?;
         }
+        if options.model_idle_secs.is_some() || options.model_memory_limit.is_some() {
+            self.shared.runtime.spawn(eviction::watch(self.clone()));
+        }
         Ok(())
     }
 
     /// Refuses to load or unload, unless the mode allows it.
     pub fn permit(&self) -> Result<()> {
-        match self.shared.options.model_control_mode {
-        Mode::Explicit => Ok(()),
-        Mode::None | Mode::Poll => Err(Code::Unavailable.because(
+        if let Mode::Explicit | Mode::OnDemand = self.shared.options.model_control_mode {
+            return Ok(());
+        }
+        Err(Code::Unavailable.because(
             "explicit model load / unload is not allowed if polling is enabled, or with no model \
              control; start the server with --model-control-mode=explicit",
-        )),
-    }
+        ))
     }
 
     /// The state of each model that is loaded or could be.
@@ -168,6 +179,10 @@ impl ModelManager {
         Loader { factory, repository, regions, environments, gate, source, wanted }
     }
 
+    pub fn is_on_demand(&self) -> bool {
+        self.shared.options.model_control_mode == Mode::OnDemand
+    }
+
     fn next_generation(&self) -> u64 {
         self.latest_generation.fetch_add(1, Relaxed) + 1
     }
@@ -180,6 +195,27 @@ impl ModelManager {
 impl Host for ModelManager {
     fn resolve(&self, name: &str, version: &str) -> Result<Arc<Model>> {
         self.repository.model(name, version)
+    }
+
+    fn acquire(
+        self: Arc<Self>,
+        name: String,
+        version: String,
+        demand: Demand,
+    ) -> BoxFuture<'static, Result<Arc<Model>>> {
+        let acquire = async move {
+            if !self.is_on_demand() {
+                return self.resolve(&name, &version);
+            }
+            let versions = on_demand::versions(self, name.clone(), demand).await?;
+            repository::choose(&name, &versions, &version)
+        };
+        acquire.boxed()
+    }
+
+    fn could_load(self: Arc<Self>, name: String, version: String) -> BoxFuture<'static, bool> {
+        let is_unloaded = self.is_on_demand() && self.repository.serving_versions(&name).is_none();
+        async move { is_unloaded && on_demand::could_load(self, name, version).await }.boxed()
     }
 
     fn load(

@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use tensorferry_protocol::config::model_files;
+
 pub const CONFIG: &str = "config.pbtxt";
 
 /// What file systems, desktops, storage appliances, archivers and Python leave about.
@@ -33,7 +35,7 @@ pub fn version(name: &OsStr) -> Option<i64> {
 }
 
 /// The versions in a model's folder, and a warning for each entry that only looks like one.
-pub fn versions(folder: &Path, model_file: &str) -> io::Result<(Vec<i64>, Vec<String>)> {
+pub fn versions(folder: &Path) -> io::Result<(Vec<i64>, Vec<String>)> {
     let (mut versions, mut skipped) = (Vec::new(), Vec::new());
     for path in entries(folder)? {
         let name = name_of(&path);
@@ -43,7 +45,7 @@ pub fn versions(folder: &Path, model_file: &str) -> io::Result<(Vec<i64>, Vec<St
                 continue;
             }
             Some(_) => "it is not a folder, or is a link to none",
-            None if path.is_dir() && (is_numbered(name) || path.join(model_file).is_file()) => {
+            None if path.is_dir() && (is_numbered(name) || has_model_file(&path)) => {
                 "a version's name is a whole number with no leading zero, such as 2"
             }
             None => continue,
@@ -66,8 +68,11 @@ pub fn why_no_version(folder: &Path) -> String {
         return cause;
     }
     nested_model(folder).unwrap_or_else(|| {
-        let skipped = versions(folder, "model.py").map(|it| it.1).unwrap_or_default();
-        let rule = || "a version is a folder such as 1/, which holds model.py".into();
+        let skipped = versions(folder).map(|it| it.1).unwrap_or_default();
+        let rule = || {
+            "a version is a folder such as 1/, which holds model.py or a file such as model.onnx"
+                .into()
+        };
         let why = skipped.into_iter().next().unwrap_or_else(rule);
         format!("at least one version must be available in {}; {why}", folder.display())
     })
@@ -75,7 +80,7 @@ pub fn why_no_version(folder: &Path) -> String {
 
 /// What is wrong with `--model-repository`, if it names a model or a version.
 pub fn why_no_repository(root: &Path) -> Option<String> {
-    let is_version = version(name_of(root)).is_some() && root.join("model.py").is_file();
+    let is_version = version(name_of(root)).is_some() && has_model_file(root);
     let model = if is_version { root.parent()? } else { root };
     is_model(model).then(|| {
         format!(
@@ -102,8 +107,12 @@ pub fn dangling_links(root: &Path) -> impl Iterator<Item = PathBuf> {
     entries(root).unwrap_or_default().into_iter().filter(|it| it.is_symlink() && !it.exists())
 }
 
+fn has_model_file(folder: &Path) -> bool {
+    model_files().any(|file| folder.join(file).exists())
+}
+
 fn is_model(folder: &Path) -> bool {
-    let has_code = |it: &PathBuf| version(name_of(it)).is_some() && it.join("model.py").is_file();
+    let has_code = |it: &PathBuf| version(name_of(it)).is_some() && has_model_file(it);
     folder.join(CONFIG).is_file() || entries(folder).is_ok_and(|all| all.iter().any(has_code))
 }
 

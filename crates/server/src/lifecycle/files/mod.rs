@@ -1,5 +1,7 @@
 //! Reading a model's folder.
 
+pub mod backend;
+pub mod initial_state;
 pub mod labels;
 pub mod layout;
 pub mod snapshot;

@@ -102,7 +102,7 @@ impl Source {
             }
             (Err(error), _) if error.kind() == io::ErrorKind::NotFound => {
                 stray_config = layout::stray_config(folder);
-                let has_version = layout::versions(folder, "").is_ok_and(|it| !it.0.is_empty());
+                let has_version = layout::versions(folder).is_ok_and(|it| !it.0.is_empty());
                 match &stray_config {
                     None if !has_version => Err(layout::why_no_version(folder)),
                     _ if options.auto_complete && has_version => Ok(String::new()),

@@ -9,7 +9,8 @@ use tensorferry_protocol::config::Config;
 
 use super::warmup::Warmup;
 use super::worker::{Worker, WorkerFactory};
-use crate::base::Level;
+use crate::base::{Level, TempDir};
+use crate::lifecycle::files::backend::Backend;
 use crate::lifecycle::files::snapshot::Snapshot;
 use crate::lifecycle::files::source::Source;
 use crate::process::{Environment, Instance, LoadError, Wait, Wanted};
@@ -21,6 +22,9 @@ pub struct WorkerSpec {
     pub environment: Arc<Environment>,
     pub source: Arc<Source>,
     pub snapshot: Snapshot,
+    pub backend: Backend,
+    /// Where a built-in backend keeps the one copy of the weights that all workers map.
+    pub cache: Option<TempDir>,
     pub version: i64,
 }
 
@@ -74,30 +78,61 @@ impl Launch<'_> {
         let mut workers = workers.collect::<Result<Vec<_>, _>>()?;
         let hooks = workers.iter().map(|it| self.imported(it)).collect::<Result<Vec<_>, _>>()?[0];
         if hooks.auto_complete_config && self.spec.factory.shared.options.auto_complete {
-            // As under Triton, the process that ran the hook serves no request.
-            let used = mem::replace(&mut workers[0], self.spawn(&instances[0], config)?);
-            used.start_hook(Hook::Complete(config.json()))?;
-            if let HookOutput::Config(json) = self.finish_hook(&used, "auto_complete_config")? {
-                config.complete(&json).map_err(|remark| self.spec.source.explain(remark))?;
+            if let Backend::BuiltIn(_) = self.spec.backend {
+                self.complete(&workers[0], config)?;
+            } else {
+                // As under Triton, the process that ran a model's own hook serves no request.
+                let used = mem::replace(&mut workers[0], self.spawn(&instances[0], config)?);
+                self.complete(&used, config)?;
+                self.imported(&workers[0])?;
             }
-            self.imported(&workers[0])?;
         }
         Ok((workers, hooks))
+    }
+
+    fn complete(&self, worker: &Worker, config: &mut Config) -> Result<(), LoadError> {
+        worker.start_hook(Hook::Complete(config.json()))?;
+        if let HookOutput::Config(json) = self.finish_hook(worker, "auto_complete_config")? {
+            config.complete(&json).map_err(|remark| self.spec.source.explain(remark))?;
+        }
+        Ok(())
     }
 
     /// Starts a worker, which goes on to import the model.
     fn spawn(&self, instance: &Instance, config: &Config) -> Result<Worker, String> {
         let folder = self.folder.join(self.spec.version.to_string());
-        let file = folder.join(&config.settings.default_model_filename);
-        if !file.is_file() {
-            return Err(format!("Python model file not found in '{}'", file.display()));
-        }
-        let worker = self.spec.factory.start(&self.spec.environment, &instance.name)?;
+        let (file, backend) =
+            (folder.join(&config.settings.default_model_filename), &config.settings.backend);
+        let code = match &self.spec.backend {
+            Backend::Python if !file.is_file() => {
+                return Err(format!("Python model file not found in '{}'", file.display()));
+            }
+            Backend::BuiltIn(_) if !file.exists() => {
+                return Err(format!(
+                    "{} does not exist, and backend '{backend}' needs it",
+                    file.display()
+                ));
+            }
+            Backend::Python => &file,
+            Backend::BuiltIn(code) | Backend::Custom(code) => code,
+        };
+        let worker = self.spec.factory.start(&self.spec.environment, self.name, &instance.name)?;
+        // A backend's own settings come last, so that they win.
+        let settings = self.spec.factory.shared.options.backend_config.iter();
+        let settings = ["", backend].map(|name| settings.clone().filter(move |it| it.0 == name));
         let arguments = ImportArguments {
             version_folder: folder.to_string_lossy().into(),
-            file: file.to_string_lossy().into(),
+            file: code.to_string_lossy().into(),
+            model_file: file.to_string_lossy().into(),
+            cache_folder: self.spec.cache.as_ref().map(|it| it.path.to_string_lossy().into()),
+            backend_config: settings
+                .into_iter()
+                .flatten()
+                .map(|it| (it.1.clone(), it.2.clone()))
+                .collect(),
             model_name: self.name.into(),
             device: instance.device.map(|(backend, index)| (backend.into(), index)),
+            is_device_optional: instance.is_device_optional,
         };
         worker.start_hook(Hook::Load(arguments)).map(|()| worker)
     }

@@ -35,14 +35,19 @@ pub struct Worker {
 }
 
 impl WorkerFactory {
-    pub fn start(&self, environment: &Environment, name: &str) -> Result<Worker, String> {
+    pub fn start(
+        &self,
+        environment: &Environment,
+        model: &str,
+        name: &str,
+    ) -> Result<Worker, String> {
         let Self { shared, host, spawner, deadlocks, metrics } = self.clone();
         let mut command = environment.command();
         command.args([std::process::id().to_string().as_str(), name]);
         let process = Process::start(&shared, &spawner, command)
             .map_err(|error| format!("the worker of '{name}' did not start: {error}"))?;
         let calls =
-            BlsServer::new(shared.clone(), host.clone(), deadlocks, process.results.clone());
+            BlsServer::new(shared.clone(), host.clone(), deadlocks, model, process.results.clone());
         let metrics = RefCell::new(MetricHandles::new(metrics));
         Ok(Worker { process, calls, metrics, name: name.into(), shared, host })
     }
@@ -89,7 +94,7 @@ impl Worker {
         match question {
             Question::Metric(op) => sender.send(self.metrics.borrow_mut().apply(op)),
             Question::IsReady(name, version) => drop(runtime.spawn(async move {
-                sender.send(Ok(host::is_ready(host.resolve(&name, &version)).await.into()));
+                sender.send(Ok(host::is_ready(host, &name, &version).await.into()));
             })),
             Question::Load(name, body, requester) => drop(runtime.spawn_blocking(move || {
                 let overrides = Overrides::from_json(body.as_bytes(), max_depth);

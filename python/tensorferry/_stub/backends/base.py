@@ -1,0 +1,123 @@
+"""The `TritonPythonModel` that all built-in backends share."""
+
+import contextlib
+import ctypes
+import gc
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorferry._stub import setup
+from tensorferry._stub.backends.completion import complete, is_complete
+from tensorferry._stub.backends.ports import Config, declared
+from tensorferry._stub.backends.runner import Runner
+from tensorferry._stub.execution import PlainError
+from triton_python_backend_utils import (
+    InferenceRequest,
+    InferenceResponse,
+    Logger,
+    ModelConfig,
+    TritonError,
+)
+
+Values = dict[str, Any]
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, PlainError) else f"{type(error).__name__}: {error}"
+
+
+@contextlib.contextmanager
+def _naming_the_file() -> Iterator[Path]:
+    try:
+        yield Path(setup.current.model_file)
+    except Exception as error:
+        raise PlainError(f"{setup.current.model_file}: {_cause(error)}") from None
+
+
+class FrameworkModel:
+    @staticmethod
+    def open(file: Path, config: Config) -> Runner:
+        """Loads the file. Each backend has its own."""
+        raise NotImplementedError
+
+    @classmethod
+    def auto_complete_config(cls, model_config: ModelConfig) -> ModelConfig:
+        config = model_config.as_dict()
+        if not is_complete(config):
+            # This runner serves nothing, since a trial may have changed the model's buffers.
+            with _naming_the_file() as file:
+                complete(config, cls.open(file, config))
+        return model_config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        with _naming_the_file() as file:
+            if config.get("model_transaction_policy", {}).get("decoupled"):
+                raise PlainError(f"backend '{config['backend']}' cannot be decoupled")
+            if any(it["allow_ragged_batch"] for it in config["input"]):
+                raise PlainError(f"backend '{config['backend']}' has no allow_ragged_batch")
+            self._runner = self.open(file, config)
+            self._runner.bind_config()
+        self._outputs = [port.name for port in declared(config, "output")]
+        self._batches = config["max_batch_size"] > 0
+        # A model that keeps its sequences' state itself must see each batch whole, and once.
+        self._may_retry = bool(config.get("sequence_batching", {"state": True})["state"])
+        # Loading leaves as much freed heap as the weights are large.
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        if len(requests) == 1:
+            return self._answer(requests)
+        # Sequences whose states have grown to different sizes cannot be joined.
+        groups: dict[object, list[InferenceRequest]] = {}
+        for request in requests:
+            shapes = frozenset((it.name(), *it.shape()[1:]) for it in request.inputs())
+            groups.setdefault(shapes if self._batches else request, []).append(request)
+        answers: dict[InferenceRequest, InferenceResponse] = {}
+        for group in groups.values():
+            answers.update(zip(group, self._answer(group), strict=True))
+        return [answers[request] for request in requests]
+
+    def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        try:
+            return self._run(requests)
+        except Exception as error:
+            message = f"model '{setup.current.model_name}' failed: {_cause(error)}"
+        if len(requests) > 1 and self._may_retry:
+            # One request's bad values must not fail the others.
+            return [self._answer([request])[0] for request in requests]
+        Logger.log_error(message)
+        return [InferenceResponse(error=TritonError(message)) for _ in requests]
+
+    def _run(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        runner = self._runner
+        parts = [{it.name(): runner.take(it) for it in request.inputs()} for request in requests]
+        inputs, wanted = parts[0], requests[0].requested_output_names()
+        if len(requests) > 1:
+            inputs = {name: runner.join([part[name] for part in parts]) for name in inputs}
+            wanted.update(*(request.requested_output_names() for request in requests))
+        names = [name for name in self._outputs if name in wanted]
+        outputs = dict(zip(names, runner.run(inputs, names), strict=True))
+        split = _split(outputs, parts) if self._batches else [outputs]
+        return [InferenceResponse([runner.give(*it) for it in part.items()]) for part in split]
+
+
+def _split(outputs: Values, inputs: list[Values]) -> list[Values]:
+    """Gives each request the rows of the outputs that its inputs had in the batch."""
+    sizes = [len(next(iter(part.values()))) for part in inputs]
+    for name, value in outputs.items():
+        if tuple(value.shape[:1]) != (sum(sizes),):
+            raise PlainError(
+                f"output '{name}' has shape {list(value.shape)} for a batch of {sum(sizes)}; if "
+                "its first dimension is no batch, set max_batch_size to 0"
+            )
+    if len(sizes) == 1:
+        return [outputs]
+    parts, start = [], 0
+    for size in sizes:
+        parts.append({name: value[start : start + size] for name, value in outputs.items()})
+        start += size
+    return parts

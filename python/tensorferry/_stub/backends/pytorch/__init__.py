@@ -1,0 +1,1 @@
+"""The backend for TorchScript, exported programs, AOTInductor packages and `nn.Module`s."""
