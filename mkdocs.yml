@@ -71,6 +71,7 @@ nav:
           - how-to/add-a-device.md
       - Serving:
           - how-to/write-a-model.md
+          - how-to/serve-onnx-pytorch-tensorflow.md
           - how-to/batch-requests.md
           - how-to/chain-models.md
           - how-to/call-a-model.md
@@ -85,6 +86,7 @@ nav:
       - reference/cuda.md
       - Vulkan: repository/plugins/vulkan/README.md
       - reference/server.md
+      - reference/model-backends.md
       - reference/triton.md
   - Python API:
       - api/tensorferry.md

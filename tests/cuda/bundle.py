@@ -14,17 +14,21 @@ from pathlib import Path
 
 PYTEST = ["-m", "pytest", "-p", "pytest_timeout", "--device=cuda", "--timeout=90", "--tb=short"]
 FACTS, TORCH = "tests/cuda/test_cuda_facts.py", "tests/cuda/test_cuda_torch.py"
-SERVING = "tests/cuda/test_cuda_torch_serving.py"
+SERVING, MODELS = "tests/cuda/test_cuda_torch_serving.py", "tests/cuda/test_cuda_model_backends.py"
 
 # Each part's share of the time, and the arguments of its interpreter.
 PARTS = {
     "devices": (1, ["-m", "tensorferry", "devices"]),
     "facts": (4, [*PYTEST, "-v", FACTS]),
     "conformance": (2, ["-m", "tensorferry", "check-plugin", "cuda"]),
-    "cuda": (8, [*PYTEST, "tests/cuda", *(f"--ignore={it}" for it in (FACTS, TORCH, SERVING))]),
+    "cuda": (
+        8,
+        [*PYTEST, "tests/cuda", *(f"--ignore={it}" for it in (FACTS, TORCH, SERVING, MODELS))],
+    ),
     "portable": (10, [*PYTEST, "tests/portable"]),
     "torch": (6, [*PYTEST, TORCH]),
     "serving": (4, [*PYTEST, SERVING]),
+    "models": (4, [*PYTEST, MODELS]),
     "bench": (6, ["benches/gpu.py"]),
 }
 

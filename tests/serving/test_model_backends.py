@@ -69,8 +69,10 @@ class Sum(torch.nn.Module):
         return total + x, total + x
 
 
-SUM = "(float[n, 1] x, float[n, 1] total) => (float[n, 1] y, float[n, 1] next) { y = Add(x, total) next = Identity(y) }"
-HISTORY = "(float[n, 1] x, float[n, t] total) => (float[n, u] next) { next = Concat <axis = 1> (total, x) }"
+SUM = """(float[n, 1] x, float[n, 1] total) => (float[n, 1] y, float[n, 1] next)
+    { y = Add(x, total) next = Identity(y) }"""
+HISTORY = """(float[n, 1] x, float[n, t] total) => (float[n, u] next)
+    { next = Concat <axis = 1> (total, x) }"""
 PYTHON_SUM = """
 def execute(self, requests):
     return [self.answer(request) for request in requests]

@@ -126,7 +126,8 @@ def test_a_warm_up_that_calls_its_own_model_fails_and_does_not_hang(repository, 
         inputs { key: "a" value { data_type: TYPE_UINT8 dims: 1 zero_data: true } } }"""
     code = """
     def execute(self, requests):
-        call = pb.InferenceRequest(model_name="m", inputs=requests[0].inputs(), requested_output_names=[])
+        inputs = requests[0].inputs()
+        call = pb.InferenceRequest(model_name="m", inputs=inputs, requested_output_names=[])
         return [call.exec()]
     """
     add_model(repository, "m", echoed("a", "UINT8", [-1]) + warmup, code)

@@ -75,7 +75,8 @@ def server(tmp_path_factory):
     lookup = "(int64[n] i) => (float[n, 2] y, int64[n] j) { y = Gather(w, i) j = Neg(i) }"
     add_onnx(models, "lookup", lookup, BATCH_OF_FOUR, W)
     add_onnx(models, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", BATCH_OF_FOUR)
-    twice = "(float[1, m] x) => (float[1, m] y) { s = Shape(x) r = Constant <value_ints = [1, 2]> () t = Div(s, s) u = Mul(r, t) y = Tile(x, u) }"
+    twice = """(float[1, m] x) => (float[1, m] y) { s = Shape(x) t = Div(s, s)
+        r = Constant <value_ints = [1, 2]> () u = Mul(r, t) y = Tile(x, u) }"""
     add_onnx(models, "misnamed", twice)
     add_onnx(
         models, "strings", "(string[n] a, string b) => (string[n] y) { y = StringConcat(a, b) }"

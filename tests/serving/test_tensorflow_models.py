@@ -22,7 +22,8 @@ SAVE = """
 import sys, numpy as np, tensorflow as tf
 rows, model = tf.TensorSpec([None, 3]), tf.Module()
 model.w = tf.Variable(np.arange(6, dtype="float32").reshape(3, 2))
-linear = tf.function(lambda x, a: {"y": tf.matmul(x - a, model.w)}).get_concrete_function(rows, rows)
+linear = tf.function(lambda x, a: {"y": tf.matmul(x - a, model.w)})
+linear = linear.get_concrete_function(rows, rows)
 shout = tf.function(lambda words: {"y": tf.strings.upper(words)})
 shout = shout.get_concrete_function(tf.TensorSpec([None], tf.string))
 tf.saved_model.save(model, sys.argv[1], {"serving_default": linear, "shout": shout})

@@ -13,7 +13,8 @@ parameters: { key: "k" value: { string_value: "x [y] # \"z [" } }
 "#;
 
 fn check(text: &str) -> Result<String, Remark> {
-    let config = Config::parse("m", text)?;
+    let mut config = Config::parse("m", text)?;
+    config.choose_backend(|file| file == "model.py")?;
     config.signature().map(|_| config.json())
 }
 
@@ -57,10 +58,39 @@ fn a_parameter_may_be_any_text() {
 }
 
 #[test]
-fn a_platform_decides_only_where_no_backend_is_named() {
-    let platform = r#"platform: "pytorch_libtorch""#;
-    assert!(check(&format!("{CLEAN}{platform}")).is_ok());
-    assert!(check(platform).unwrap_err().cause.contains("not supported"));
+fn a_backend_a_platform_or_a_file_implies_the_others() {
+    let cases = [
+        ("", "", "python  model.py"),
+        ("", "model.onnx model.py", "python  model.py"),
+        ("", "model.onnx model.pt", "onnxruntime onnxruntime_onnx model.onnx"),
+        ("", "model.pt2", "pytorch torch_aoti model.pt2"),
+        (
+            "backend: 'python' platform: 'pytorch_libtorch'",
+            "model.pt",
+            "python pytorch_libtorch model.py",
+        ),
+        ("platform: 'pytorch_libtorch'", "model.py model.pt", "pytorch pytorch_libtorch model.pt"),
+        ("platform: 'torch_aoti'", "model.pt model.pt2", "pytorch torch_aoti model.pt2"),
+        (
+            "backend: 'PyTorch' runtime: 'model.py'",
+            "model.py model.pt",
+            "pytorch pytorch_libtorch model.py",
+        ),
+        ("backend: 'tensorflow'", "", "tensorflow tensorflow_savedmodel model.savedmodel"),
+        ("default_model_filename: 'a.ONNX'", "model.py", "onnxruntime onnxruntime_onnx a.ONNX"),
+        ("backend: 'pytorch' default_model_filename: 'a.ts'", "", "pytorch pytorch_libtorch a.ts"),
+        ("backend: 'mine'", "model.onnx", "mine  "),
+    ];
+    for (text, files, expected) in cases {
+        let mut config = Config::parse("m", text).unwrap();
+        config.choose_backend(|file| files.split(' ').any(|it| it == file)).unwrap();
+        let it = config.settings;
+        assert_eq!(
+            [it.backend, it.platform, it.default_model_filename].join(" "),
+            expected,
+            "{text}"
+        );
+    }
 }
 
 #[test]
@@ -71,7 +101,7 @@ fn an_error_gives_its_line_and_cause() {
         ("max_batch_size: \"8\"".into(), 1, "expected an integer"),
         ("input [\n{ name: \"x }]".into(), 2, "string"),
         ("input [\n{ name: \"x\"\n".into(), 2, "end of input"),
-        ("# backend\nbackend: \"onnxruntime\"".into(), 2, "'onnxruntime' is not supported"),
+        ("# platform\nplatform: \"caffe2\"".into(), 2, "'caffe2' is not supported"),
         (String::from_utf8_lossy(b"\nname: \"caf\xe9\"").into(), 2, "not UTF-8"),
         (String::from_utf8_lossy(b"\xff\xfen\0a\0").into(), 1, "not UTF-8"),
         ("\nname: “m”".into(), 2, "U+201C (“) is no quote here; use \" (column 7 of `name: “m”`)"),

@@ -15,7 +15,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     show = commands.add_parser("demo", help="pass frames between processes, and kill the sender")
     show.add_argument("--serve", action="store_true", help="serve two small models instead")
-    commands.add_parser("serve", help="serve a Triton repository of Python models", add_help=False)
+    commands.add_parser("serve", help="serve a Triton model repository", add_help=False)
     devices = commands.add_parser("devices", help="list backends, their abilities and devices")
     devices.add_argument("--json", action="store_true", help="print JSON")
     check = commands.add_parser("check-plugin", help="run the conformance suite on a backend")

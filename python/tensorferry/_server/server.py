@@ -210,7 +210,7 @@ class Responses:
 
 
 class Server:
-    """Serves a Triton repository of Python models to this process. Each model runs in a worker.
+    """Serves a Triton model repository to this process. Each model runs in a worker.
 
     `model_repository` is a folder of models, or a list of folders. `settings` are the flags of
     `tensorferry serve`, as in `exit_timeout_secs=5`, and an unknown one raises `ValueError`. No

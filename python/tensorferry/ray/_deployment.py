@@ -72,7 +72,7 @@ def deployment(
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Returns an application for `ray.serve.run` that serves a Triton repository of Python models.
+    """Returns an application for `ray.serve.run` that serves a Triton model repository.
 
     `options` are those of `ray.serve.deployment`, such as `num_replicas` and `ray_actor_options`.
     `settings` are those of `ferry.Server`, and an unknown one raises `ValueError`. Every node needs

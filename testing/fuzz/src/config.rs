@@ -19,7 +19,9 @@ const SEEDS: [&str; 5] = [
     model_warmup { name: "w" batch_size: 1 inputs { key: "a" value { data_type: TYPE_UINT8 dims: 3 zero_data: true } } }"#,
     r#"max_batch_size: 2 sequence_batching { oldest { max_candidate_sequences: 4 } control_input [
       { name: "START" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1.5] } },
-      { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }] }"#,
+      { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }]
+      state { input_name: "s" output_name: "t" data_type: TYPE_FP32 dims: [2, -1]
+        initial_state { data_type: TYPE_FP32 dims: [2, 0] data_file: "f" } } } backend: "pytorch" "#,
     r#"platform: "ensemble" input { name: "x" data_type: TYPE_INT8 dims: -1 }
     output { name: "y" data_type: TYPE_INT8 dims: -1 } ensemble_scheduling { step [
       { model_name: "a" model_version: -1 input_map { key: "INT8" value: "x" } output_map { key: "INT8" value: "z" } },
@@ -50,6 +52,7 @@ fn load(mut config: Config) -> Result<(), Remark> {
     completed.complete(&json).unwrap();
     assert_eq!(completed.json(), json);
 
+    config.choose_backend(|file| file == "model.onnx")?;
     config.ignored();
     config.choose_versions(vec![1, 3])?;
     config.signature()?;
