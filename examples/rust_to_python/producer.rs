@@ -10,7 +10,7 @@ use std::time::Duration;
 use tensorferry::{Arena, Copying, DType, Device, Queue, Value};
 
 /// Nothing tells a queue that its consumer has died, so never wait on it for ever.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = env::args_os().skip(1);
@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let arena = Arena::new()?;
     let (frames, replies) = (Queue::new(&arena, 4)?, Queue::new(&arena, 0)?);
     let mut consumer = frames.spawn(consumer)?;
-    let send = |message: Value| frames.put_with(message, Copying::Never, Some(PATIENCE));
+    let send = |message: Value| frames.put_with(message, Copying::Never, Some(TIMEOUT));
     send(replies.clone().into())?;
 
     for number in 0..100 {
@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     send(Value::None)?;
 
-    let good = i64::try_from(replies.get_timeout(PATIENCE)?)?;
+    let good = i64::try_from(replies.get_timeout(TIMEOUT)?)?;
     consumer.wait()?;
     println!("Python checked {good} frames; {} bytes were copied", arena.stats()?.copied_bytes);
     Ok(())

@@ -69,7 +69,7 @@ impl Drop for Allocation {
             let mut cache = locked(self.source.cache());
             cache.stats.allocated_bytes -= self.len as u64;
             let cached = cache.stats.reserved_bytes - cache.stats.allocated_bytes;
-            if !self.source.is_hosts() || cached <= MAX_CACHED_ON_HOST {
+            if !self.source.is_host_memory() || cached <= MAX_CACHED_ON_HOST {
                 return cache
                     .blocks
                     .entry(self.len)
@@ -90,7 +90,7 @@ impl Source {
         device
     }
 
-    fn is_hosts(self) -> bool {
+    fn is_host_memory(self) -> bool {
         matches!(self, Self::Pinned(_)) || self.device().is_host()
     }
 

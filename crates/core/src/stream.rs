@@ -65,10 +65,10 @@ impl Device {
 impl Stream {
     /// A new stream. When its last handle goes, its pending work still runs.
     pub fn new(device: Device) -> Result<Self> {
-        static MADE_UP: AtomicUsize = AtomicUsize::new(1);
+        static NEXT_HANDLE: AtomicUsize = AtomicUsize::new(1);
         let driver = device.driver()?;
         if !device.can(Abilities::STREAMS) {
-            return Ok(Self { device, raw: MADE_UP.fetch_add(1, Relaxed), owner: None });
+            return Ok(Self { device, raw: NEXT_HANDLE.fetch_add(1, Relaxed), owner: None });
         }
         let raw = driver.create_stream(device.index())?;
         Ok(Self { device, raw, owner: Some(Arc::new(Created(device, raw))) })

@@ -32,7 +32,7 @@ pub struct Adapter {
 
 impl Adapter {
     /// Describes a device, with a UUID that none of `others` has, or says what it lacks.
-    pub fn survey(
+    pub fn describe(
         instance: &ash::Instance,
         physical: vk::PhysicalDevice,
         others: &[Self],

@@ -64,7 +64,7 @@ impl Instance {
         };
         let (mut usable, mut faults) = (Vec::<Adapter>::new(), String::new());
         for physical in all {
-            match Adapter::survey(&self.raw, physical, &usable) {
+            match Adapter::describe(&self.raw, physical, &usable) {
                 Ok(adapter) => usable.push(adapter),
                 Err(fault) => faults += &format!("; {fault}"),
             }

@@ -8,7 +8,7 @@ use tensorferry_ipc::{Arena, Queue, RedeemedTicket, Ticket};
 use crate::Target;
 
 struct Fixture {
-    admission: RedeemedTicket,
+    redeemed: RedeemedTicket,
     carried: Tensor,
     views: Vec<Vec<u8>>,
     /// Blocks that no view may reach: one that is not carried, and one that is no tensor.
@@ -23,8 +23,8 @@ static FIXTURE: LazyLock<Fixture> = LazyLock::new(|| {
     ticket.carry_queue(&queue).unwrap();
     let reversed = carried.view(&[2, 3, 1], &[-64, 2, 0], 128).unwrap().with_read_only(true);
     let views = [&carried, &reversed].map(|tensor| ticket.carry_tensor(tensor).unwrap()).into();
-    let admission = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
-    Fixture { admission: admission.unwrap(), carried, views, _others: (private, queue) }
+    let redeemed = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
+    Fixture { redeemed: redeemed.unwrap(), carried, views, _others: (private, queue) }
 });
 
 pub const TICKET: Target = Target {
@@ -32,7 +32,7 @@ pub const TICKET: Target = Target {
     growth: 256,
     seeds: || FIXTURE.views.clone(),
     check: |view| {
-        let Ok(tensor) = FIXTURE.admission.tensor(view) else { return false };
+        let Ok(tensor) = FIXTURE.redeemed.tensor(view) else { return false };
         let (span, block) = (tensor.span(), FIXTURE.carried.span());
         assert!(block.start <= span.start && span.end <= block.end, "{span:?} is not in {block:?}");
         assert!(tensor.nbytes() <= isize::MAX as usize);

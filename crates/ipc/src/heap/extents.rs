@@ -140,20 +140,20 @@ impl<'a> Heap<'a> {
     }
 
     /// Makes `Trimming` blocks of all whole warm pages.
-    pub fn claim_warm(&self) -> Result<Vec<Block<'a>>> {
-        self.claim(page_size(), u64::MAX)
+    pub fn begin_trim_warm(&self) -> Result<Vec<Block<'a>>> {
+        self.begin_trim(page_size(), u64::MAX)
     }
 
     /// Makes `Trimming` blocks of as much as nobody needed since the last call.
-    pub fn claim_idle(&self) -> Result<Vec<Block<'a>>> {
-        let claimed = self.claim(TRIM_THRESHOLD, self.pool.idle.get())?;
+    pub fn begin_trim_idle(&self) -> Result<Vec<Block<'a>>> {
+        let trimming = self.begin_trim(TRIM_THRESHOLD, self.pool.idle.get())?;
         self.pool.idle.set(self.pool.trimmable.get());
-        Ok(claimed)
+        Ok(trimming)
     }
 
-    fn claim(&self, smallest: u64, mut budget: u64) -> Result<Vec<Block<'a>>> {
+    fn begin_trim(&self, smallest: u64, mut budget: u64) -> Result<Vec<Block<'a>>> {
         let page = page_size();
-        let mut claimed = Vec::new();
+        let mut trimming = Vec::new();
         for extent in self.warm().at_least(smallest)? {
             // Blocks are carved from the front, so the back is what has been idle.
             let end = extent.end.get() / page * page;
@@ -179,9 +179,9 @@ impl<'a> Heap<'a> {
             };
             self.region.read_mostly().trims.add(1);
             budget -= end - start;
-            claimed.push(block);
+            trimming.push(block);
         }
-        Ok(claimed)
+        Ok(trimming)
     }
 
     /// Makes a `Trimming` block cold, once its memory has gone back to the system.

@@ -20,7 +20,7 @@ pub enum Role {
     Keeper,
 }
 
-const MORTAL: [Role; 3] = [Role::Member, Role::Proxy, Role::Keeper];
+const REAPED_ROLES: [Role; 3] = [Role::Member, Role::Proxy, Role::Keeper];
 
 /// A slot and its generation, in the 31 bits that the lock has for its owner. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -117,10 +117,10 @@ impl<'a> MemberTable<'a> {
 
     /// The slots whose owner is gone.
     pub fn dead(&self) -> Vec<usize> {
-        let mortal = MORTAL.map(|role| role as u32);
+        let reaped = REAPED_ROLES.map(|role| role as u32);
         (self.slots().iter().enumerate())
             .filter(|(index, slot)| {
-                mortal.contains(&slot.role.get()) && !is_locked(&self.0.file, *index)
+                reaped.contains(&slot.role.get()) && !is_locked(&self.0.file, *index)
             })
             .map(|(index, _)| index)
             .collect()
@@ -129,6 +129,6 @@ impl<'a> MemberTable<'a> {
     /// Frees a dead slot that holds nothing any more. The caller has the arena's lock.
     pub fn vacate(&self, slot: usize) {
         let role = &self.0.header().slots[slot].role;
-        MORTAL.into_iter().any(|mortal| role.replace(mortal as u32, Role::Vacant as u32));
+        REAPED_ROLES.into_iter().any(|reaped| role.replace(reaped as u32, Role::Vacant as u32));
     }
 }

@@ -17,17 +17,17 @@ const MIN_SEGMENT_LEN: u64 = 32 << 20;
 /// Whether a device's memory can be in an arena. A backend that shares may have a device that
 /// cannot, so the driver is tried until it has once succeeded.
 pub fn can_share(device: Device) -> bool {
-    static PROVEN: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
+    static SHARING_DEVICES: PerProcess<Mutex<Vec<Device>>> = PerProcess::new();
     if device.is_host() || !device.can(Abilities::SHARING) {
         return device.is_host();
     }
-    if locked(PROVEN.get()).contains(&device) {
+    if locked(SHARING_DEVICES.get()).contains(&device) {
         return true;
     }
     // Any other failure is the caller's to meet, and report.
     let (Ok(driver), Ok(unit)) = (device.driver(), unit_of(device)) else { return true };
     match driver.create_segment(device.index(), unit as usize) {
-        Ok(_) => locked(PROVEN.get()).push(device),
+        Ok(_) => locked(SHARING_DEVICES.get()).push(device),
         Err(Error::Device(_)) => return false,
         Err(_) => {}
     }

@@ -230,13 +230,13 @@ impl HeapMapping {
 fn copied_pages(first: Address, count: usize) -> impl Iterator<Item = bool> {
     const PRESENT: u64 = 1 << 63;
     const SWAPPED: u64 = 1 << 62;
-    const OF_A_FILE: u64 = 1 << 61;
+    const FILE_BACKED: u64 = 1 << 61;
     let mut entries = vec![[0; 8]; count];
     let offset = first as u64 / page_size() * 8;
     let read = File::open("/proc/self/pagemap")
         .and_then(|map| map.read_exact_at(entries.as_flattened_mut(), offset));
     entries.into_iter().map(u64::from_ne_bytes).map(move |entry| {
-        read.is_err() || entry & (PRESENT | SWAPPED) != 0 && entry & OF_A_FILE == 0
+        read.is_err() || entry & (PRESENT | SWAPPED) != 0 && entry & FILE_BACKED == 0
     })
 }
 

@@ -33,7 +33,7 @@ impl Member {
         if is_due(&self.region.read_mostly().trimmed_at, IDLE_AFTER) {
             guard.remove_segments(|segment| segment.used_lately.get() == 0)?;
             self.region.segments().for_each(|(_, segment)| segment.used_lately.set(0));
-            idle = Heap::host(&self.region).claim_idle()?;
+            idle = Heap::host(&self.region).begin_trim_idle()?;
         }
         self.trim(guard, idle, wait)?;
         self.unmap(false);

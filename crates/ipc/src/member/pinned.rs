@@ -74,11 +74,11 @@ impl Member {
     /// Unpins, off this thread, what is stale or has not been used lately; or all of it.
     pub fn unpin(&self, all: bool) {
         let trims = self.region.read_mostly().trims.get();
-        let is_over = |(it, used): &mut (Arc<Pinned>, Instant)| {
+        let is_unwanted = |(it, used): &mut (Arc<Pinned>, Instant)| {
             it.member == self.key() && (all || it.trims != trims || used.elapsed() > IDLE_TIMEOUT)
         };
-        let over: Vec<_> = kept().extract_if(.., is_over).collect();
+        let unwanted: Vec<_> = kept().extract_if(.., is_unwanted).collect();
         // A view keeps its pin until its streams have passed, so the device need not be waited for.
-        over.into_iter().for_each(|(pinned, _)| pinned.device.drop_in_background(pinned));
+        unwanted.into_iter().for_each(|(pinned, _)| pinned.device.drop_in_background(pinned));
     }
 }

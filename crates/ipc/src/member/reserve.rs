@@ -176,7 +176,7 @@ impl Member {
         wait: Wait,
     ) -> Result<bool> {
         let heap = Heap::host(&self.region);
-        let claimed = if retries.trims_left > 0 { heap.claim_warm()? } else { Vec::new() };
+        let claimed = if retries.trims_left > 0 { heap.begin_trim_warm()? } else { Vec::new() };
         if !claimed.is_empty() {
             retries.trims_left -= 1;
             return self.trim(guard, claimed, wait).map(|()| true);

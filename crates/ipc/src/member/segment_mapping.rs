@@ -92,9 +92,10 @@ impl Member {
 
     /// Unmaps, off this thread, the segments that were given back; or all of them.
     pub fn unmap(&self, all: bool) {
-        let is_over = |it: &mut SegmentMapping| it.member == self.key() && (all || !self.has(it));
-        let over: Vec<_> = mappings().extract_if(.., is_over).collect();
+        let is_unwanted =
+            |it: &mut SegmentMapping| it.member == self.key() && (all || !self.has(it));
+        let unwanted: Vec<_> = mappings().extract_if(.., is_unwanted).collect();
         // Each block was held until its streams had passed, so the device need not be waited for.
-        over.into_iter().for_each(|mapping| mapping.device.drop_in_background(mapping));
+        unwanted.into_iter().for_each(|mapping| mapping.device.drop_in_background(mapping));
     }
 }

@@ -140,8 +140,8 @@ fn trimming(fixture: &Fixture) {
 fn tickets(fixture: &Fixture) {
     let ticket = Ticket::new(&fixture.arena).unwrap();
     let carried = ticket.carry_tensor(&shared_pattern(&fixture.arena, 9, 30)).unwrap();
-    let admission = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
-    assert_eq!(seed_of(&admission.unwrap().tensor(&carried).unwrap()), 9);
+    let redeemed = RedeemedTicket::new(ticket.fd().try_clone_to_owned().unwrap(), ticket.number());
+    assert_eq!(seed_of(&redeemed.unwrap().tensor(&carried).unwrap()), 9);
     fixture.arena.stats().unwrap();
 }
 

@@ -122,7 +122,7 @@ impl World {
             Step::Drop(_) => {}
             Step::TrimIdle => {
                 let guard = self.arena.member.lock(Wait::FOREVER).unwrap();
-                let idle = Heap::host(guard.region).claim_idle().unwrap();
+                let idle = Heap::host(guard.region).begin_trim_idle().unwrap();
                 self.arena.member.trim(guard, idle, Wait::FOREVER).unwrap();
             }
         }

@@ -107,7 +107,7 @@ impl Adapter {
     }
 }
 
-fn word(direction: Direction) -> &'static str {
+fn direction_name(direction: Direction) -> &'static str {
     match direction {
         Direction::Upload => "upload",
         Direction::Download => "download",
@@ -155,7 +155,7 @@ impl Backend for Adapter {
     }
 
     unsafe fn copy(&self, device: u32, stream: RawStream, it: Transfer) -> Result<()> {
-        self.run("copy", (device, stream, it.to, it.from, it.len, word(it.direction)))
+        self.run("copy", (device, stream, it.to, it.from, it.len, direction_name(it.direction)))
     }
 
     fn set_device(&self, device: u32) -> Result<()> {
@@ -177,7 +177,8 @@ impl Backend for Adapter {
         it: Transfer,
         rows: Rows,
     ) -> Result<()> {
-        let (direction, Rows { count, to_pitch, from_pitch }) = (word(it.direction), rows);
+        let (direction, Rows { count, to_pitch, from_pitch }) =
+            (direction_name(it.direction), rows);
         self.run(
             "copy_rows",
             (device, stream, it.to, it.from, it.len, direction, count, to_pitch, from_pitch),

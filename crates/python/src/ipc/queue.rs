@@ -103,7 +103,7 @@ impl PyQueue {
     fn put(
         &self,
         obj: &Bound<PyAny>,
-        #[pyo3(from_py_with = truth)] block: bool,
+        #[pyo3(from_py_with = is_truthy)] block: bool,
         timeout: Option<f64>,
         copy: Option<bool>,
     ) -> PyResult<()> {
@@ -130,7 +130,7 @@ impl PyQueue {
     fn get<'py>(
         &self,
         py: Python<'py>,
-        #[pyo3(from_py_with = truth)] block: bool,
+        #[pyo3(from_py_with = is_truthy)] block: bool,
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         self.receive(py, (block, timeout), Spill::Private)
@@ -234,7 +234,7 @@ impl PyQueue {
     }
 }
 
-fn truth(value: &Bound<PyAny>) -> PyResult<bool> {
+fn is_truthy(value: &Bound<PyAny>) -> PyResult<bool> {
     value.is_truthy()
 }
 

@@ -81,7 +81,7 @@ fn running_out_releases_cached_and_pending_blocks_and_tries_again() {
     let rig = Rig::with(|it| it.memory = 10 * MIB);
     let (side, pending) = (rig.stream(), bytes(rig.device, 4 * MIB).unwrap());
     drop(bytes(rig.device, 5 * MIB));
-    let _gate = rig.sim.hold(0, side.raw(), A_WHILE).unwrap();
+    let _gate = rig.sim.hold(0, side.raw(), SHORT_DELAY).unwrap();
     rig.fill(&side, &pending, NEW);
     pending.record_stream(&side);
     drop(pending);

@@ -82,7 +82,7 @@ fn the_deleter_waits_for_every_recorded_stream_without_blocking_the_drop() {
         rig.sim.skip_waits(!waits);
         drop(tensor);
         for gate in gates {
-            std::thread::sleep(A_WHILE);
+            std::thread::sleep(SHORT_DELAY);
             assert_eq!(deletions(), usize::from(!waits));
             drop(gate);
         }

@@ -95,7 +95,7 @@ fn a_later_write_to_the_source_does_not_overtake_a_peers_copy() {
         rig.sim.skip_waits(false);
         rig.fill(&rig.device.default_stream(), &source, NEW);
         if waits {
-            std::thread::sleep(A_WHILE)
+            std::thread::sleep(SHORT_DELAY)
         } else {
             rig.device.synchronize().unwrap()
         }

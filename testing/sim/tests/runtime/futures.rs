@@ -19,7 +19,7 @@ fn completed(Race { tensor, writer, .. }: &Race) -> Result<Nested> {
 fn a_future_completes_once_and_keeps_its_errors_type() {
     let future = Future::<u32>::new();
     assert_fails(future.value(), &["not done"]);
-    assert!(matches!(future.wait_timeout(A_WHILE), Err(Error::Timeout(_))));
+    assert!(matches!(future.wait_timeout(SHORT_DELAY), Err(Error::Timeout(_))));
     future.set_error(Error::PeerDied("gone".into())).unwrap();
     assert_fails(future.set_result(1), &["already"]);
     assert!(future.done() && matches!(future.wait(), Err(Error::PeerDied(_))));
@@ -29,9 +29,9 @@ fn a_future_completes_once_and_keeps_its_errors_type() {
 fn another_thread_wakes_whoever_waits_or_awaits() {
     let future = Future::<u32>::new();
     thread::scope(|scope| {
-        let waiting = scope.spawn(|| *future.wait_timeout(PATIENCE).unwrap());
+        let waiting = scope.spawn(|| *future.wait_timeout(TIMEOUT).unwrap());
         let awaiting = scope.spawn(|| block_on(async { future.clone().await }).unwrap());
-        thread::sleep(A_WHILE);
+        thread::sleep(SHORT_DELAY);
         future.set_result(5).unwrap();
         assert_eq!((waiting.join().unwrap(), awaiting.join().unwrap()), (5, 5));
     });

@@ -5,7 +5,7 @@ use std::thread;
 
 use tensorferry::{Arena, Queue, Value};
 
-use crate::rig::{A_WHILE, block_on};
+use crate::rig::{SHORT_DELAY, block_on};
 
 fn number(value: Value) -> i64 {
     let Value::Int(number) = value else { panic!("{value:?} is no number") };
@@ -17,7 +17,7 @@ fn a_message_wakes_the_task_that_awaits_it() {
     let queue = Queue::new(&Arena::new().unwrap(), 1).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            thread::sleep(A_WHILE);
+            thread::sleep(SHORT_DELAY);
             (0..500).for_each(|it| queue.put(Value::Int(it)).unwrap());
         });
         assert!((0..500).all(|it| number(block_on(queue.get_async()).unwrap()) == it));

@@ -11,10 +11,10 @@ use tensorferry::{Abilities, DType, Device, DeviceType, Error, Result, Stream, T
 use tensorferry_sim::{Gate, Options, Sim};
 
 /// Only a hang takes this long, however busy the machine is.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Time for something that must not happen to show that it does.
-pub const A_WHILE: Duration = Duration::from_millis(20);
+pub const SHORT_DELAY: Duration = Duration::from_millis(20);
 
 pub const LEN: usize = 256;
 pub const OLD: u8 = 1;
@@ -51,7 +51,7 @@ impl Rig {
     }
 
     pub fn hold(&self, stream: &Stream) -> Gate {
-        self.sim.hold(stream.device().index(), stream.raw(), PATIENCE).unwrap()
+        self.sim.hold(stream.device().index(), stream.raw(), TIMEOUT).unwrap()
     }
 
     /// A kernel, of which the runtime knows nothing.
@@ -96,7 +96,8 @@ pub fn assert_ordered(abilities: Abilities, read: impl Fn(&Race) -> Result<(Tens
         let rig = Rig::able(abilities);
         let race = Race { tensor: filled(rig.device, OLD), writer: rig.stream(), rig };
         let Race { rig, tensor, writer } = &race;
-        let _gate = rig.sim.hold(0, writer.raw(), if waits { A_WHILE } else { PATIENCE }).unwrap();
+        let _gate =
+            rig.sim.hold(0, writer.raw(), if waits { SHORT_DELAY } else { TIMEOUT }).unwrap();
         rig.fill(writer, tensor, byte);
         rig.sim.skip_waits(!waits);
         let (seen, reader) = read(&race).unwrap();
@@ -114,7 +115,7 @@ pub fn assert_fails<T>(outcome: Result<T>, words: &[&str]) {
 
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never came true");
         thread::sleep(Duration::from_millis(1));
@@ -138,7 +139,7 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
             return output;
         }
         let parked = Instant::now();
-        thread::park_timeout(PATIENCE);
-        assert!(parked.elapsed() < PATIENCE, "nobody woke the future");
+        thread::park_timeout(TIMEOUT);
+        assert!(parked.elapsed() < TIMEOUT, "nobody woke the future");
     }
 }

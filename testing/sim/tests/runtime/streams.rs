@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use tensorferry::{Abilities, Device, Event, Result, Stream};
 
-use crate::rig::{A_WHILE, Race, Rig, assert_fails, assert_ordered, snapshot};
+use crate::rig::{Race, Rig, SHORT_DELAY, assert_fails, assert_ordered, snapshot};
 
 #[test]
 fn every_kind_of_wait_orders_a_later_read() {
@@ -32,7 +32,7 @@ fn a_stream_waits_for_another_device_or_backend_without_blocking_the_host() {
         let (gate, (report, reports)) = (rig.hold(&slow), mpsc::channel());
         waiting.wait_stream(&slow).unwrap();
         waiting.launch_callback(move |outcome| report.send(outcome).unwrap()).unwrap();
-        assert!(reports.recv_timeout(A_WHILE).is_err() && !waiting.query().unwrap());
+        assert!(reports.recv_timeout(SHORT_DELAY).is_err() && !waiting.query().unwrap());
         drop(gate);
         reports.recv().unwrap().unwrap();
     }
@@ -65,7 +65,7 @@ fn only_finished_events_that_were_made_for_it_are_timed() {
     let gate = rig.hold(&stream);
     end.record(&stream).unwrap();
     assert_fails(start.elapsed_time(&end), &["not finished"]);
-    std::thread::sleep(A_WHILE);
+    std::thread::sleep(SHORT_DELAY);
     drop(gate);
     end.synchronize().unwrap();
     assert!(start.elapsed_time(&end).unwrap() >= 20.0);
