@@ -1,4 +1,4 @@
-//! A place in a stream.
+//! Events, which mark a position in a stream.
 
 use std::fmt;
 use std::sync::Mutex;

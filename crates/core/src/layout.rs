@@ -19,7 +19,7 @@ pub struct Layout {
     strides: Dims<isize>,
 }
 
-/// The derived one would copy element by element, and this is on the path of every message.
+/// A derived `clone` would copy element by element, and this is on the path of every message.
 impl Clone for Layout {
     fn clone(&self) -> Self {
         let (shape, strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
@@ -145,7 +145,7 @@ impl Layout {
         dims
     }
 
-    /// The same shape in row-major order.
+    /// A layout of this shape in row-major order.
     pub fn to_contiguous(&self) -> Self {
         Self::row_major(&self.shape, self.dtype)
     }

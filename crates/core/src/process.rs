@@ -1,4 +1,4 @@
-//! Living in a program that forks and takes signals.
+//! State and threads that are safe in a program that forks and takes signals.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -11,7 +11,7 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Differs from what it was in any ancestor that asked. Never zero.
+/// A number that changes in a forked child, so it differs from any ancestor's. It is never zero.
 #[inline]
 pub fn generation() -> u32 {
     static GENERATION: AtomicU32 = AtomicU32::new(1);

@@ -221,7 +221,7 @@ impl DeviceType {
     fn start(self) -> Result<()> {
         self.check_not_forked()?;
         self.0.started_in.store(generation(), Release);
-        // Children forked from now on cannot ask. Whoever needs the answer here hears of a failure.
+        // Children forked from now on cannot ask. A caller that needs the answer gets the error.
         let _ = self.all_properties();
         Ok(())
     }

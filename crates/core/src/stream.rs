@@ -1,4 +1,4 @@
-//! A line of work on one device.
+//! Streams, which run work on one device in order.
 
 use std::any::Any;
 use std::fmt;
@@ -105,7 +105,7 @@ impl Stream {
         self.raw
     }
 
-    /// Whether keeping this handle keeps nothing of anybody else's.
+    /// Whether this handle keeps no other library's object alive.
     pub(crate) fn is_ours(&self) -> bool {
         self.owner.as_ref().is_none_or(|owner| owner.is::<Created>())
     }

@@ -88,7 +88,7 @@ impl Tensor {
         Ok(Self::new(self.storage.clone(), offset, layout)?.with_read_only(self.read_only))
     }
 
-    /// The same view, which refuses writes if it did before or if `read_only` is set.
+    /// Returns this view, which refuses writes if it did before or if `read_only` is set.
     #[doc(hidden)]
     pub fn with_read_only(mut self, read_only: bool) -> Self {
         self.read_only |= read_only;

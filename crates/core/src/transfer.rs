@@ -12,7 +12,7 @@ use crate::{
 /// A call to a driver takes about as long as moving this many bytes.
 const CALL_COST: usize = 32 << 10;
 
-/// Up to this many calls, a detour through the host is never worth it.
+/// Up to this many calls, staging on the host is never worth it.
 const FEW_CALLS: usize = 64;
 
 /// Whether a copy with no help from the backend is so many calls that the host should rearrange it.

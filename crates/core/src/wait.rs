@@ -54,12 +54,12 @@ impl<'a> Wait<'a> {
         Self { deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), blocker }
     }
 
-    /// The same blocker with another timeout.
+    /// Returns a `Wait` with this blocker and another timeout.
     pub fn with_timeout(self, timeout: Option<Duration>) -> Self {
         Self::new(timeout, self.blocker)
     }
 
-    /// The same blocker and deadline, but no later than `timeout` from now.
+    /// Returns a copy whose deadline is no later than `timeout` from now.
     pub fn capped(self, timeout: Duration) -> Self {
         let deadline =
             self.deadline.into_iter().chain(self.with_timeout(Some(timeout)).deadline).min();

@@ -65,7 +65,7 @@ class ParcelOwner:
 
     def _join(self, name: str) -> _ArenaTokens:
         arena = ferry.Arena.open(name, create=False)
-        # Left by an owner that was killed. Nobody will hear when these parcels go.
+        # Left by an owner that was killed. Nothing would ever delete these parcels' tensors.
         for key in arena.store.keys():  # noqa: SIM118
             if key.startswith(_PREFIX):
                 arena.store.delete(key)

@@ -18,7 +18,7 @@ use crate::sys::now;
 /// A sender counts as stalled once its queue has not been read for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A stalled sender says so after each sleep. An older note is of a wait that has ended.
+/// A stalled sender renews its mark after each sleep. An older mark is of a wait that has ended.
 const STALL_MARK_LIFETIME: Duration = Duration::from_millis(500);
 
 /// The threads of this process that have ever received a message.
@@ -45,8 +45,8 @@ fn is_the_only_reader() -> bool {
 pub struct Stall(Option<(u32, Instant)>);
 
 impl Stall {
-    /// Whether every process that has the queue is itself stalled. Anybody may yet join an arena
-    /// that has a name, so that is never so.
+    /// Whether every process that has the queue is itself stalled. It is always false for a named
+    /// arena, which a new reader may join at any time.
     #[cold]
     pub fn is_deadlock(&mut self, queue: &Queue) -> Result<bool> {
         let (member, head) = (queue.member(), queue.state().head.get());

@@ -87,7 +87,7 @@ impl Drop for Fence {
     }
 }
 
-/// Lets an entry that was linked with our id for its fence pass once `streams` have. If this
+/// Clears an entry's fence, which has our id, once `streams` have finished their work. If this
 /// fails, no reader gets the message.
 pub fn signal_after(streams: &[Stream], queue: &Queue, entry: u32) -> Result<()> {
     *locked(&OUTSTANDING.get().count) += 1;

@@ -96,7 +96,7 @@ impl Queue {
 pub fn should_spill(member: &Member, holds: &[Hold], wait: Wait) -> bool {
     let pool = member.region.host_pool();
     let limit = pool.limit.get();
-    // `reserved` is read_mostly written, so this costs a stream no cache line.
+    // `reserved` is seldom written, so this costs a stream no cache line.
     if pool.reserved.get() <= limit / 2 {
         return false;
     }

@@ -16,7 +16,7 @@ use crate::message::{Copying, MessageBuilder, Purpose, Written};
 const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Queue {
-    /// Returns whether a device has yet to write the message.
+    /// Sends a message, and returns whether a device has yet to write it.
     #[doc(hidden)]
     pub fn send(&self, builder: &MessageBuilder, copying: Copying, wait: Wait) -> Result<bool> {
         let (member, state) = (self.member(), self.state());

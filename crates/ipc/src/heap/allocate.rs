@@ -8,7 +8,7 @@ use super::{ArenaGuard, Heap};
 use crate::layout::{Block, Kind};
 use crate::sys::{Word64, is_due};
 
-/// Before the heap grows, the dead are looked for, but no more often than this.
+/// Dead members are reaped before the heap grows, but no more often than this.
 const REAP_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How many released blocks are looked at for one that can be reused as it is.
@@ -59,7 +59,7 @@ impl<'a> ArenaGuard<'a> {
         Ok(None)
     }
 
-    /// `None` if there is no room.
+    /// Allocates one block, or returns `None` if there is no room.
     pub fn allocate(&self, request: Request) -> Result<Option<Allocated<'a>>> {
         let allocated = self.find_room(request)?;
         if let Some(Allocated { block, .. }) = allocated {

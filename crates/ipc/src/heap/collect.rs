@@ -10,7 +10,7 @@ use crate::layout::{Block, Kind};
 use crate::sys::{Word32, corrupt};
 
 impl<'a> ArenaGuard<'a> {
-    /// Rebuilds every cache. It changes no truth that matters, so the rescuer may die too.
+    /// Rebuilds every cache. It can start again from any point, so its caller may be killed too.
     #[cold]
     pub(super) fn recover(&self) -> Result<()> {
         rebuild(self.region)?;

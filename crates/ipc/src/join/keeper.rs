@@ -161,7 +161,7 @@ fn is_in_the_executable() -> bool {
     base_of((&raw const BEFORE_MAIN).cast()) == base_of(entry)
 }
 
-/// The keeper's whole life. The process has one thread, and was started by `start_keeper`.
+/// The keeper's `main`. The process has one thread, and was started by `start_keeper`.
 pub fn run_keeper() -> ! {
     // SAFETY: with one thread, forking is safe. Nothing uses what the starter let us inherit.
     unsafe {

@@ -25,7 +25,7 @@ pub enum Kind {
     Queue,
     /// Its holder is giving the memory back to the system.
     Trimming,
-    /// The terms on which device memory from outside the arena is lent.
+    /// Describes device memory from outside the arena that a member has lent.
     Loan,
     /// Free device memory that a dead member's kernels may still be using.
     Quarantined,
@@ -126,7 +126,7 @@ impl<'a> Block<'a> {
         self.stamp.set(now().as_millis() as u32 | 1);
     }
 
-    /// Whether that was less than [`QUARANTINE`] ago.
+    /// Whether a holder died less than [`QUARANTINE`] ago.
     pub fn is_tainted(&self) -> bool {
         let age = |since| (now().as_millis() as u32).wrapping_sub(since) as i32;
         self.stamp.get() != 0
@@ -237,7 +237,7 @@ impl<'a> Block<'a> {
         self.region.read_mostly().grants.atomically(|grants| grants.fetch_add(1, SeqCst));
     }
 
-    /// Removes a holder. The caller has the arena's lock, and sees to the block's fate.
+    /// Removes a holder. The caller has the arena's lock, and frees the block if it is unused.
     pub fn unhold(&self, slot: usize) {
         self.holder_word(slot / 64).clear_bit(slot % 64);
     }

@@ -107,7 +107,7 @@ fn janitor(member: Weak<Member>) {
     loop {
         thread::sleep(JANITOR_INTERVAL);
         let Some(member) = member.upgrade() else { return };
-        // A stalled lock is tried again next time; anything worse, callers will hear of.
+        // A stalled lock is tried again next time. Callers will get any worse error.
         let _ = member.clean_up(Wait::at_most(Duration::ZERO));
     }
 }

@@ -171,7 +171,7 @@ impl Member {
     }
 }
 
-/// Reaps, unless the lock is stalled: the caller can go on without, or has an error of its own.
+/// Reaps, unless the lock is stalled. Errors are ignored, since no caller depends on the reaping.
 fn reap_briefly(region: &Region, id: MemberId) {
     let _ = ArenaGuard::acquire(region, id, Wait::at_most(Duration::ZERO)).and_then(|it| it.reap());
 }

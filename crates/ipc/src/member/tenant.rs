@@ -14,12 +14,12 @@ use crate::layout::{Block, Kind, Role, Slot};
 const HELD_PER_FREE_BYTE: u64 = 3;
 
 impl Member {
-    /// Zero for none.
+    /// The number of this member's tenant, or zero if it has none.
     pub fn tenant(&self) -> u32 {
         self.slot().map_or(0, |slot| self.region.header().slots[slot].tenant.get())
     }
 
-    /// The children that this process starts later belong to the same tenant.
+    /// Makes this process, and the children that it starts later, part of the named tenant.
     pub fn set_tenant(&self, name: Option<&str>) {
         let number = |text| Key { space: Space::Store, text }.hash() as u32 | 1;
         if let Some(slot) = self.slot() {
@@ -58,7 +58,7 @@ impl Member {
         }
     }
 
-    /// `None` if the arena has no other tenant.
+    /// The host bytes that this member's tenant holds, or `None` if the arena has no other tenant.
     #[cold]
     fn held_by_tenant(&self, with_store: bool, wait: Wait) -> Result<Option<u64>> {
         let guard = self.lock(wait)?;

@@ -33,7 +33,7 @@ pub enum Token<'a> {
     Queue,
     /// The arena that the message is in.
     Arena,
-    /// A Python pickle, followed by this many tokens for the buffers lifted out of it.
+    /// A Python pickle, followed by this many tokens for the buffers taken out of it.
     Pickle(#[serde(with = "serde_bytes")] &'a [u8], usize),
     /// Stands for the next of the message's open files.
     File,

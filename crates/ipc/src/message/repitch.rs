@@ -11,7 +11,8 @@ pub struct Repitched {
     pub views: Vec<(usize, Layout)>,
 }
 
-/// The shortest such block, if any. `lowest` is the address of the tensors' lowest element.
+/// The shortest block that has the tensors at a shorter pitch, if any. `lowest` is the address of
+/// their lowest element.
 pub fn repitch(tensors: &[&Tensor], lowest: Address) -> Option<Repitched> {
     let steps = |tensor: &&Tensor| -> Dims<_> {
         tensor

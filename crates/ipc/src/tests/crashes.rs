@@ -10,7 +10,7 @@ use crate::join::{RedeemedTicket, Ticket};
 const LIMIT: u64 = 1 << 20;
 const KEPT: u64 = 100;
 
-/// The counters's counters. Messages have the seeds 0, 1, 2, ... in the order that they are sent.
+/// Indices into `Counters`. Messages have the seeds 0, 1, 2, ... in the order that they are sent.
 const SENT: usize = 0;
 const RECEIVED: usize = 1;
 const RECEIVING: usize = 2;

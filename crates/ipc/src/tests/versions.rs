@@ -1,4 +1,4 @@
-//! The store, and meeting by name, under kills: after each store in turn, and at random moments.
+//! The store, and joining by name, under kills: after each store in turn, and at random moments.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
@@ -99,7 +99,7 @@ fn crash(keys: &[String; 3], writers_store: i64, rescuers_store: Option<i64>) ->
     let (state, done) = (keys.each_ref().map(|key| read(&store, key)), done.get(0) as usize);
     assert!(STATES[done..].iter().take(2).any(|it| *it == state), "{state:?} after {done} steps");
     assert_eq!(seed_of_pair(&held), 10);
-    // No claim is left, and no number comes twice.
+    // No `InitGuard` is left, and no number comes twice.
     keys.iter().for_each(|key| drop(store.get_or_create(key, || Ok(pair(1))).unwrap()));
     assert!(state[1].is_some() || read(&store, &keys[1]).unwrap().0 > 2);
     keys.iter().for_each(|key| store.delete(key).unwrap());

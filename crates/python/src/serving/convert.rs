@@ -45,6 +45,7 @@ pub fn received<'py>(
     Ok(list)
 }
 
+/// A response or an error as Python takes it, and whether it is the request's last.
 pub fn arrival<'py>(
     py: Python<'py>,
     aliases: &AliasTracker,
