@@ -14,6 +14,9 @@ from pathlib import Path
 # The line of an import, and the path that it names, from the root of its crate or package.
 Imports = Iterator[tuple[int, list[str]]]
 
+# The crates that need no table. Any other fails without one, so a lost table cannot end the check.
+FLAT = {"abi", "core", "cuda", "protocol", "tensorferry"}
+
 RUST_TOKEN = re.compile(
     r"""//[^\n]* | /\*.*?\*/ | \b[bc]?r(\#*)".*?"\1 | "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])'
         | pub\((?:crate|super|self)\) | (?P<code> \w+ | :: | \S )""",
@@ -89,7 +92,10 @@ def imports_of(file: Path, folder: Path) -> Imports:
 
 def violations(root: Path) -> Iterator[str]:
     folder = root.parent
-    layers = {root.stem: sys.maxsize} | read_layers(root)
+    if not (rows := read_layers(root)):
+        yield f"{root}: its doc has no table headed `| Layer |`"
+        return
+    layers = {root.stem: sys.maxsize} | rows
     files = sorted(file for file in folder.rglob("*") if file.suffix in (".rs", ".py", ".pyi"))
     layer_of = {file: Path(file.relative_to(folder).parts[0]).stem for file in files}
     for name in sorted(layers.keys() - layer_of.values()):
@@ -108,10 +114,14 @@ def violations(root: Path) -> Iterator[str]:
                 yield f"{file}:{line}: `{layer}` may not import from `{target}` ({named})"
 
 
+def is_flat(root: Path) -> bool:
+    return root.suffix == ".rs" and root.parent.parent.name in FLAT and not read_layers(root)
+
+
 def main(roots: list[Path]) -> int:
-    layered = [root for root in roots if read_layers(root)]
+    layered = [root for root in roots if not is_flat(root)]
     found = [violation for root in layered for violation in violations(root)]
-    print(*found, f"{len(found)} violations in:", *layered, sep="\n")
+    print(*found, f"Checked the layers of {', '.join(map(str, layered))}.", sep="\n")
     return 1 if found else 0
 
 

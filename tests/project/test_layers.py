@@ -85,3 +85,8 @@ def test_a_file_outside_the_layers_fails(check, file):
 def test_a_layer_that_does_not_exist_fails(check):
     status, output = check("lib.rs", ROOTS["rs"][1] + "//! | `gone/` | |\n")
     assert status == 1 and "`gone`, which does not exist" in output
+
+
+def test_a_missing_table_fails(check):
+    status, output = check("lib.rs", ROOTS["rs"][1].replace("Layer", "Folder"))
+    assert status == 1 and "has no table" in output
