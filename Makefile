@@ -25,6 +25,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # It installs a debug build, which is quick to make again after an edit.
 test-quick: $(VENV)/has-build $(VENV)/has-test
 	cargo test --locked --workspace --exclude tensorferry-python --lib -- --skip tests::crashes --skip tests::kills
+	cargo build --locked --package tensorferry-sim
 	$(BIN)/maturin develop --locked
 	$(PYTEST) tests/ipc tests/mp tests/parity $(addprefix tests/serving/test_,clients.py execute.py ensembles.py)
 
