@@ -14,8 +14,8 @@ from pathlib import Path
 # The line of an import, and the path that it names, from the root of its crate or package.
 Imports = Iterator[tuple[int, list[str]]]
 
-# The crates that need no table. Any other fails without one, so a lost table cannot end the check.
-FLAT = {"abi", "core", "cuda", "protocol", "tensorferry"}
+# The crates of one file. Any other fails without a table, so a lost table cannot end the check.
+FLAT = {"abi", "tensorferry"}
 
 RUST_TOKEN = re.compile(
     r"""//[^\n]* | /\*.*?\*/ | \b[bc]?r(\#*)".*?"\1 | "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])'
@@ -90,6 +90,18 @@ def imports_of(file: Path, folder: Path) -> Imports:
     return rust_imports(file.read_text(), parents if name in ("lib", "mod") else [*parents, name])
 
 
+def reexports(root: Path) -> dict[str, str]:
+    """The layer of each name that a crate's root passes on, or that a layer exports as a macro."""
+    if root.suffix != ".rs":
+        return {}
+    uses = re.findall(r"(?m)^pub use (\w+)::([^;]+);", root.read_text())
+    names = {name: layer for layer, rest in uses for name in re.findall(r"(\w+)\b(?!::)", rest)}
+    for file in root.parent.rglob("*.rs"):
+        for name in re.findall(r"#\[macro_export]\s+macro_rules! (\w+)", file.read_text()):
+            names[name] = Path(file.relative_to(root.parent).parts[0]).stem
+    return names
+
+
 def violations(root: Path) -> Iterator[str]:
     folder = root.parent
     if not (rows := read_layers(root)):
@@ -98,6 +110,7 @@ def violations(root: Path) -> Iterator[str]:
     layers = {root.stem: sys.maxsize} | rows
     files = sorted(file for file in folder.rglob("*") if file.suffix in (".rs", ".py", ".pyi"))
     layer_of = {file: Path(file.relative_to(folder).parts[0]).stem for file in files}
+    exported = reexports(root)
     for name in sorted(layers.keys() - layer_of.values()):
         yield f"{root}: the table names `{name}`, which does not exist"
     for file, layer in layer_of.items():
@@ -107,8 +120,9 @@ def violations(root: Path) -> Iterator[str]:
             yield f"{file}: `{layer}` is in no row of the table in {root.name}"
             continue
         for line, path in imports_of(file, folder):
-            # Any other name is one that the root file defines or re-exports.
-            target = path[0] if path and path[0] in layers else root.stem
+            # Any other name is one that the root file defines.
+            name = path[0] if path else ""
+            target = name if name in layers else exported.get(name, root.stem)
             if target != layer and layers[target] >= layers[layer] and path[:1] != ["tests"]:
                 named = ("::" if file.suffix == ".rs" else ".").join(path)
                 yield f"{file}:{line}: `{layer}` may not import from `{target}` ({named})"

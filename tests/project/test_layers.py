@@ -17,11 +17,11 @@ ROOTS = {
 
 @pytest.fixture
 def check(tmp_path):
-    def check(file, source):
+    def check(file, source, more=()):
         suffix = file[-2:]
         root, doc = ROOTS[suffix]
         files = {f"{name}.{suffix}": "" for name in ("low/a", "mid/a", "peer", "high")}
-        for name, text in (files | {root: doc, file: source}).items():
+        for name, text in (files | {root: doc, file: source} | dict(more)).items():
             (path := tmp_path / "app" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         command = [sys.executable, ROOT / "testing/check_layers.py", tmp_path / "app" / root]
@@ -80,6 +80,13 @@ def test_an_import_along_the_layers_passes(check, file, source):
 def test_a_file_outside_the_layers_fails(check, file):
     status, output = check(file, "")
     assert status == 1 and "`stray` is in no row" in output
+
+
+def test_a_name_that_the_root_passes_on_belongs_to_its_own_layer(check):
+    exports = "pub use high::{inner::Top, Other};\npub use low::a::Bottom;\n"
+    root = {"lib.rs": ROOTS["rs"][1] + exports}
+    assert check("mid/a.rs", "use crate::Bottom;", root)[0] == 0
+    assert "may not import from `high`" in check("mid/a.rs", "use crate::Top;", root)[1]
 
 
 def test_a_layer_that_does_not_exist_fails(check):

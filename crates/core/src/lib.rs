@@ -1,5 +1,13 @@
 //! The device runtime: the part of tensorferry that knows nothing of other processes.
 //!
+//! | Layer | Job |
+//! |---|---|
+//! | `base/` | Errors, element types, layouts and waits |
+//! | `driver/` | The `Backend` trait, and the host's backend |
+//! | `runtime/` | The registry, devices, streams, the allocator and storage |
+//! | `tensors/` | Tensors and copies |
+//! | `foreign/`, `future/`, `plugin/` | Memory of other processes; futures; the C interface |
+//!
 //! - A [`Backend`] is all that a kind of device implements. It does not validate its arguments;
 //!   the types of this crate do, once. What it lacks is done for it here, or is an error.
 //! - A [`DeviceType`] is a registered backend, and a [`Device`] one of its devices. Every driver
@@ -13,51 +21,37 @@
 //!
 //! This crate is an implementation detail. Only what the `tensorferry` crate re-exports is stable.
 
-mod allocator;
-mod backend;
-mod blob;
-mod copy;
-mod current;
-mod deferred;
-mod device;
-mod dtype;
-mod error;
-mod event;
+mod base;
+mod driver;
 mod foreign;
 pub mod future;
-pub mod host;
-mod layout;
 pub mod plugin;
-pub mod process;
-mod registry;
-mod storage;
-mod stream;
-mod tensor;
-mod transfer;
-mod wait;
-mod worker;
+mod runtime;
+mod tensors;
 
-pub use allocator::MemoryStats;
-pub use backend::{
+pub use base::dtype::{DType, Element};
+pub use base::error::{Error, Result, size};
+pub use base::layout::{Dims, Layout};
+pub use base::process;
+pub use base::wait::{Backoff, Blocker, Wait};
+pub use driver::backend::{
     Abilities, Address, Backend, Callback, Direction, Loan, LoanHandle, Properties, RawEvent,
     RawStream, Rows, Transfer,
 };
-pub use blob::device_of;
-pub use current::{DeviceGuard, StreamGuard};
-pub use deferred::release_parked;
-pub use device::Device;
-pub use dtype::{DType, Element};
-pub use error::{Error, Result, size};
-pub use event::Event;
+pub use driver::host;
 pub use foreign::Foreign;
 pub use future::{Future, HasTensors, collect_all, wait_all};
-pub use layout::{Dims, Layout};
 pub use plugin::load_plugin;
-pub use registry::{
+pub use runtime::allocator::MemoryStats;
+pub use runtime::current::{DeviceGuard, StreamGuard};
+pub use runtime::deferred::release_parked;
+pub use runtime::device::Device;
+pub use runtime::event::Event;
+pub use runtime::registry::{
     BuiltIn, DeviceType, backend, backends, register_backend, registered, set_discovery,
 };
-pub use storage::Storage;
-pub use stream::Stream;
-pub use tensor::Tensor;
-pub use wait::{Backoff, Blocker, Wait};
-pub use worker::Worker;
+pub use runtime::storage::Storage;
+pub use runtime::stream::Stream;
+pub use runtime::worker::Worker;
+pub use tensors::blob::device_of;
+pub use tensors::tensor::Tensor;

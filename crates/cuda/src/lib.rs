@@ -1,5 +1,12 @@
 //! The CUDA backend, on the driver API. Linking this crate registers it as `cuda`.
 //!
+//! | Layer | Job |
+//! |---|---|
+//! | `library` | Loading NVIDIA's libraries |
+//! | `api` | The driver's declarations |
+//! | `context`, `status` | Primary contexts; result codes |
+//! | `copy`, `count`, `pointer`, `segment` | The parts of the backend, which this file joins |
+//!
 //! - The driver is loaded at run time, so one build works with no GPU and no toolkit. The
 //!   declarations are our own: a missing library or symbol and an unknown result code must each be
 //!   an error, and the bindings at hand panic on the first two and make an enum of the third.

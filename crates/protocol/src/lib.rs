@@ -6,56 +6,34 @@
 //!
 //! Programs match on Triton's status codes and on the key phrases of its errors, so those are kept.
 //!
-//! | Modules | Job |
+//! | Layer | Job |
 //! |---|---|
-//! | `schema`, `config` | The protobuf messages, and `config.pbtxt` |
-//! | `datatype`, `tensor`, `message`, `failure` | What all encodings share |
+//! | `schema` | The protobuf messages |
+//! | `types/` | What all encodings share: requests, responses, tensors, failures and JSON |
 //! | `signature` | Which requests a model takes |
-//! | `json`, `elements`, `http`, `generate` | The HTTP encodings |
-//! | `grpc` | The gRPC encoding |
 //! | `sequence` | Correlation ids and control inputs |
-//! | `extras`, `shared_memory`, `classification` | Tensors that come or go in another form |
-//! | `control` | Requests to load and unload, and to change the log |
+//! | `config/`, `encoding/` | `config.pbtxt`; HTTP, gRPC, and tensors in other forms |
 //!
 //! This crate is an implementation detail of the `tensorferry serve` command.
 
 #![forbid(unsafe_code)]
 
-mod classification;
 pub mod config;
-pub mod control;
-mod datatype;
-mod elements;
-mod extras;
-mod failure;
-mod footprint;
-pub mod generate;
-pub mod grpc;
-pub mod http;
-mod json;
-mod message;
+mod encoding;
+pub mod schema;
 pub mod sequence;
-pub mod shared_memory;
 mod signature;
-mod tensor;
+mod types;
 
-pub use classification::classify;
-pub use datatype::DataType;
-pub use extras::{Delivery, Extras, Span};
-pub use failure::{Code, Failure, Result};
-pub use message::{Origin, Parameter, Parameters, Request, Response};
+pub use encoding::classification::classify;
+pub use encoding::control;
+pub use encoding::generate;
+pub use encoding::grpc;
+pub use encoding::http;
+pub use encoding::shared_memory;
 pub use signature::{Port, Signature};
-pub use tensor::{Tensor, strings};
-
-/// The messages of `proto/`.
-#[allow(missing_docs, clippy::all)]
-pub mod schema {
-    include!(concat!(env!("OUT_DIR"), "/inference.rs"));
-
-    /// The schema as an encoded `FileDescriptorSet`.
-    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
-}
-
-/// The most inputs, outputs, parameters or dimensions in one request. Each takes far more memory
-/// decoded than encoded.
-const MOST_ITEMS: usize = 4096;
+pub use types::datatype::DataType;
+pub use types::extras::{Delivery, Extras, Span};
+pub use types::failure::{Code, Failure, Result};
+pub use types::message::{Origin, Parameter, Parameters, Request, Response};
+pub use types::tensor::{Tensor, strings};

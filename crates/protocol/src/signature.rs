@@ -2,7 +2,7 @@
 
 use crate::schema::model_metadata_response::TensorMetadata;
 use crate::schema::{ModelConfig, ModelMetadataResponse, ModelTensorReshape};
-use crate::tensor::show;
+use crate::types::tensor::show;
 use crate::{DataType, Request, Result, Tensor, invalid};
 
 /// A dimension of any length.

@@ -8,7 +8,7 @@ use std::ptr;
 use tensorferry_abi::*;
 
 use super::wire::{read_properties, read_text};
-use crate::backend::missing;
+use crate::driver::backend::missing;
 use crate::{
     Abilities, Address, Backend, Callback, Error, Loan, LoanHandle, Properties, RawEvent,
     RawStream, Result, Rows, Transfer,

@@ -5,7 +5,7 @@ use super::{Config, Remark};
 use crate::schema::model_sequence_batching::State as Settings;
 use crate::schema::model_sequence_batching::initial_state::StateData;
 use crate::signature::{ANY, fits};
-use crate::tensor::show;
+use crate::types::tensor::show;
 use crate::{Code, DataType, Result, Tensor};
 
 /// One tensor of a sequence's state.

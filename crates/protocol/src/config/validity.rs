@@ -8,7 +8,7 @@ use crate::schema::ModelTensorReshape;
 use crate::schema::model_instance_group::Kind;
 use crate::schema::model_warmup::input::InputDataType;
 use crate::signature::ANY;
-use crate::tensor::show;
+use crate::types::tensor::show;
 
 /// Each instance is a process, and a member of the arena.
 const MOST_INSTANCES: i32 = 256;

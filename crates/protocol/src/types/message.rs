@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Extras, MOST_ITEMS, Result, Tensor, invalid};
+use crate::types::MOST_ITEMS;
+use crate::{Extras, Result, Tensor, invalid};
 
 /// The value of a request's or a response's parameter.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,7 +104,7 @@ impl<D> Request<D> {
 
     /// The parameters as a JSON object, which is how a model gets them.
     pub fn parameters_json(&self) -> String {
-        let mut writer = crate::json::Writer::default();
+        let mut writer = crate::types::json::Writer::default();
         writer.parameters(&self.parameters);
         writer.into_string()
     }

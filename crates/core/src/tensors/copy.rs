@@ -2,8 +2,8 @@
 
 use std::ptr;
 
-use crate::layout::Row;
-use crate::transfer::{is_scattered, transfer};
+use crate::base::layout::Row;
+use crate::tensors::transfer::{is_scattered, transfer};
 use crate::{Device, Error, Layout, Result, Storage, Stream, Tensor};
 
 impl Tensor {

@@ -3,8 +3,8 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::json::Reader;
 use crate::schema::{CudaSharedMemoryRegisterRequest, SystemSharedMemoryRegisterRequest};
+use crate::types::json::Reader;
 use crate::{Result, invalid};
 
 fn required<T>(value: Option<T>, name: &str) -> Result<T> {

@@ -5,7 +5,8 @@ use bytes::Bytes;
 use prost::DecodeError;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-use crate::{Failure, MOST_ITEMS, Result, invalid};
+use crate::types::MOST_ITEMS;
+use crate::{Failure, Result, invalid};
 
 // Field numbers, from grpc_service.proto.
 const INPUTS: u32 = 5;

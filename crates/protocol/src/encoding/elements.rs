@@ -2,8 +2,8 @@
 
 use bytes::BufMut;
 
-use crate::json::{Reader, Scalar, Writer};
-use crate::tensor::{push_string, show};
+use crate::types::json::{Reader, Scalar, Writer};
+use crate::types::tensor::{push_string, show};
 use crate::{DataType, Result, Tensor, invalid, strings};
 
 /// Elements that are still JSON: one value, or arrays of them nested in any way.

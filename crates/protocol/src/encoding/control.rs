@@ -6,11 +6,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 
-use crate::json::Reader;
 use crate::schema::log_settings_request::setting_value::ParameterChoice as Setting;
 use crate::schema::model_repository_parameter::ParameterChoice as Choice;
 use crate::schema::{LogSettingsRequest, RepositoryModelLoadRequest, RepositoryModelUnloadRequest};
-use crate::{MOST_ITEMS, Parameter, Parameters, Result, invalid};
+use crate::types::MOST_ITEMS;
+use crate::types::json::Reader;
+use crate::{Parameter, Parameters, Result, invalid};
 
 const WITH_STEPS: &str = "unload_dependents";
 

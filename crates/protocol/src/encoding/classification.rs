@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use bytes::Bytes;
 
-use crate::tensor::push_string;
+use crate::types::tensor::push_string;
 use crate::{DataType, Result, Tensor, invalid};
 
 /// The `count` highest elements of the output, or of each of its rows if it `is_batched`.

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use std::sync::{LazyLock, Mutex, OnceLock};
 use std::{fmt, ptr};
 
-use crate::allocator::Cache;
-use crate::deferred::Deferred;
 use crate::process::PerProcess;
-use crate::stream::StreamPool;
+use crate::runtime::allocator::Cache;
+use crate::runtime::deferred::Deferred;
+use crate::runtime::stream::StreamPool;
 use crate::{Abilities, Backend, DeviceType, Error, Properties, Result, backend};
 
 /// One device of one backend. It parses from, and prints as, a name such as `"cpu"` or `"cuda:1"`.

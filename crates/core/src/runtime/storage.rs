@@ -4,9 +4,9 @@ use std::any::Any;
 use std::mem;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::allocator::Allocation;
-use crate::deferred::{After, Kept, Mark};
 use crate::process::locked;
+use crate::runtime::allocator::Allocation;
+use crate::runtime::deferred::{After, Kept, Mark};
 use crate::{Abilities, Address, Device, Stream};
 
 /// Bytes on one device. They stay valid until the last tensor over them is dropped, and every

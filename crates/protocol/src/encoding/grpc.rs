@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use prost::Message;
 
-use crate::extras::TensorParameters;
-pub use crate::footprint::typed_size;
+use crate::encoding::footprint;
+pub use crate::encoding::footprint::typed_size;
 use crate::schema::infer_parameter::ParameterChoice;
 use crate::schema::model_infer_request::InferInputTensor;
 use crate::schema::model_infer_response::InferOutputTensor;
@@ -14,8 +14,9 @@ use crate::schema::{
     InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse,
     ModelStreamInferResponse,
 };
-use crate::tensor::push_string;
-use crate::{DataType, Origin, Parameter, Request, Response, Result, Tensor, footprint, invalid};
+use crate::types::extras::TensorParameters;
+use crate::types::tensor::push_string;
+use crate::{DataType, Origin, Parameter, Request, Response, Result, Tensor, invalid};
 
 const WANTS_EMPTY_FINAL: &str = "triton_enable_empty_final_response";
 

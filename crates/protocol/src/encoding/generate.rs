@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
-use crate::elements::{self, Elements};
-use crate::json::{Reader, Writer};
-use crate::message::push_item;
+use crate::encoding::elements::{self, Elements};
+use crate::types::json::{Reader, Writer};
+use crate::types::message::push_item;
 use crate::{Origin, Parameter, Request, Response, Result, Signature, invalid};
 
 const OWN_MEMBERS: [&str; 3] = ["id", "model_name", "model_version"];

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{LazyLock, OnceLock};
 
-use crate::device::DeviceState;
 use crate::host::Host;
 use crate::process::generation;
-use crate::worker::WorkerState;
+use crate::runtime::device::DeviceState;
+use crate::runtime::worker::WorkerState;
 use crate::{Abilities, Backend, Device, Error, Properties, Result};
 
 const MAX_BACKENDS: usize = 256;

@@ -6,7 +6,8 @@ use std::iter;
 use bytes::BufMut;
 use serde::{Deserialize, Serialize};
 
-use crate::{DataType, MOST_ITEMS, Result, invalid};
+use crate::types::MOST_ITEMS;
+use crate::{DataType, Result, invalid};
 
 /// An input or an output. `D` holds its elements, or says where they are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

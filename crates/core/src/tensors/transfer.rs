@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::copy::copy_on_host;
-use crate::layout::{Row, offsets};
+use crate::base::layout::{Row, offsets};
+use crate::tensors::copy::copy_on_host;
 use crate::{
     Abilities, Address, DType, Device, Dims, Direction, Layout, Result, Rows, Storage, Stream,
     Tensor, Transfer,

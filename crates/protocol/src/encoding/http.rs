@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 
-pub use crate::elements::Elements;
-use crate::extras::TensorParameters;
-use crate::json::{Reader, Writer};
-use crate::message::push_item;
+use crate::encoding::elements;
+pub use crate::encoding::elements::Elements;
+use crate::types::extras::TensorParameters;
+use crate::types::json::{Reader, Writer};
+use crate::types::message::push_item;
 use crate::{
-    Code, DataType, Extras, Origin, Request, Response, Result, Signature, Tensor, elements, invalid,
+    Code, DataType, Extras, Origin, Request, Response, Result, Signature, Tensor, invalid,
 };
 
 /// Where an input's elements are.
@@ -130,7 +131,7 @@ pub fn decode_raw(signature: &Signature, body: Bytes) -> Result<(Request<Bytes>,
     };
     let input = if port.datatype == DataType::Bytes {
         let mut element = Vec::new();
-        crate::tensor::push_string(&mut element, &body)?;
+        crate::types::tensor::push_string(&mut element, &body)?;
         port.shapeless(1, element.into())?
     } else {
         port.shapeless(body.len() / port.datatype.size().unwrap_or(1), body)?

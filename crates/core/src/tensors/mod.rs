@@ -1,0 +1,6 @@
+//! Tensors, and copies between them.
+
+pub mod blob;
+pub mod copy;
+pub mod tensor;
+pub mod transfer;
