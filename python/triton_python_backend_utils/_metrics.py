@@ -31,7 +31,7 @@ def _bits(value: float) -> int:
 
 
 def _tell(**update: object) -> None:
-    """It does not wait, but the server hears it before any response that is sent later."""
+    """It does not wait, but the server gets it before any response that is sent later."""
     if _host.link is not None:
         _host.link.tell(json.dumps({"metric": update}))
 

@@ -107,12 +107,13 @@ impl Controls {
             (SequenceId::Number(_), DataType::UInt64) => true,
             _ => false,
         };
-        fits.then_some(()).ok_or_else(|| {
-            invalid!(
-                "correlation ID {id} does not fit the CONTROL_SEQUENCE_CORRID of model '{model}', \
+        if fits {
+            return Ok(());
+        }
+        Err(invalid!(
+            "correlation ID {id} does not fit the CONTROL_SEQUENCE_CORRID of model '{model}', \
                  whose data type is {datatype}"
-            )
-        })
+        ))
     }
 
     /// For a request with this checked id and these flags, or for one that fills an empty slot.

@@ -73,7 +73,7 @@ impl Regions {
 
     fn permit(&self) -> Result<()> {
         let refusal = "Client shared memory is disabled; start the server with --allow-client-shm";
-        self.are_allowed.then_some(()).ok_or_else(|| Code::Unsupported.because(refusal))
+        if self.are_allowed { Ok(()) } else { Err(Code::Unsupported.because(refusal)) }
     }
 
     pub fn register_system(&self, request: SystemSharedMemoryRegisterRequest) -> Result<()> {
@@ -201,12 +201,13 @@ impl RegionSlice {
     /// Refuses an output that is larger than the slice.
     pub fn check_room(&self, output: &Tensor<Payload>) -> Result<()> {
         let (name, room, len) = (&output.name, self.span.len, output.data.nbytes());
-        (len <= room).then_some(()).ok_or_else(|| {
-            invalid!(
-                "shared memory size specified with the request for output '{name}' ({room} bytes) \
+        if len <= room {
+            return Ok(());
+        }
+        Err(invalid!(
+            "shared memory size specified with the request for output '{name}' ({room} bytes) \
                  should be at least {len} bytes to hold the results"
-            )
-        })
+        ))
     }
 
     /// Writes elements that have passed [`Self::check_room`].

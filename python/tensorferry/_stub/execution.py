@@ -211,7 +211,7 @@ class Execution:
                     responder.send(failure, True, 1)
             finally:
                 responders.clear()
-                self._link.rejoined(batch)
+                self._link.finished(batch)
 
         self._link.detached()
         _in_background().start(run_to_end())

@@ -102,7 +102,7 @@ pub fn unloads_steps_json(json: &[u8], deepest: usize) -> Result<bool> {
     Ok(with_steps)
 }
 
-/// The same of a gRPC request.
+/// Reads it from a gRPC request.
 pub fn unloads_steps_grpc(request: &RepositoryModelUnloadRequest) -> Result<bool> {
     match request.parameters.get(WITH_STEPS).and_then(|it| it.parameter_choice.as_ref()) {
         None => Ok(false),
@@ -128,7 +128,7 @@ pub fn log_changes_json(json: &[u8], deepest: usize) -> Result<Parameters> {
     Ok(changes)
 }
 
-/// The same of a gRPC request.
+/// Reads it from a gRPC request.
 pub fn log_changes_grpc(request: LogSettingsRequest) -> Parameters {
     let parameter = |setting| match setting {
         Setting::BoolParam(flag) => Parameter::Bool(flag),

@@ -29,7 +29,7 @@ pub fn decode_system(
     Ok(SystemSharedMemoryRegisterRequest { name: name.into(), key, offset, byte_size })
 }
 
-/// The same for a CUDA region.
+/// Reads the body of a request to register a CUDA region.
 pub fn decode_cuda(
     name: &str,
     json: &[u8],

@@ -11,7 +11,7 @@ use crate::base::Options;
 const DEVICE_TYPE: &str = "DEVICE_TYPE";
 
 /// A model that never asked for a device takes `GPU` to mean this, as it does under Triton.
-const ASSUMED: &str = "cuda";
+const DEFAULT_BACKEND: &str = "cuda";
 
 /// What one worker of a model runs as, and on which device.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ fn settle(
         (Kind::Cpu | Kind::Model, _) => return Ok(None),
         (_, Some(name)) => Some(backend(name).map_err(|error| error.to_string())?),
         (Kind::Gpu, None) => backends().into_iter().find(|&it| !hardware(it).is_empty()),
-        (Kind::Auto, None) => backend(ASSUMED).ok(),
+        (Kind::Auto, None) => backend(DEFAULT_BACKEND).ok(),
     };
     let count = found.filter(has_devices).map_or(0, |it| it.device_count() as i32);
     let absent = group.gpus.iter().find(|index| !(0..count).contains(index));

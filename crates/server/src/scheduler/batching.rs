@@ -75,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_waits_for_a_preferred_size_until_the_delay_is_set() {
+    fn a_batch_waits_for_a_preferred_size_until_the_delay_is_over() {
         assert_eq!(decide(&[4], &[1, 2], Duration::ZERO), None);
         assert_eq!(decide(&[4], &[1, 2], DELAY), Some(2));
     }

@@ -163,7 +163,7 @@ impl Scheduler {
             )));
         }
         let has_room = state.pending() < max_queued;
-        let room = || has_room.then_some(()).ok_or_else(|| queue_full(model, max_queued));
+        let room = || if has_room { Ok(()) } else { Err(queue_full(model, max_queued)) };
         state.latest_request += 1;
         let number = state.latest_request;
         let job = Job { number, request, caller: Some(caller), since: clock.now(), charges };
@@ -269,7 +269,7 @@ impl Scheduler {
             if matches!(progress, Progress::Skipped) {
                 let lost = Code::Unavailable.because("an earlier request of the sequence was lost");
                 sequences.finish_batch(instance, Err(&lost), now);
-            } else if !matches!(progress, Progress::Rejoined(_)) {
+            } else if !matches!(progress, Progress::Finished(_)) {
                 let again = answers.iter().filter(|it| it.reschedules()).map(|it| it.request);
                 sequences.finish_batch(instance, Ok(&again.collect::<Vec<_>>()), now);
             }

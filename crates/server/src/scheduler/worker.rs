@@ -193,7 +193,7 @@ impl Worker {
     pub fn advance(&mut self, progress: Progress) -> Option<Execution> {
         let now = self.clock.now();
         let ended = match progress {
-            Progress::Rejoined(batch) => self.detached.remove(&batch),
+            Progress::Finished(batch) => self.detached.remove(&batch),
             Progress::Returned => self.begin_next(now),
             Progress::Skipped => self.begin_next(now).and(None),
             Progress::Detached => {

@@ -27,7 +27,9 @@ impl Machine {
             ("nv_cpu_memory_total_bytes", "The machine's memory", total),
             ("nv_cpu_memory_used_bytes", "The machine's memory that is in use", used),
         ] {
-            value.into_iter().for_each(|value| page.add(name, help, &[], Sample::Gauge(value)));
+            if let Some(value) = value {
+                page.add(name, help, &[], Sample::Gauge(value));
+            }
         }
     }
 

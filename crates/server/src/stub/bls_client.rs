@@ -209,7 +209,8 @@ impl BlsClient {
             self.changed.notify_all();
         }
         match answer {
-            Ok(answer) => answer.into_iter().for_each(|answer| state.store(answer)),
+            Ok(Some(answer)) => state.store(answer),
+            Ok(None) => {}
             // A device failed, say. There is no telling which call the answer was for.
             Err(error) => {
                 let failure = Code::Internal.because(format_args!("a response was lost: {error}"));

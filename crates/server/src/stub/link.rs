@@ -307,7 +307,7 @@ impl Link {
         answer.recv().map_err(|_| Error::Interrupted)
     }
 
-    /// Like [`Self::ask`], but does not wait, and so hears of no mistake.
+    /// Like [`Self::ask`], but does not wait, and so learns of no error.
     pub fn tell(&self, json: &str) -> Result<()> {
         let Ok(question) = serde_json::from_str(json) else { return Ok(()) };
         self.replies.wait_for_reader(json.len());

@@ -82,7 +82,7 @@ pub enum Progress {
     /// The oldest batch's call goes on as a coroutine, and the next may begin.
     Detached,
     /// The coroutine of the batch with this number returned.
-    Rejoined(u64),
+    Finished(u64),
 }
 
 impl Answer {

@@ -47,7 +47,7 @@ pub fn datatype_of(dtype: DType) -> Option<DataType> {
     DTYPES.iter().find(|it| it.1 == dtype).map(|it| it.0)
 }
 
-/// What a client hears of an error in the arena.
+/// An error of the arena as a client gets it.
 pub fn failure(error: Error) -> Failure {
     match error {
         Error::ArenaFull { message, .. } => {

@@ -163,8 +163,8 @@ impl PyLink {
     }
 
     /// Reports that the coroutine of `batch` returned.
-    fn rejoined(&self, py: Python, batch: u64) -> PyResult<()> {
-        self.send(py, Reply::Answers(Vec::new(), Some(Progress::Rejoined(batch))))
+    fn finished(&self, py: Python, batch: u64) -> PyResult<()> {
+        self.send(py, Reply::Answers(Vec::new(), Some(Progress::Finished(batch))))
     }
 
     fn has_open_requests(&self) -> bool {

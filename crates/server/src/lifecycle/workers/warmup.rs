@@ -140,7 +140,7 @@ impl Warmup<'_> {
             let reply = self.worker.recv().map_err(|how| format!("the worker {how}"))?;
             let Some(Reply::Answers(answers, progress)) = reply else { continue };
             answered = clock.now();
-            has_returned |= matches!(progress, Some(Progress::Returned | Progress::Rejoined(_)));
+            has_returned |= matches!(progress, Some(Progress::Returned | Progress::Finished(_)));
             for answer in answers {
                 let request = answer.request;
                 if let Some(Err(failure)) = answer.outcome {
