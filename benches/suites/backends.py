@@ -4,8 +4,12 @@ import itertools
 import json
 import statistics
 import tempfile
+import time
+import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +20,7 @@ from suites.serving import JSON_LENGTH, OURS, TINY, Running, load, running
 import real_models  # isort: skip
 
 ROUNDS = 5
+BATCHES = 12
 IMAGES = np.random.default_rng(0).random((8, 3, 224, 224), "float32")
 WORDS = "please find a red train to the old harbour before noon for my two sisters".split()
 SENTENCES = [
@@ -29,15 +34,15 @@ def prepare(repository: Path) -> None:
 
     real_models.add_embeddings(repository)
     real_models.add_resnets(repository, torchvision.models.resnet18().eval())
-    graph = (
-        '<ir_version: 9, opset_import: ["": 20]> tiny (float[4] x) => (float[4] y) { y = Relu(x) }'
-    )
-    (repository / "tiny/1").mkdir(parents=True)
-    onnx.save(onnx.parser.parse_model(graph), repository / "tiny/1/model.onnx")
+    for name, dims in (("tiny", "rows, 4"), ("tiny_unbatched", "1, 4")):
+        graph = f"tiny (float[{dims}] x) => (float[{dims}] y) {{ y = Relu(x) }}"
+        model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {graph}')
+        (repository / name / "1").mkdir(parents=True)
+        onnx.save(model, repository / name / "1/model.onnx")
 
 
 def rate(step: Callable[[], object]) -> float:
-    return 1 / statistics.mean(timings(step, 3))
+    return 1 / statistics.mean(timings(step, 2, BATCHES))
 
 
 def resnet_by_onnxruntime(repository: Path) -> float:
@@ -51,7 +56,8 @@ def resnet_by_torch(repository: Path) -> float:
     import torch
     from torch.jit import _serialization
 
-    module = _serialization.load(repository / "torchscript/1/model.pt")
+    with warnings.catch_warnings(action="ignore"):
+        module = _serialization.load(repository / "torchscript/1/model.pt")
     with torch.inference_mode():
         return rate(lambda: module(torch.from_numpy(IMAGES)))
 
@@ -80,12 +86,20 @@ def at(server: Running, model: str) -> Running:
 
 
 def resnet_served(server: Running, model: str) -> float:
-    """Two clients, so that one's upload overlaps the other's run."""
+    """Two clients, so that one's upload overlaps the other's run. wrk's count of whole requests in
+    a fixed time would be too coarse."""
     described = {"name": "x", "datatype": "FP32", "shape": IMAGES.shape}
     inputs = [described | {"parameters": {"binary_data_size": IMAGES.nbytes}}]
     head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
-    headers = {JSON_LENGTH: str(len(head))}
-    return load(at(server, model), 2, head + IMAGES.tobytes(), seconds=5, **headers)[0]
+    body, headers = head + IMAGES.tobytes(), {JSON_LENGTH: str(len(head))}
+
+    def ask(_: int) -> float:
+        at(server, model).post(body, headers)
+        return time.perf_counter()
+
+    with ThreadPoolExecutor(2) as clients:
+        ends = sorted(clients.map(ask, range(BATCHES + 4)))[3:]
+    return BATCHES / (ends[-1] - ends[0])
 
 
 def minilm_served(server: Running) -> float:
@@ -120,45 +134,39 @@ def cold_start(count: int) -> float:
 
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        repository = Path(folder)
-        isolated(lambda: prepare(repository), 600)
-        flags = [f"--model-repository={repository}"]
-        with running(OURS, "onnx", "torchscript", "embed", "tiny", flags=flags) as server:
-            for model, direct in (
-                ("onnx", resnet_by_onnxruntime),
-                ("torchscript", resnet_by_torch),
-            ):
+        repository, tiny = Path(folder), TINY.replace("[4]", "[1, 4]").encode()
+        isolated(partial(prepare, repository), 600)
+        models = "onnx", "torchscript", "embed", "tiny", "tiny_unbatched"
+        with running(OURS, *models, flags=[f"--model-repository={repository}"]) as server:
+            for case, served, direct, times in [
+                (
+                    "ResNet-18 as ONNX, batches of 8",
+                    partial(resnet_served, server, "onnx"),
+                    resnet_by_onnxruntime,
+                    0.95,
+                ),
+                (
+                    "ResNet-18 as TorchScript, batches of 8",
+                    partial(resnet_served, server, "torchscript"),
+                    resnet_by_torch,
+                    0.95,
+                ),
+                (
+                    "MiniLM, short sentences from 16 clients",
+                    partial(minilm_served, server),
+                    minilm_by_onnxruntime,
+                    1.5,
+                ),
+            ]:
+                figures = in_turn(served, partial(isolated, partial(direct, repository)))
+                yield Row(case, *figures, "in one process", faster(times), "/s")
+            for case, model in [
+                ("tiny ONNX model with no config, concurrency 16", "tiny"),
+                ("the same with a fixed shape, so no batches", "tiny_unbatched"),
+            ]:
                 figures = in_turn(
-                    lambda model=model: resnet_served(server, model),
-                    lambda direct=direct: isolated(lambda: direct(repository)),
+                    lambda model=model: load(at(server, model), 16, tiny)[0],
+                    lambda: load(server, 16, TINY.encode())[0],
                 )
-                yield Row(
-                    f"ResNet-18, {model}, batches of 8",
-                    *figures,
-                    "in one process",
-                    faster(0.95),
-                    "/s",
-                )
-            figures = in_turn(
-                lambda: minilm_served(server),
-                lambda: isolated(lambda: minilm_by_onnxruntime(repository)),
-            )
-            yield Row(
-                "MiniLM, short sentences, 16 clients",
-                *figures,
-                "in one process, singly",
-                faster(1.5),
-                "/s",
-            )
-            figures = in_turn(
-                lambda: load(at(server, "tiny"), 16, TINY.encode())[0],
-                lambda: load(server, 16, TINY.encode())[0],
-            )
-            yield Row(
-                "tiny ONNX model, concurrency 16",
-                *figures,
-                "our Python identity",
-                faster(0.6),
-                "/s",
-            )
+                yield Row(case, *figures, "our Python identity", faster(0.6), "/s")
     yield Row("1,000 models on demand, start to first answer", cold_start(1000), target=at_most(2))

@@ -142,7 +142,6 @@ def load(
     server: Running,
     connections: int,
     body: bytes | list[bytes],
-    seconds: int = SECONDS,
     **headers: str,
 ) -> tuple[float, float]:
     """Requests a second and the median latency, after a warm-up. Several bodies, each of one line,
@@ -152,8 +151,8 @@ def load(
         Path(folder, "body").write_bytes(b"\n".join(body) if isinstance(body, list) else body)
         command = ["wrk", "-t1", f"-c{connections}", "-sscript.lua"]
         command += [f"-H{name}: {value}" for name, value in headers.items()]
-        for duration in (1, seconds):
-            rest = [f"-d{duration}", f"http://127.0.0.1:{server.http_port}{server.path}", "body"]
+        for seconds in (1, SECONDS):
+            rest = [f"-d{seconds}", f"http://127.0.0.1:{server.http_port}{server.path}", "body"]
             output = subprocess.check_output(command + rest, cwd=folder, text=True)
     failed, rate, latency = map(float, output.splitlines()[-1].split())
     assert failed == 0, output

@@ -63,6 +63,15 @@ def test_put_waits_for_room_while_there_are_unread_messages():
     sender.join()
 
 
+def test_put_waits_for_a_reader_to_drop_the_message_that_it_has_just_taken():
+    q = ferry.Queue(arena=ferry.Arena(4 * MIB))
+    q.put(ferry.empty(3 * MIB, "uint8", arena=q.arena))
+    taken = [q.get()]
+    threading.Timer(0.02, taken.clear).start()
+    q.put(np.ones(3 * MIB, "u1"))
+    assert q.get()[-1] == 1
+
+
 @pytest.mark.parametrize("is_born_there", [False, True])
 def test_a_queue_that_nobody_reads_leaves_room_for_the_others(is_born_there):
     arena = ferry.Arena(64 * MIB)

@@ -37,7 +37,7 @@ mod sys;
 mod tests;
 
 pub use api::{Arena, Exclusive, Lookup, Stats, Store, Usage, Value, default_arena, upgrade};
-pub use channel::{Queue, drain_fences};
+pub use channel::{Queue, ROOM_TIMEOUT, drain_fences};
 pub use join::{RedeemedTicket, Ticket, run_keeper, set_keeper_command};
 pub use layout::Sharing;
 pub use member::{can_share, end_loans};

@@ -145,7 +145,7 @@ class _Jobs:
         """
         try:
             staged: Queue[Call] = Queue(0, self._arena)
-            staged.put(call)
+            staged._put_if_room(call)
             return as_call(from_queue, (staged,), {}), staged._unread_bytes()
         except Exception:
             # Sending it will wait for room, or say what is wrong. Nothing more is read meanwhile.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tensorferry_core::{Error, Result, Wait};
 
 use super::{Arena, Value};
+use crate::channel::ROOM_TIMEOUT;
 use crate::channel::{Queue, drain_fences_at_exit};
 use crate::heap::Request;
 use crate::layout::{Kind, QueueState};
@@ -34,7 +35,8 @@ impl Queue {
         copying: Copying,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let builder = message.into().into_message(self.member())?;
+        let mut builder = message.into().into_message(self.member())?;
+        builder.room_timeout = ROOM_TIMEOUT;
         if self.send(&builder, copying, Wait::FOREVER.with_timeout(timeout))? {
             drain_fences_at_exit();
         }

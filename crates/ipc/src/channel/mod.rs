@@ -12,5 +12,6 @@ pub use deadlock::{Stall, note_reader};
 pub use fence::{FenceState, drain_fences, drain_fences_at_exit, fence_state, signal_after};
 pub use pressure::should_spill;
 pub use queue::Queue;
+pub use send::ROOM_TIMEOUT;
 #[cfg(test)]
 pub use wakers::WATCHERS;

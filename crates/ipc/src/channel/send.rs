@@ -11,9 +11,10 @@ use crate::join::ensure_keeper;
 use crate::member::{Hold, Reservation};
 use crate::message::{Copying, MessageBuilder, Purpose, Written};
 
-/// After its queue has emptied, a sender waits this much longer for room: the receiver is
-/// probably about to drop what it took last.
-const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a sender waits for room while its queue is empty. The receiver may be about to drop
+/// what it took last.
+#[doc(hidden)]
+pub const ROOM_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Queue {
     /// Sends a message, and returns whether a device has yet to write it.

@@ -25,6 +25,11 @@ pub fn model_files() -> impl Iterator<Item = &'static str> {
 }
 
 impl Config {
+    /// Whether the package has the code of the model's backend.
+    pub fn has_built_in_backend(&self) -> bool {
+        ["onnxruntime", "pytorch", "tensorflow"].contains(&&*self.settings.backend)
+    }
+
     /// Backends and platforms that we know are written in lower case.
     pub(super) fn normalize_backend(&mut self) {
         let known = FORMATS.iter().flat_map(|it| [it.0, it.1]).chain(["ensemble"]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use tensorferry_core::{Error, Result, Wait};
-use tensorferry_ipc::{Copying, Queue, Spill};
+use tensorferry_ipc::{Copying, Queue, ROOM_TIMEOUT, Spill};
 
 use crate::classes::{PyArena, PyQueue};
 use crate::codec::decode::decode;
@@ -14,8 +14,6 @@ use crate::interop::arguments;
 use crate::support::blocking::{Blocking, blocking};
 use crate::support::errors::{OrRaise, exception};
 use crate::support::lazy::hook;
-
-const RESULT_ROOM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The `block` and `timeout` of a call.
 type BlockAndTimeout = (bool, Option<f64>);
@@ -108,7 +106,7 @@ impl PyQueue {
         copy: Option<bool>,
     ) -> PyResult<()> {
         let copying = arguments::copying(copy);
-        self.send(obj, (block, timeout), copying, Duration::ZERO)
+        self.send(obj, (block, timeout), copying, ROOM_TIMEOUT)
     }
 
     /// `put` for a batch: a write to what arrives reaches nothing that anybody else has.
@@ -116,9 +114,11 @@ impl PyQueue {
         self.send(obj, (true, None), Copying::IfShared, Duration::ZERO)
     }
 
-    /// `put` for a result, which waits a while for other workers' results to be read.
-    fn _put_result(&self, obj: &Bound<PyAny>) -> PyResult<()> {
-        self.send(obj, (true, None), Copying::IfNeeded, RESULT_ROOM_TIMEOUT)
+    /// `put` for a caller that has another way to send. If the queue has nothing to be read, it
+    /// waits only this many seconds for room.
+    #[pyo3(signature = (obj, room_seconds = 0))]
+    fn _put_if_room(&self, obj: &Bound<PyAny>, room_seconds: u64) -> PyResult<()> {
+        self.send(obj, (true, None), Copying::IfNeeded, Duration::from_secs(room_seconds))
     }
 
     /// Removes the oldest message and returns it.

@@ -121,7 +121,7 @@ impl Scheduler {
             Some(settings) => {
                 Waiting::Sequences(Sequences::new(settings, &signature, states, instances))
             }
-            None => Waiting::Queue(RequestQueue::new(config.batching(), &signature)),
+            None => Waiting::Queue(RequestQueue::new(config, &signature)),
         };
         let is_plain = config.settings.scheduling_choice.is_none();
         let state = State {

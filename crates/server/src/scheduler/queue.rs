@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use tensorferry_protocol::config::Config;
 use tensorferry_protocol::schema::model_queue_policy::TimeoutAction;
 use tensorferry_protocol::schema::{ModelDynamicBatching, ModelQueuePolicy};
 use tensorferry_protocol::{Code, Failure, Request, Result, Signature};
@@ -13,10 +14,16 @@ use super::{Job, Next, microseconds, queue_full};
 use crate::base::Clock;
 use crate::wire::Payload;
 
+/// How many waiting requests a batch looks at for those of its own shape.
+const MAX_SEARCHED: usize = 1024;
+
 pub struct RequestQueue {
     signature: Arc<Signature>,
     settings: ModelDynamicBatching,
     batching: Option<Batching>,
+    /// Whether a batch passes over requests of other shapes. A model's own code may rely on
+    /// Triton's order, in which the first of those ends the batch.
+    may_skip: bool,
     /// Each in the order of its jobs' numbers. Only the last to be used may be empty.
     queues: BTreeMap<QueueKey, VecDeque<Job>>,
     len: usize,
@@ -33,7 +40,8 @@ struct QueueKey {
 }
 
 impl RequestQueue {
-    pub fn new(settings: Option<&ModelDynamicBatching>, signature: &Arc<Signature>) -> Self {
+    pub fn new(config: &Config, signature: &Arc<Signature>) -> Self {
+        let settings = config.batching();
         let batching = settings.filter(|_| signature.max_batch_size > 0).map(|it| {
             let delay = it.max_queue_delay_microseconds;
             Batching::new(&it.preferred_batch_size, signature.max_batch_size, delay)
@@ -42,6 +50,7 @@ impl RequestQueue {
             signature: signature.clone(),
             settings: settings.cloned().unwrap_or_default(),
             batching,
+            may_skip: config.has_built_in_backend() && !config.preserves_ordering(),
             queues: BTreeMap::new(),
             len: 0,
             deadlines: BTreeSet::new(),
@@ -134,16 +143,21 @@ impl RequestQueue {
         }
         let jobs = || self.queues.values().flatten();
         let Some(first) = jobs().next() else { return Next::Nothing };
-        let decision = self.batching.as_ref().map_or(Decision::Take(1), |batching| {
-            let sizes = jobs().map(|job| {
-                let fits = self.signature.batchable(&first.request, &job.request);
-                fits.then(|| self.signature.batch_size(&job.request))
-            });
-            let oldest = self.queues.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
-            batching.decide(sizes, oldest.unwrap_or(first.since), clock.now())
-        });
-        match decision {
-            Decision::Take(count) => Next::Batch((0..count).filter_map(|_| self.pop()).collect()),
+        let Some(batching) = &self.batching else {
+            return Next::Batch(self.pop().into_iter().collect());
+        };
+        let fits = |job: &Job| self.signature.batchable(&first.request, &job.request);
+        let is_passed_over =
+            |&(place, job): &(usize, &Job)| self.may_skip && place < MAX_SEARCHED && !fits(job);
+        let candidates = || jobs().enumerate().filter(|it| !is_passed_over(it)).map(|it| it.1);
+        let sizes =
+            candidates().map(|job| fits(job).then(|| self.signature.batch_size(&job.request)));
+        let oldest = self.queues.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
+        match batching.decide(sizes, oldest.unwrap_or(first.since), clock.now()) {
+            Decision::Take(count) => {
+                let numbers: Vec<_> = candidates().take(count).map(|job| job.number).collect();
+                Next::Batch(numbers.into_iter().filter_map(|it| self.remove(it)).collect())
+            }
             Decision::WaitUntil(due) => Next::WaitUntil(due),
         }
     }

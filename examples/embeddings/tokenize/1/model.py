@@ -17,7 +17,7 @@ class TritonPythonModel:
         self.tokenizer = Tokenizer.from_file(str(Path(pb_utils.get_model_dir(), "tokenizer.json")))
         self.tokenizer.enable_truncation(256)
         # Only requests of one length can share a batch, so lengths are rounded up.
-        self.tokenizer.enable_padding(pad_to_multiple_of=16)
+        self.tokenizer.enable_padding(pad_to_multiple_of=4)
 
     def execute(
         self, requests: list[pb_utils.InferenceRequest]

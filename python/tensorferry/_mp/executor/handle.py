@@ -156,7 +156,7 @@ class WorkerHandle:
     def send(self, call: Call, may_overflow: bool) -> None:
         self._number += 1
         if may_overflow:
-            overflow.send(self._calls.put, (self._number, call), self._calls.arena)
+            overflow.send(self._calls._put_if_room, (self._number, call), self._calls.arena)
         else:
             self._calls.put((self._number, call))
 

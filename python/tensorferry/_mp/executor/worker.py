@@ -1,6 +1,7 @@
 """What runs in an executor's child processes."""
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import operator
@@ -83,7 +84,9 @@ def _serve_one(channels: Channels, config: WorkerConfig) -> bool:
         failure = pack(error)
     else:
         try:
-            overflow.send(replies._put_result, (number, True, result), replies.arena)
+            # Other workers' results may be about to be read.
+            put = functools.partial(replies._put_if_room, room_seconds=5)
+            overflow.send(put, (number, True, result), replies.arena)
             return True
         except Exception as error:
             is_encoding = config.is_pool and not isinstance(error, ArenaFullError)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,8 +21,6 @@ from triton_python_backend_utils import (
     ModelConfig,
     TritonError,
 )
-
-Values = dict[str, Any]
 
 
 def _cause(error: Exception) -> str:
@@ -83,7 +82,9 @@ class FrameworkModel:
 
     def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         try:
-            return self._run(requests)
+            if len(requests) == 1:
+                return self._run_one(requests[0])
+            return self._run_joined(requests)
         except Exception as error:
             message = f"model '{setup.current.model_name}' failed: {_cause(error)}"
         if len(requests) > 1 and self._may_retry:
@@ -92,32 +93,39 @@ class FrameworkModel:
         Logger.log_error(message)
         return [InferenceResponse(error=TritonError(message)) for _ in requests]
 
-    def _run(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
-        runner = self._runner
+    def _run_one(self, request: InferenceRequest) -> list[InferenceResponse]:
+        """For a tiny model these lines take as long as the run, so they use plain loops."""
+        runner, inputs, outputs = self._runner, {}, []
+        for tensor in request.inputs():
+            inputs[tensor.name()] = last = runner.take(tensor)
+        names = self._outputs if len(self._outputs) == 1 else self._wanted([request])
+        for index, value in enumerate(runner.run(inputs, names)):
+            if self._batches:
+                _check_rows(names[index], value, len(last))
+            outputs.append(runner.give(names[index], value))
+        return [InferenceResponse(outputs)]
+
+    def _run_joined(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+        runner, names = self._runner, self._wanted(requests)
         parts = [{it.name(): runner.take(it) for it in request.inputs()} for request in requests]
-        inputs, wanted = parts[0], requests[0].requested_output_names()
-        if len(requests) > 1:
-            inputs = {name: runner.join([part[name] for part in parts]) for name in inputs}
-            wanted.update(*(request.requested_output_names() for request in requests))
-        names = [name for name in self._outputs if name in wanted]
+        inputs = {name: runner.join([part[name] for part in parts]) for name in parts[0]}
         outputs = dict(zip(names, runner.run(inputs, names), strict=True))
-        split = _split(outputs, parts) if self._batches else [outputs]
-        return [InferenceResponse([runner.give(*it) for it in part.items()]) for part in split]
+        bounds = [0, *itertools.accumulate(len(part.popitem()[1]) for part in parts)]
+        for name, value in outputs.items():
+            _check_rows(name, value, bounds[-1])
+        return [
+            InferenceResponse([runner.give(name, it[start:end]) for name, it in outputs.items()])
+            for start, end in itertools.pairwise(bounds)
+        ]
+
+    def _wanted(self, requests: list[InferenceRequest]) -> list[str]:
+        wanted = set().union(*(request.requested_output_names() for request in requests))
+        return [name for name in self._outputs if name in wanted]
 
 
-def _split(outputs: Values, inputs: list[Values]) -> list[Values]:
-    """Gives each request the rows of the outputs that its inputs had in the batch."""
-    sizes = [len(next(iter(part.values()))) for part in inputs]
-    for name, value in outputs.items():
-        if tuple(value.shape[:1]) != (sum(sizes),):
-            raise PlainError(
-                f"output '{name}' has shape {list(value.shape)} for a batch of {sum(sizes)}; if "
-                "its first dimension is no batch, set max_batch_size to 0"
-            )
-    if len(sizes) == 1:
-        return [outputs]
-    parts, start = [], 0
-    for size in sizes:
-        parts.append({name: value[start : start + size] for name, value in outputs.items()})
-        start += size
-    return parts
+def _check_rows(name: str, output: Any, rows: int) -> None:
+    if output.shape[:1] != (rows,):
+        raise PlainError(
+            f"output '{name}' has shape {list(output.shape)} for a batch of {rows}; if its first "
+            "dimension is no batch, set max_batch_size to 0"
+        )

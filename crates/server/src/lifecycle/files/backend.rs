@@ -6,8 +6,6 @@ use tensorferry_protocol::config::{Config, Remark};
 
 use crate::base::Options;
 
-const BUILT_IN: [&str; 3] = ["onnxruntime", "pytorch", "tensorflow"];
-
 /// Whose `TritonPythonModel` a worker runs.
 #[derive(Clone)]
 pub enum Backend {
@@ -23,7 +21,7 @@ impl Backend {
     /// For a config whose backend has been chosen.
     pub fn find(config: &Config, options: &Options) -> Result<Self, Remark> {
         let (name, runtime) = (&*config.settings.backend, &*config.settings.runtime);
-        let (is_named, is_built_in) = (runtime.ends_with(".py"), BUILT_IN.contains(&name));
+        let (is_named, is_built_in) = (runtime.ends_with(".py"), config.has_built_in_backend());
         let file = options.backend_directory.join(name);
         let file = file.join(if is_named { runtime } else { "model.py" });
         if name == "python" {
