@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -33,6 +35,14 @@ def prepare(repository: Path) -> None:
     import torchvision
 
     real_models.add_embeddings(repository)
+    # The same threads, as one instance for each core.
+    shutil.copytree(repository / "minilm", repository / "minilm_per_core")
+    with (repository / "minilm_per_core/config.pbtxt").open("a") as config:
+        config.write('parameters { key: "intra_op_thread_count" value { string_value: "1" } }')
+        config.write(f"instance_group {{ kind: KIND_CPU count: {len(os.sched_getaffinity(0))} }}")
+    ensemble = (repository / "embed/config.pbtxt").read_text().replace("minilm", "minilm_per_core")
+    (repository / "embed_per_core").mkdir()
+    (repository / "embed_per_core/config.pbtxt").write_text(ensemble)
     real_models.add_resnets(repository, torchvision.models.resnet18().eval())
     for name, dims in (("tiny", "rows, 4"), ("tiny_unbatched", "1, 4")):
         graph = f"tiny (float[{dims}] x) => (float[{dims}] y) {{ y = Relu(x) }}"
@@ -102,13 +112,13 @@ def resnet_served(server: Running, model: str) -> float:
     return BATCHES / (ends[-1] - ends[0])
 
 
-def minilm_served(server: Running) -> float:
+def minilm_served(server: Running, model: str) -> float:
     inputs = (
         {"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [it]} for it in SENTENCES
     )
     request = {"parameters": {"binary_data_output": True}}
     bodies = [json.dumps(request | {"inputs": [it]}).encode() for it in inputs]
-    return load(at(server, "embed"), 16, bodies)[0]
+    return load(at(server, model), 16, bodies)[0]
 
 
 def in_turn(ours: Callable[[], float], peer: Callable[[], float]) -> tuple[float, float]:
@@ -136,7 +146,7 @@ def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         repository, tiny = Path(folder), TINY.replace("[4]", "[1, 4]").encode()
         isolated(partial(prepare, repository), 600)
-        models = "onnx", "torchscript", "embed", "tiny", "tiny_unbatched"
+        models = "onnx", "torchscript", "embed", "embed_per_core", "tiny", "tiny_unbatched"
         with running(OURS, *models, flags=[f"--model-repository={repository}"]) as server:
             for case, served, direct, times in [
                 (
@@ -153,7 +163,13 @@ def rows() -> Iterator[Row]:
                 ),
                 (
                     "MiniLM, short sentences from 16 clients",
-                    partial(minilm_served, server),
+                    partial(minilm_served, server, "embed"),
+                    minilm_by_onnxruntime,
+                    1.5,
+                ),
+                (
+                    "the same with one single-threaded instance a core",
+                    partial(minilm_served, server, "embed_per_core"),
                     minilm_by_onnxruntime,
                     1.5,
                 ),

@@ -253,6 +253,25 @@ fn a_sequence_stays_on_its_instance_and_runs_one_request_at_a_time() {
 }
 
 #[test]
+fn only_a_built_in_backends_batch_passes_over_other_shapes() {
+    for (settings, expected) in [
+        ("backend: 'onnxruntime' dynamic_batching {}", vec!["b", "d"]),
+        ("backend: 'onnxruntime' dynamic_batching { preserve_ordering: true }", vec!["b"]),
+        ("backend: 'python' dynamic_batching {}", vec!["b"]),
+    ] {
+        let mut rig = Rig::new(1, settings);
+        rig.submit(&["a", "b"]);
+        let mut wider = request("c");
+        wider.inputs[0].shape = vec![1, 2];
+        rig.try_submit(wider).unwrap();
+        rig.submit(&["d"]);
+        assert_eq!(rig.batch(0), ["a"]);
+        rig.finish(0, &["a"]);
+        assert_eq!(rig.batch(0), expected);
+    }
+}
+
+#[test]
 fn a_sequence_keeps_its_slot_in_a_padded_batch() {
     let mut rig = Rig::new(1, "sequence_batching { }");
     rig.step("a", 1, START).unwrap();
