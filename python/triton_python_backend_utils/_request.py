@@ -74,6 +74,7 @@ class InferenceTrace:
 # Triton refuses `None` for these two, so their defaults are known by identity.
 _NO_PREFERENCE = PreferredMemory(TRITONSERVER_MEMORY_CPU)
 _NO_TRACE = InferenceTrace()
+_ZERO, _HIGHEST = 0, -1
 
 
 @dataclass(frozen=True)
@@ -128,24 +129,30 @@ class InferenceRequest:
     ) -> None:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name")
-        if correlation_id is None:
-            raise TypeError("correlation_id must be an integer or a string, not None")
-        if not isinstance(correlation_id, int | str):
+        if not isinstance(correlation_id, (int, str)):
+            if correlation_id is None:
+                raise TypeError("correlation_id must be an integer or a string, not None")
             raise TritonModelException("Correlation ID must be integer or string")
         self._id, self._correlation_id = text(request_id, "request_id"), correlation_id
         self._inputs = checked_tensors(inputs, "Input tensor for request")
-        names = items(requested_output_names, "requested_output_names")
-        self._outputs = {text(name, "an output's name") for name in names}
+        self._outputs = outputs = set()
+        for name in items(requested_output_names, "requested_output_names"):
+            outputs.add(text(name, "an output's name"))
         checked = {} if parameters is None else checked_parameters(parameters)
         self._parameters = json.dumps(checked) if checked else "{}"
-        self.set_flags(flags)
-        self._timeout = integer(timeout, "timeout", 0, 2**64)
-        version = integer(model_version, "model_version", -(2**63), 2**63)
-        self._target = text(model_name, "model_name"), str(version)
-        instance(preferred_memory, PreferredMemory, "preferred_memory")
-        has_preference = preferred_memory is not _NO_PREFERENCE
-        self._move_output = preferred_memory._move_output if has_preference else None
-        instance(trace, InferenceTrace, "trace")
+        # Checking the defaults would take a tenth of a small call's time.
+        if not (flags is timeout is _ZERO and model_version is _HIGHEST):
+            flags = integer(flags, "flags", 0, 2**32)
+            timeout = integer(timeout, "timeout", 0, 2**64)
+            model_version = integer(model_version, "model_version", -(2**63), 2**63)
+        self._flags, self._timeout = flags, timeout
+        self._target = text(model_name, "model_name"), str(model_version)
+        self._move_output = None
+        if preferred_memory is not _NO_PREFERENCE:
+            instance(preferred_memory, PreferredMemory, "preferred_memory")
+            self._move_output = preferred_memory._move_output
+        if trace is not _NO_TRACE:
+            instance(trace, InferenceTrace, "trace")
         self._sender = InferenceResponseSender()
 
     @classmethod

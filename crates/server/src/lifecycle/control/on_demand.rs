@@ -78,26 +78,30 @@ pub async fn versions(
     }
     let runtime = manager.shared.runtime.clone();
     let stopped = |_| Err(Code::Unavailable.because("the server is stopping"));
-    if !matches!(demand, Demand::Client) {
-        // The caller's own load may have the turn, or be the very load that it would wait for.
-        return runtime
-            .spawn_blocking(move || load(&manager, &name, &demand))
-            .await
-            .unwrap_or_else(stopped);
+    if let Demand::Loading(_) = demand {
+        // The caller's own load may be the very one that it would wait for.
+        let load = runtime.spawn_blocking(move || load(&manager, &name, &demand));
+        return load.await.unwrap_or_else(stopped);
     }
     let start = || {
-        let task = runtime.spawn(load_in_turn(manager.clone(), name.clone()));
+        let task = runtime.spawn(load_in_turn(manager.clone(), name.clone(), demand));
         task.map(move |outcome| outcome.unwrap_or_else(stopped)).boxed().shared()
     };
     let load = locked(&manager.on_demand.loads).entry(name.clone()).or_insert_with(start).clone();
     load.await
 }
 
-async fn load_in_turn(manager: Arc<ModelManager>, name: String) -> Result<Versions> {
+async fn load_in_turn(
+    manager: Arc<ModelManager>,
+    name: String,
+    demand: Demand,
+) -> Result<Versions> {
+    // A caller holds a worker meanwhile. An unknown name, or one that just failed, needs no load.
+    let needs_turn = matches!(demand, Demand::Client)
+        && could_load(manager.clone(), name.clone(), String::new()).await;
     let (loader, loaded) = (manager.clone(), name.clone());
-    let mut load = Box::pin(run_blocking(move || load(&loader, &loaded, &Demand::Client)));
-    // An unknown name, or one that has just failed, is answered without a turn.
-    let outcome = if could_load(manager.clone(), name.clone(), String::new()).await {
+    let mut load = Box::pin(run_blocking(move || load(&loader, &loaded, &demand)));
+    let outcome = if needs_turn {
         let turn = manager.on_demand.turns.acquire().await;
         let in_time = tokio::time::timeout(TURN_TIMEOUT, &mut load).await;
         drop(turn);
@@ -124,7 +128,8 @@ fn load(manager: &Arc<ModelManager>, name: &str, demand: &Demand) -> Result<Vers
         && !has_just_failed(manager, name, &sources)
     {
         eviction::make_room(manager, matches!(demand, Demand::Client));
-        let requester = if let Demand::Loading(model) = demand { Some(&**model) } else { None };
+        // With a requester, even a nameless one, it never makes a slow step's load start over.
+        let requester = Some(if let Demand::Loading(model) = demand { &**model } else { "" });
         let named = Sources::from([(name.into(), sources[name].clone())]);
         let failure = LoadOp { manager, requester }.load(named, &folders).remove(name);
         if let Some(cause) = failure.filter(|_| manager.repository.serving_versions(name).is_none())
