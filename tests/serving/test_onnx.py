@@ -82,6 +82,9 @@ def server(tmp_path_factory):
         models, "strings", "(string[n] a, string b) => (string[n] y) { y = StringConcat(a, b) }"
     )
     add_onnx(models, "total", "(float[n] x) => (float y) { y = ReduceSum <keepdims = 0> (x) }")
+    pick = "(int64 i) => (float[2] row, int64 j) { row = Gather(w, i) j = Neg(i) }"
+    scalars = port("input", "i", 1, "INT64") + port("output", "j", 1, "INT64")
+    add_onnx(models, "pick", pick, scalars + port("output", "row", 2), W)
     for name, body in MIXING.items():
         add_onnx(models, name, f"(float[n, 3] x) => (float[n, 3] y) {{ {body} }}")
     for name, (config, _) in REFUSED.items():
@@ -153,6 +156,8 @@ def test_strings_and_scalars(server):
     a, b = np.array(["é".encode(), b""], object), np.array([b"!"], object)
     assert infer(server, "strings", a=a, b=b)["y"].tolist() == ["é!".encode(), b"!"]
     assert infer(server, "total", x=np.ones(5, "float32"))["y"].tolist() == [5]
+    got = infer(server, "pick", i=np.array([1]))
+    assert got["row"].tolist() == W["w"][1].tolist() and got["j"].tolist() == [-1]
     with pytest.raises(Exception, match="input 'b' is not UTF-8"):
         infer(server, "strings", a=a, b=np.array([b"\xff"], object))
 

@@ -61,6 +61,9 @@ class FrameworkModel:
             self._runner.bind_config()
         self._outputs = [port.name for port in declared(config, "output")]
         self._batches = config["max_batch_size"] > 0
+        # A config may give a scalar the dims [1].
+        self._scalars = [name for name, it in self._runner.bound_inputs.items() if it.shape == ()]
+        self._vectors = {port.name for port in declared(config, "output") if port.shape == (1,)}
         # A model that keeps its sequences' state itself must see each batch whole, and once.
         self._may_retry = bool(config.get("sequence_batching", {"state": True})["state"])
         # Loading leaves as much freed heap as the weights are large.
@@ -98,10 +101,15 @@ class FrameworkModel:
         runner, inputs, outputs = self._runner, {}, []
         for tensor in request.inputs():
             inputs[tensor.name()] = last = runner.take(tensor)
+        for name in self._scalars:
+            if name in inputs:
+                inputs[name] = inputs[name].reshape(())
         names = self._outputs if len(self._outputs) == 1 else self._wanted([request])
         for index, value in enumerate(runner.run(inputs, names)):
             if self._batches:
                 _check_rows(names[index], value, len(last))
+            elif value.ndim == 0 and names[index] in self._vectors:
+                value = value.reshape(1)
             outputs.append(runner.give(names[index], value))
         return [InferenceResponse(outputs)]
 

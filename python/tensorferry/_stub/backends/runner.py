@@ -38,6 +38,7 @@ class Runner(ABC):
 
     def __init__(self, file: Path, config: Config) -> None:
         self.file, self.config = file, config
+        self.bound_inputs: dict[str, Port] = {}
 
     def bind(self, inputs: list[Port], outputs: list[Port]) -> None:
         """Checks the config's ports against the model's. `run` then goes by their names."""
