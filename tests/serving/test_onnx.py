@@ -71,6 +71,7 @@ def server(tmp_path_factory):
     tuned = parameter("intra_op_thread_count", "1") + "optimization { graph { level: -1 } }"
     add_onnx(models, "tuned", LINEAR, 'input { name: "x" }' + tuned, W)
     add_onnx(models, "unbatched", LINEAR, port("input", "x", [-1, 3]), W)
+    add_onnx(models, "reshaped", LINEAR, port("input", "x", 3, more="reshape { shape: [1, 3] }"), W)
     add_onnx(models, "batched", LINEAR, BATCH_OF_FOUR, W)
     lookup = "(int64[n] i) => (float[n, 2] y, int64[n] j) { y = Gather(w, i) j = Neg(i) }"
     add_onnx(models, "lookup", lookup, BATCH_OF_FOUR, W)
@@ -110,6 +111,7 @@ def test_any_one_sign_chooses_the_backend_and_the_file_completes_the_config(serv
 def test_dims_that_have_the_first_dimension_turn_batching_off(server):
     assert server.ask("unbatched/config")[1]["max_batch_size"] == 0
     assert infer(server, "unbatched", x=floats(9, 3))["y"].shape == (9, 2)
+    assert infer(server, "reshaped", x=floats(3))["y"].shape == (1, 2)
 
 
 @pytest.mark.parametrize("model", MIXING)

@@ -67,9 +67,8 @@ def _choose_batching(config: Config, runner: Runner, described: dict[str, list[P
             return
         for it in config[side]:
             # Dims that have the first dimension too say that it is no batch.
-            if len(it["dims"]) == len(find(it["name"], ports, side).shape or ()) and not it.get(
-                "reshape"
-            ):
+            dims = it["reshape"]["shape"] if it.get("reshape") else it["dims"]
+            if len(dims) == len(find(it["name"], ports, side).shape or ()):
                 return
     if size > 0 and _rows_are_independent(runner, described["input"], described["output"]):
         config["max_batch_size"] = size
