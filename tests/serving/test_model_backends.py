@@ -92,7 +92,7 @@ X, Y = port("input", "x", 1), port("output", "y", 1)
 def server(tmp_path_factory):
     models = tmp_path_factory.mktemp("state") / "models"
     add_model(models, "python", state() + X + Y, PYTHON_SUM)
-    add_onnx(models, "onnx", SUM, state() + X + Y)
+    add_onnx(models, "onnx", SUM, state(dims=-1) + X + Y)
     add_script(models, "pytorch", Sum(), state(output="next__1") + X + port("output", "y__0", 1))
     add_onnx(
         models, "history", HISTORY, state(dims=-1, more=initial(0)) + X + port("output", "next", -1)

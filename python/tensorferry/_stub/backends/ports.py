@@ -83,7 +83,7 @@ def match(ports: list[Port], described: list[Port], side: str) -> dict[str, Port
         actual = find(port.name, described, side)
         if side == "input" and actual in matched.values():
             raise PlainError(f"the config has the input '{actual.name}' under two names")
-        if port.datatype != actual.datatype or not _fits(port.shape or (), actual.shape):
+        if port.datatype != actual.datatype or not _fits(port, actual.shape):
             raise PlainError(
                 f"{side} '{port.name}' is {actual} in the model, but {port} in the config, where "
                 "-1 is any size and max_batch_size adds a first dimension"
@@ -97,9 +97,12 @@ def match(ports: list[Port], described: list[Port], side: str) -> dict[str, Port
     return matched
 
 
-def _fits(shape: tuple[int, ...], actual: tuple[int, ...] | None) -> bool:
+def _fits(port: Port, actual: tuple[int, ...] | None) -> bool:
+    shape = port.shape or ()
     if actual is None or (actual, shape) == ((), (1,)):
         return True
+    # A state's sizes come from its initial_state and from the model, so it may leave them free.
     return len(shape) == len(actual) and all(
-        theirs in (ours, FREE) for ours, theirs in zip(shape, actual, strict=True)
+        theirs in (ours, FREE) or (port.is_implicit and ours == FREE)
+        for ours, theirs in zip(shape, actual, strict=True)
     )
