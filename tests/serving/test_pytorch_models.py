@@ -222,6 +222,14 @@ def test_inputs_bind_by_name_number_or_order_and_never_against_a_name(names, exp
         assert expected in str(error)
 
 
+def test_a_control_or_state_binds_by_its_own_name_or_number():
+    ports = named("c") + named("START__0", "b", is_implicit=True)
+    arguments = Arguments(ports, dict.fromkeys("abc", REQUIRED))
+    assert arguments({it.name: it.name for it in ports}) == ["START__0", "b", "c"]
+    results = Results(named("y") + named("next__2", is_implicit=True))
+    assert results((1, 2, 3), ["y", "next__2"]) == [1, 3]
+
+
 def test_outputs_bind_by_field_and_a_state_needs_its_number():
     pair = NamedTuple("Pair", [("left", int), ("right", int)])(1, 2)
     assert Results(named("right"))(pair, ["right"]) == [2]

@@ -23,11 +23,15 @@ def positions(ports: list[Port], names: Sequence[str], side: str) -> dict[str, i
     by_order = {it.name: index for index, it in enumerate(ports)}
     if len(by_name) == len(ports):
         return by_name
+    # A sequence's controls and states have no order, and need not be named like the others.
+    suggested = by_number | by_name
+    listed = {it.name for it in ports if not it.is_implicit}
+    rule = next(it for it in (by_name, by_number, by_order) if listed <= it.keys())
+    chosen = {name: (rule if name in listed else by_order | suggested)[name] for name in by_order}
     # A name must not end up at another place than the one that it suggests.
-    chosen = by_number if len(by_number) == len(ports) else by_order
-    doubtful = [name for name, place in (by_number | by_name).items() if chosen[name] != place]
-    if chosen is by_order and len(ports) > 1:
-        doubtful += [it.name for it in ports if it.is_implicit]
+    doubtful = [name for name, place in suggested.items() if chosen[name] != place]
+    if len(ports) > 1:
+        doubtful += [name for name in chosen if name not in listed and name not in suggested]
     if side == "input":
         doubtful += [
             name for name, place in chosen.items() if list(chosen.values()).count(place) > 1
