@@ -61,6 +61,13 @@ class Counter(nn.Module):
         return self.counts.add_(1)[:1]
 
 
+class Best(nn.Module):
+    """It fails on zeros, as a detector may when it finds nothing."""
+
+    def forward(self, x):
+        return x[x > 0].max()
+
+
 class Shout(nn.Module):
     def forward(self, words: list[str]):
         return [it.upper() for it in words]
@@ -125,6 +132,7 @@ def server(tmp_path_factory):
     add_script(models, "counter", Counter(), ports("x", "y", 1) + two)
     strings = port("input", "words", -1, "STRING") + port("output", "y", -1, "STRING")
     add_script(models, "shout", Shout(), strings)
+    add_script(models, "best", Best(), port("input", "x", 3) + port("output", "y", 1))
     add_exported(models, "exported")
     add_exported(
         models, "paths", BATCH + ports("KWARGS[mask] ARGS[1][b] ARGS[0]", "RESULT[rest][1]")
@@ -164,6 +172,10 @@ def test_dicts_and_strings(server):
         b"A",
         b"BC",
     ]
+
+
+def test_a_model_that_fails_only_on_zeros_serves(server):
+    assert infer(server, "best", x=np.float32([1, 3, 2]))["y"].tolist() == [3]
 
 
 def test_a_write_to_a_buffer_affects_neither_another_instance_nor_the_first_request(server):

@@ -18,6 +18,10 @@ torch = import_framework("torch", "torch")
 
 # How torch's operators and AOTInductor's checks complain of an input, whatever its values.
 _ABOUT_TYPES = re.compile(r"dtype|scalar type|type .* should be the same|unmatched", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(
+    r"cannot be multiplied|channels, but got|Expected \dD|normalized_shape|input_size"
+    r"|(must match the size of tensor b \(|is invalid for input of size )[1-9]"
+)
 
 
 def datatype_of(value: Any) -> str:
@@ -116,7 +120,8 @@ class TorchRunner(Runner):
         except Exception as error:
             # Zeros may be what the model refuses, and so may our size for a free dimension.
             cause = str(error).strip().rpartition("\nRuntimeError: ")[2]
-            is_of_shapes = is_fixed and all(it.datatype.startswith("TYPE_FP") for it in inputs)
+            are_floats = all(it.datatype.startswith("TYPE_FP") for it in inputs)
+            is_of_shapes = is_fixed and are_floats and _ABOUT_SHAPES.search(cause)
             if type(error) is RuntimeError and (is_of_shapes or _ABOUT_TYPES.search(cause)):
                 shown = ", ".join(f"'{it.name}' {it}" for it in inputs)
                 raise PlainError(f"it cannot take the config's inputs, {shown}: {cause}") from None
