@@ -137,11 +137,10 @@ def server(tmp_path_factory):
     add_exported(
         models, "paths", BATCH + ports("KWARGS[mask] ARGS[1][b] ARGS[0]", "RESULT[rest][1]")
     )
-    folder = version_folder(
-        models, "module", 'backend: "pytorch" runtime: "model.py"\n' + BATCH + ports("x", "y")
-    )
-    (folder / "model.py").write_text(MODULE)
-    torch.save(nn.ModuleDict({"linear": LINEAR}).state_dict(), folder / "model.pt")
+    code = 'backend: "pytorch" runtime: "model.py" default_model_filename: "net.py"\n'
+    folder = version_folder(models, "module", code + BATCH + ports("x", "y"))
+    (folder / "net.py").write_text(MODULE)
+    torch.save(nn.ModuleDict({"linear": LINEAR}).state_dict(), folder / "net.pt")
     for name, (config, module, _) in REFUSED.items():
         add_script(models, name, module, config)
     cut, flipped, state = (
@@ -193,7 +192,7 @@ def test_an_exported_program_completes_its_config_and_takes_paths(server):
     assert list(got) == ["RESULT[rest][1]"] and (got["RESULT[rest][1]"] == A * -B).all()
 
 
-def test_a_module_in_model_py_gets_its_weights_from_model_pt(server):
+def test_a_module_in_python_gets_its_weights_from_the_file_of_its_name(server):
     assert (
         infer(server, "module", x=A)["y"] == -LINEAR(torch.from_numpy(A)).detach().numpy()
     ).all()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import typing
 import warnings
 from collections.abc import Callable
@@ -125,7 +126,9 @@ class ModuleRunner(ForwardRunner):
     def __init__(self, file: Path, config: Config) -> None:
         super().__init__(file, config)
         self._module = _build(import_file(Path(setup.current.version_folder), file))
-        if (weights := file.with_name("model.pt")).exists():
+        # A broken link must fail the load, and not leave the weights random.
+        candidates = file.with_suffix(".pt"), file.with_name("model.pt")
+        if weights := next(filter(os.path.lexists, candidates), None):
             self._module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
         self._module.to(self.device).eval()
 
