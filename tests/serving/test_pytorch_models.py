@@ -62,10 +62,14 @@ class Counter(nn.Module):
 
 
 class Best(nn.Module):
-    """It fails on zeros, as a detector may when it finds nothing."""
+    """It fails on zeros, as a detector may when it finds nothing, and it reuses its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("best", torch.zeros(1, 1))
 
     def forward(self, x):
-        return x[x > 0].max()
+        return self.best.copy_(x[x > 0].max())
 
 
 class Shout(nn.Module):
@@ -132,7 +136,9 @@ def server(tmp_path_factory):
     add_script(models, "counter", Counter(), ports("x", "y", 1) + two)
     strings = port("input", "words", -1, "STRING") + port("output", "y", -1, "STRING")
     add_script(models, "shout", Shout(), strings)
-    add_script(models, "best", Best(), port("input", "x", 3) + port("output", "y", 1))
+    add_script(
+        models, "best", Best(), BATCH_OF_FOUR + port("input", "x", 3) + port("output", "y", 1)
+    )
     add_exported(models, "exported")
     add_exported(
         models, "paths", BATCH + ports("KWARGS[mask] ARGS[1][b] ARGS[0]", "RESULT[rest][1]")
@@ -173,8 +179,9 @@ def test_dicts_and_strings(server):
     ]
 
 
-def test_a_model_that_fails_only_on_zeros_serves(server):
-    assert infer(server, "best", x=np.float32([1, 3, 2]))["y"].tolist() == [3]
+def test_a_model_that_fails_on_zeros_serves_and_no_run_changes_anothers_output(server):
+    ask = lambda most: infer(server, "best", x=np.float32([[0, most, 0]]))["y"].item()  # noqa: E731
+    assert at_once(ask, 1, 2, 3, 4) == [1, 2, 3, 4]
 
 
 def test_a_write_to_a_buffer_affects_neither_another_instance_nor_the_first_request(server):

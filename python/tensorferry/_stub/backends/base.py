@@ -5,7 +5,7 @@ import ctypes
 import gc
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ from triton_python_backend_utils import (
     InferenceResponse,
     Logger,
     ModelConfig,
+    Tensor,
     TritonError,
 )
+
+Give = Callable[[str, Any], Tensor]
 
 
 def _cause(error: Exception) -> str:
@@ -72,31 +75,32 @@ class FrameworkModel:
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         if len(requests) == 1:
-            return self._answer(requests)
+            return self._answer(requests, self._runner.give)
         # Sequences whose states have grown to different sizes cannot be joined.
         groups: dict[object, list[InferenceRequest]] = {}
         for request in requests:
             shapes = frozenset((it.name(), *it.shape()[1:]) for it in request.inputs())
             groups.setdefault(shapes if self._batches else request, []).append(request)
         answers: dict[InferenceRequest, InferenceResponse] = {}
+        give = self._runner.give if len(groups) == 1 else self._runner.give_copy
         for group in groups.values():
-            answers.update(zip(group, self._answer(group), strict=True))
+            answers.update(zip(group, self._answer(group, give), strict=True))
         return [answers[request] for request in requests]
 
-    def _answer(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+    def _answer(self, requests: list[InferenceRequest], give: Give) -> list[InferenceResponse]:
         try:
             if len(requests) == 1:
-                return self._run_one(requests[0])
-            return self._run_joined(requests)
+                return self._run_one(requests[0], give)
+            return self._run_joined(requests, give)
         except Exception as error:
             message = f"model '{setup.current.model_name}' failed: {_cause(error)}"
         if len(requests) > 1 and self._may_retry:
             # One request's bad values must not fail the others.
-            return [self._answer([request])[0] for request in requests]
+            return [self._answer([request], self._runner.give_copy)[0] for request in requests]
         Logger.log_error(message)
         return [InferenceResponse(error=TritonError(message)) for _ in requests]
 
-    def _run_one(self, request: InferenceRequest) -> list[InferenceResponse]:
+    def _run_one(self, request: InferenceRequest, give: Give) -> list[InferenceResponse]:
         """For a tiny model these lines take as long as the run, so they use plain loops."""
         runner, inputs, outputs = self._runner, {}, []
         for tensor in request.inputs():
@@ -110,10 +114,10 @@ class FrameworkModel:
                 _check_rows(names[index], value, len(last))
             elif value.ndim == 0 and names[index] in self._vectors:
                 value = value.reshape(1)
-            outputs.append(runner.give(names[index], value))
+            outputs.append(give(names[index], value))
         return [InferenceResponse(outputs)]
 
-    def _run_joined(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
+    def _run_joined(self, requests: list[InferenceRequest], give: Give) -> list[InferenceResponse]:
         runner, names = self._runner, self._wanted(requests)
         parts = [{it.name(): runner.take(it) for it in request.inputs()} for request in requests]
         inputs = {name: runner.join([part[name] for part in parts]) for name in parts[0]}
@@ -122,7 +126,7 @@ class FrameworkModel:
         for name, value in outputs.items():
             _check_rows(name, value, bounds[-1])
         return [
-            InferenceResponse([runner.give(name, it[start:end]) for name, it in outputs.items()])
+            InferenceResponse([give(name, it[start:end]) for name, it in outputs.items()])
             for start, end in itertools.pairwise(bounds)
         ]
 

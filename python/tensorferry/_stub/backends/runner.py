@@ -62,6 +62,10 @@ class Runner(ABC):
     def give(self, name: str, value: Any) -> Tensor:
         return Tensor(name, value)
 
+    def give_copy(self, name: str, value: Any) -> Tensor:
+        """For an output that is sent only after another run, which must not change it."""
+        return self.give(name, value)
+
     def setting(self, key: str) -> str | None:
         """One of the model's `parameters`, or else what `--backend-config` says."""
         stated = self.config["parameters"].get(key, {}).get("string_value")

@@ -105,6 +105,10 @@ class TorchRunner(Runner):
             return Tensor(name, value.numpy())
         return Tensor.from_dlpack(name, value)
 
+    def give_copy(self, name: str, value: Any) -> Tensor:
+        # It may be a view of one of the model's buffers.
+        return self.give(name, value if isinstance(value, np.ndarray) else value.clone())
+
     def try_out(self) -> None:
         """Runs the model on zeros, and raises if that shows the config to be wrong."""
         self.bind_config()
