@@ -76,6 +76,8 @@ def server(tmp_path_factory):
     lookup = "(int64[n] i) => (float[n, 2] y, int64[n] j) { y = Gather(w, i) j = Neg(i) }"
     add_onnx(models, "lookup", lookup, BATCH_OF_FOUR, W)
     add_onnx(models, "wide", "(float[n, m] x) => (float[n, m] y) { y = Neg(x) }", BATCH_OF_FOUR)
+    through = "(float[n] x) => (float[n] x, float[n] y) { y = Neg(x) }"
+    add_onnx(models, "through", through, port("input", "x", -1))
     twice = """(float[1, m] x) => (float[1, m] y) { s = Shape(x) t = Div(s, s)
         r = Constant <value_ints = [1, 2]> () u = Mul(r, t) y = Tile(x, u) }"""
     add_onnx(models, "misnamed", twice)
@@ -152,6 +154,12 @@ def test_an_output_is_right_even_if_the_file_misnames_its_size(server):
     x = floats(1, 100_000)
     for _ in range(2):
         assert (infer(server, "misnamed", x=x)["y"] == np.tile(x, 2)).all()
+
+
+def test_a_large_output_may_be_one_of_the_inputs(server):
+    x = floats(100_000)
+    got = infer(server, "through", x=x)
+    assert (got["x"] == x).all() and (got["y"] == -x).all()
 
 
 def test_strings_and_scalars(server):

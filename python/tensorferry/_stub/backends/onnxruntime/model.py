@@ -159,7 +159,8 @@ class OnnxRunner(Runner):
         targets = {}
         for name, array in inputs.items():
             sizes.update(zip(self._dimensions.get(name, ()), array.shape, strict=False))
-        for name in outputs:
+        # The runtime would leave unwritten an output that is one of the inputs.
+        for name in (it for it in outputs if it not in inputs):
             shape = [
                 it if isinstance(it, int) else sizes.get(it or object(), 0)
                 for it in self._dimensions[name]
