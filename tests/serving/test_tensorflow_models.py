@@ -25,7 +25,7 @@ model.w = tf.Variable(np.arange(6, dtype="float32").reshape(3, 2))
 linear = tf.function(lambda x, a: {"y": tf.matmul(x - a, model.w)})
 linear = linear.get_concrete_function(rows, rows)
 shout = tf.function(lambda words: {"y": tf.strings.upper(words)})
-shout = shout.get_concrete_function(tf.TensorSpec([None], tf.string))
+shout = shout.get_concrete_function(tf.TensorSpec([None], tf.string, "the-words"))
 tf.saved_model.save(model, sys.argv[1], {"serving_default": linear, "shout": shout})
 """
 W = np.arange(6, dtype="float32").reshape(3, 2)
@@ -70,7 +70,7 @@ def test_a_batch_is_one_run(server):
 
 def test_another_signature_with_strings(server):
     words = np.array([[b"a\0"], [b"bc"]], object)
-    assert infer(server, "shout", words=words)["y"].tolist() == [[b"A\0"], [b"BC"]]
+    assert infer(server, "shout", **{"the-words": words})["y"].tolist() == [[b"A\0"], [b"BC"]]
 
 
 @pytest.mark.parametrize(("model", "cause"), [("wrong", "but TYPE_INT32"), ("cut", "Error")])

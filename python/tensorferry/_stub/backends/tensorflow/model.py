@@ -48,7 +48,10 @@ class SavedModelRunner(Runner):
                 f"it has no signature '{name}'; set TF_SIGNATURE_DEF to one of {names}"
             )
         self._function = self._model.signatures[name]
-        self.inputs = _ports(self._function.structured_input_signature[1])
+        # Only this has the signature's own names; the others have been made into identifiers.
+        keywords = self._function._arg_keywords
+        # The inputs end with the variables.
+        self.inputs = _ports(dict(zip(keywords, self._function.inputs, strict=False)))
         self.outputs = _ports(self._function.structured_outputs)
 
     def _configure(self) -> None:
