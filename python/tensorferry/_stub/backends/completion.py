@@ -1,6 +1,7 @@
 """Completing a config from a file that describes its own inputs and outputs."""
 
 import contextlib
+import threading
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ DEFAULT_MAX_BATCH_SIZE = 4
 
 # The size that a trial gives to a free dimension.
 TRIAL_SIZE = 16
+
+# A model's loop may never end on a trial's values.
+TRIAL_SECONDS = 30
 
 
 def _is_whole(port: Config) -> bool:
@@ -70,7 +74,14 @@ def _choose_batching(config: Config, runner: Runner, described: dict[str, list[P
             dims = it["reshape"]["shape"] if it.get("reshape") else it["dims"]
             if len(dims) == len(find(it["name"], ports, side).shape or ()):
                 return
-    if size > 0 and _rows_are_independent(runner, described["input"], described["output"]):
+    timer = threading.Timer(TRIAL_SECONDS, runner.interrupt)
+    timer.start()
+    try:
+        batches = size > 0 and _rows_are_independent(runner, *described.values())
+    finally:
+        timer.cancel()
+        timer.join()
+    if batches and not runner.is_interrupted:
         config["max_batch_size"] = size
         if size > 1:
             config.setdefault("dynamic_batching", {})

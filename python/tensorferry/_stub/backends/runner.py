@@ -35,6 +35,7 @@ class Runner(ABC):
     # As the file describes them, if it does.
     inputs: list[Port] | None = None
     outputs: list[Port] | None = None
+    is_interrupted = False
 
     def __init__(self, file: Path, config: Config) -> None:
         self.file, self.config = file, config
@@ -52,6 +53,10 @@ class Runner(ABC):
     @abstractmethod
     def run(self, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
         """A value for each of `outputs`."""
+
+    def interrupt(self) -> None:
+        """From another thread: fails this run and all later ones, if the framework can."""
+        self.is_interrupted = True
 
     def take(self, tensor: Tensor) -> Any:
         return tensor.as_numpy()

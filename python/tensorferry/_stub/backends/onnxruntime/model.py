@@ -56,7 +56,7 @@ class OnnxRunner(Runner):
             )
             if CUDA not in self._session.get_providers():
                 self.choose_gpu("onnxruntime could not start CUDA, as its own log explains")
-        session = self._session
+        session, self._run_options = self._session, ort.RunOptions()
         self.inputs = [*map(_port, session.get_inputs())]
         self.inputs += [
             _port(it, is_optional=True) for it in session.get_overridable_initializers()
@@ -129,6 +129,10 @@ class OnnxRunner(Runner):
         )
         self._binds_outputs = not has_strings and any(may_be_large)
 
+    def interrupt(self) -> None:
+        super().interrupt()
+        self._run_options.terminate = True
+
     def take(self, tensor: Tensor) -> Any:
         array = tensor.as_numpy()
         if array.dtype.kind != "O":
@@ -144,11 +148,11 @@ class OnnxRunner(Runner):
     def run(self, inputs: dict[str, Any], outputs: list[str]) -> list[Any]:
         targets = self._allocate(inputs, outputs) if self._binds_outputs else None
         if not targets:
-            return self._session.run(outputs, inputs)  # type: ignore[no-any-return]
+            return self._session.run(outputs, inputs, self._run_options)  # type: ignore[no-any-return]
         try:
             return self._run_into(targets, inputs, outputs)
         except RuntimeError:
-            results: list[Any] = self._session.run(outputs, inputs)
+            results: list[Any] = self._session.run(outputs, inputs, self._run_options)
             # So the inputs were good, and the file's names for its dimensions are not.
             self._binds_outputs = False
             return results
@@ -184,7 +188,7 @@ class OnnxRunner(Runner):
                 binding.bind_output(name)
             else:
                 binding.bind_output(name, "cpu", 0, target.dtype, target.shape, target.ctypes.data)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, self._run_options)
         values = zip(outputs, binding.get_outputs(), strict=True)
         return [
             targets[name] if name in targets else np.array(value.numpy()) for name, value in values
