@@ -85,6 +85,8 @@ def answer(self, request):
     following = total.astype("float64") if x.item() == 64 else total
     return pb.InferenceResponse([pb.Tensor("y", total[:, :1]), pb.Tensor("next", following)])
 """
+WARMUP = """model_warmup { name: "w" batch_size: 1
+    inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 random_data: true } } }"""
 X, Y = port("input", "x", 1), port("output", "y", 1)
 
 
@@ -98,7 +100,7 @@ def server(tmp_path_factory):
         models, "history", HISTORY, state(dims=-1, more=initial(0)) + X + port("output", "next", -1)
     )
     for name, count in (("from_file", 10_000), ("short_file", 9_999)):
-        config = state(dims=10_000, more=initial(10_000, 'data_file: "start"')) + X + Y
+        config = state(dims=10_000, more=initial(10_000, 'data_file: "start"')) + X + Y + WARMUP
         (folder := add_model(models, name, config, PYTHON_SUM) / "initial_state").mkdir()
         np.full(count, 100, "float32").tofile(folder / "start")
     add_model(models, "misfit", state(dims=2, more=initial(3)) + X + Y, PYTHON_SUM)

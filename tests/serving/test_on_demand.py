@@ -147,6 +147,17 @@ def test_a_broken_model_fails_its_own_requests_until_it_is_mended(repository, se
     assert control(server, "unload", "script")[0] == 200 and server.evaluate(PID) != pid
 
 
+def test_a_request_that_waits_for_a_load_outlasts_an_unload(repository, serve, tmp_path):
+    slow = f"open('{tmp_path}/begun', 'w'); wait_for('{tmp_path}/gate')"
+    add_model(repository, "script", code=SCRIPTED.replace("self.args = args", slow))
+    server = serve(ON_DEMAND)
+    waiting = server.send("/v2/models/script/infer", script("return [text('')]"))
+    eventually((tmp_path / "begun").exists)
+    assert control(server, "unload", "script")[0] == 200
+    (tmp_path / "gate").touch()
+    assert waiting.getresponse().status == 200 and "called off by an unload" in server.log
+
+
 def test_a_grpc_stream_keeps_its_order_across_loads(repository, serve):
     for name in "ab":
         add_model(repository, name, echoed("a", "UINT8", [-1]), ECHO)

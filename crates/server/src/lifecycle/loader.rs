@@ -74,6 +74,7 @@ impl Loader<'_> {
                     .then(TempDir::new)
                     .and_then(Result::ok),
                 backend: backend.clone(),
+                initial_state: Vec::new(),
                 version,
             };
             self.load_version(spec, config.clone(), &instances)
@@ -132,6 +133,8 @@ impl Loader<'_> {
         let shared = self.factory.shared.clone();
         let states = config.states().map_err(|it| self.source.explain(it))?;
         let states = initial_state::read(states, &name, folder, &shared.arena)?;
+        spec.initial_state = states.initial.clone();
+        let launch = Launch { spec: &spec, name: &name, folder, wanted: self.wanted };
         launch.prepare(&workers, instances, &config, &signature)?;
         spec.snapshot.exclude_written();
 

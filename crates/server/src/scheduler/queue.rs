@@ -152,6 +152,8 @@ impl RequestQueue {
         let candidates = || jobs().enumerate().filter(|it| !is_passed_over(it)).map(|it| it.1);
         let sizes =
             candidates().map(|job| fits(job).then(|| self.signature.batch_size(&job.request)));
+        // As in Triton, a batch does not wait for more while a request of another shape is waiting.
+        let sizes = sizes.chain(jobs().enumerate().filter(is_passed_over).map(|_| None));
         let oldest = self.queues.values().filter_map(|jobs| Some(jobs.front()?.since)).min();
         match batching.decide(sizes, oldest.unwrap_or(first.since), clock.now()) {
             Decision::Take(count) => {

@@ -272,6 +272,17 @@ fn only_a_built_in_backends_batch_passes_over_other_shapes() {
 }
 
 #[test]
+fn a_batch_does_not_wait_for_more_while_another_shape_waits() {
+    let batching = "backend: 'pytorch' dynamic_batching { max_queue_delay_microseconds: 5000 }";
+    let (mut rig, mut wider) = (Rig::new(1, batching), request("b"));
+    wider.inputs[0].shape = vec![1, 2];
+    rig.submit(&["a"]);
+    assert_eq!(rig.batch(0), NOTHING);
+    rig.try_submit(wider).unwrap();
+    assert_eq!(rig.batch(0), ["a"]);
+}
+
+#[test]
 fn a_sequence_keeps_its_slot_in_a_padded_batch() {
     let mut rig = Rig::new(1, "sequence_batching { }");
     rig.step("a", 1, START).unwrap();

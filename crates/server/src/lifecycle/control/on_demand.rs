@@ -17,6 +17,7 @@ use crate::lifecycle::files::layout;
 use crate::lifecycle::files::source::{Folders, Source, discover};
 use crate::model::repository::not_found;
 use crate::model::{Demand, Versions};
+use crate::process::LoadError;
 
 /// Unchanged files that failed to load are not tried again sooner than this.
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
@@ -117,29 +118,49 @@ async fn load_in_turn(
     outcome
 }
 
+/// Tries again if a load or an unload that somebody asked for got in the way of waiting requests.
 fn load(manager: &Arc<ModelManager>, name: &str, demand: &Demand) -> Result<Versions> {
-    let (options, on_demand) = (&manager.shared.options, &manager.on_demand);
+    loop {
+        if let Some(versions) = try_load(manager, name, demand)? {
+            return Ok(versions);
+        }
+        let has_waiters = |load: &Load| load.strong_count() > Some(1);
+        if !locked(&manager.on_demand.loads).get(name).is_none_or(has_waiters) {
+            return Err(Code::Unavailable.because(format_args!("'{name}' was unloaded")));
+        }
+    }
+}
+
+fn try_load(manager: &Arc<ModelManager>, name: &str, demand: &Demand) -> Result<Option<Versions>> {
+    let (options, repository) = (&manager.shared.options, &manager.repository);
     let folders = discover(options).map_err(|cause| Code::Internal.because(cause))?;
     let folder = folders.get(name).ok_or_else(|| not_found(name, "is not found"))?;
     folder.clone().map_err(|cause| not_found(name, cause))?;
     let sources = with_steps(options, &folders, name);
-    let _reservation = on_demand.reserve(&sources);
-    if manager.repository.serving_versions(name).is_none()
-        && !has_just_failed(manager, name, &sources)
-    {
-        eviction::make_room(manager, matches!(demand, Demand::Client));
-        // With a requester, even a nameless one, it never makes a slow step's load start over.
-        let requester = Some(if let Demand::Loading(model) = demand { &**model } else { "" });
-        let named = Sources::from([(name.into(), sources[name].clone())]);
-        let failure = LoadOp { manager, requester }.load(named, &folders).remove(name);
-        if let Some(cause) = failure.filter(|_| manager.repository.serving_versions(name).is_none())
-        {
-            locked(&on_demand.failed_at).insert(name.into(), manager.shared.clock.now());
-            return Err(not_found(name, format_args!("has no available versions: {cause}")));
-        }
-        eviction::make_room(manager, false);
+    let _reservation = manager.on_demand.reserve(&sources);
+    if let Some(versions) = repository.serving_versions(name) {
+        return Ok(Some(versions));
     }
-    manager.repository.versions(name)
+    if has_just_failed(manager, name, &sources) {
+        return repository.versions(name).map(Some);
+    }
+    eviction::make_room(manager, matches!(demand, Demand::Client));
+    // With a requester, even a nameless one, it never makes a slow step's load start over.
+    let requester = Some(if let Demand::Loading(model) = demand { &**model } else { "" });
+    let named = Sources::from([(name.into(), sources[name].clone())]);
+    let failures = LoadOp { manager, requester }.load(named, &folders);
+    let versions = repository.serving_versions(name);
+    let was_in_the_way =
+        |it: &_| matches!(it, LoadError::CancelledByLoad | LoadError::CancelledByUnload);
+    if let Some(cause) = failures.get(name)
+        && versions.is_none()
+        && !failures.values().any(was_in_the_way)
+    {
+        locked(&manager.on_demand.failed_at).insert(name.into(), manager.shared.clock.now());
+        return Err(not_found(name, format_args!("has no available versions: {cause}")));
+    }
+    eviction::make_room(manager, false);
+    Ok(versions)
 }
 
 /// Whether a request for a model that is not loaded would load it.

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{mem, slice};
 
-use tensorferry_protocol::Signature;
 use tensorferry_protocol::config::Config;
+use tensorferry_protocol::{Signature, Tensor};
 
 use super::warmup::Warmup;
 use super::worker::{Worker, WorkerFactory};
@@ -14,7 +14,7 @@ use crate::lifecycle::files::backend::Backend;
 use crate::lifecycle::files::snapshot::Snapshot;
 use crate::lifecycle::files::source::Source;
 use crate::process::{Environment, Instance, LoadError, Wait, Wanted};
-use crate::wire::{Hook, HookOutput, ImportArguments, OptionalHooks};
+use crate::wire::{Hook, HookOutput, ImportArguments, OptionalHooks, Payload};
 
 /// All that it takes to start a worker for one version of a model.
 pub struct WorkerSpec {
@@ -25,6 +25,8 @@ pub struct WorkerSpec {
     pub backend: Backend,
     /// Where a built-in backend keeps the one copy of the weights that all workers map.
     pub cache: Option<TempDir>,
+    /// For warm-ups. It is known once the config is complete.
+    pub initial_state: Vec<Tensor<Payload>>,
     pub version: i64,
 }
 
@@ -172,7 +174,8 @@ impl Launch<'_> {
         for worker in workers {
             let (shared, folder) = (&*self.spec.factory.shared, self.folder);
             let wait = &self.wait(worker, "its warm-up");
-            Warmup { shared, config, signature, folder, worker, wait }.run()?;
+            let initial_state = &self.spec.initial_state;
+            Warmup { shared, config, signature, initial_state, folder, worker, wait }.run()?;
             worker.start_hook(Hook::Loaded)?;
             self.finish_hook(worker, "the end of its warm-up")?;
         }

@@ -27,6 +27,7 @@ pub struct Warmup<'a> {
     pub shared: &'a Shared,
     pub config: &'a Config,
     pub signature: &'a Signature,
+    pub initial_state: &'a [Tensor<Payload>],
     /// The model's folder.
     pub folder: &'a Path,
     pub worker: &'a Worker,
@@ -49,7 +50,8 @@ impl Warmup<'_> {
         Ok(())
     }
 
-    /// One of the sample's requests. An input that is not declared is a sequence's control.
+    /// One of the sample's requests. An input that is not declared is a sequence's control
+    /// or state.
     fn request(&self, sample: &ModelWarmup) -> Result<Request<Payload>> {
         let (model, most) =
             (&self.signature.model, self.signature.max_batch_size.clamp(1, MAX_BATCH));
@@ -81,6 +83,11 @@ impl Warmup<'_> {
                 model,
                 input.with(bytes.into()),
             )?);
+        }
+        for state in self.initial_state.iter().filter(|it| !sample.inputs.contains_key(&it.name)) {
+            let mut state = state.clone();
+            state.data.mark_shared();
+            request.inputs.push(state);
         }
         Ok(request)
     }
