@@ -47,7 +47,7 @@ def test_each_model_that_cannot_load_has_its_reason_and_the_others_are_served(re
     configs = {
         "typo": ("\n\nmax_batchsize: 1", "typo/config.pbtxt:3: field 'max_batchsize' not found"),
         "engine": ('\nbackend: "tensorrt"', "config.pbtxt:2: backend 'tensorrt' is not supported"),
-        "stateful": ("sequence_batching { state {} }", "config.pbtxt:1: state is not supported"),
+        "stateful": ("sequence_batching { state {} }", "state '' must have an input_name"),
         "warm": (
             "max_batch_size: 2000000000 model_warmup { batch_size: 2000000000 }",
             "its batch_size must be at most 16384",
