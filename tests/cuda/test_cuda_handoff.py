@@ -90,6 +90,8 @@ def test_a_foreign_tensor_costs_one_copy_and_nothing_else(fake, arena, q, back):
 
 
 def test_twenty_thousand_tensors_take_one_import_a_segment_and_then_none(fake, arena, q, back):
+    # A process's first allocation also makes a segment to see whether the device can share.
+    filled(ferry.Arena(), 1)
     receiver, created = start("spawn", answer_with_counts, q, back), cu.calls("cuMemCreate")
     messages = [[filled(arena, 1, 512) for _ in range(200)] for _ in range(100)]
     created = cu.calls("cuMemCreate") - created
