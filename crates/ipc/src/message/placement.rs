@@ -73,6 +73,7 @@ pub struct Placement<'a> {
 type Group<'a> = [(usize, &'a Tensor)];
 
 impl<'a> Placement<'a> {
+    #[inline(always)]
     pub fn plan(
         builder: &'a MessageBuilder,
         purpose: Purpose,
@@ -283,12 +284,17 @@ fn copy_required(tensor: &Tensor) -> Error {
 }
 
 /// The layout that pickle gives an array: column-major if it is, and otherwise row-major.
+#[inline(always)]
 fn pickled(layout: &Layout) -> Layout {
-    if layout.is_column_major() { layout.clone() } else { layout.to_contiguous() }
+    if layout.strides() == [1] || layout.is_column_major() {
+        layout.clone()
+    } else {
+        layout.to_contiguous()
+    }
 }
 
 /// The block that a tensor can travel in with no copy, and the offset of its first element there.
-#[inline]
+#[inline(always)]
 fn block_of(
     member: &Arc<Member>,
     (tensor, flavor): (&Tensor, Flavor),

@@ -23,12 +23,17 @@ pub struct Reader<'a> {
     storages: Storages,
     queues: Vec<Hold>,
     queues_read: usize,
-    /// Those that are still to be read, last first.
-    files: Vec<OwnedFd>,
-    /// Keeps the files' blocks, as the storages and queues keep theirs.
-    file_holds: Vec<Hold>,
+    /// Boxed, since most messages have none and a smaller reader is quicker to move.
+    files: Option<Box<Files>>,
     /// A stored version's tensors are read-only.
     is_stored: bool,
+}
+
+struct Files {
+    /// Last first.
+    unread: Vec<OwnedFd>,
+    /// Keeps the files' blocks, as the storages and queues keep theirs.
+    _holds: Vec<Hold>,
 }
 
 impl<'a> Reader<'a> {
@@ -40,13 +45,13 @@ impl<'a> Reader<'a> {
         storages: Storages,
         queues: Vec<Hold>,
     ) -> Self {
-        let (queues_read, files, file_holds, is_stored) = Default::default();
-        Self { member, tokens, views, storages, queues, queues_read, files, file_holds, is_stored }
+        let (queues_read, files, is_stored) = Default::default();
+        Self { member, tokens, views, storages, queues, queues_read, files, is_stored }
     }
 
     /// Opens an entry that the caller holds. `holds` are the blocks that it names, and `storage`
     /// makes a storage of each that has host tensors. A stored version ends in a label.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(
         member: &'a Arc<Member>,
         entry: Block<'a>,
@@ -65,16 +70,16 @@ impl<'a> Reader<'a> {
             rest.split_at_checked(tokens).ok_or_else(|| corrupt("an entry's tokens"))?;
         let blocks = holds.len().checked_sub(queues.saturating_add(files));
         let blocks = blocks.ok_or_else(|| corrupt("an entry's queues"))?;
-        let (mut file_holds, mut open_files) = (Vec::new(), Vec::new());
+        let mut open_files = None;
         if files > 0 {
-            file_holds.extend(holds.drain(blocks + queues..).rev());
-            open_files = member.open_files(&file_holds, wait.with_timeout(None))?;
+            let _holds: Vec<_> = holds.drain(blocks + queues..).rev().collect();
+            let unread = member.open_files(&_holds, wait.with_timeout(None))?;
+            open_files = Some(Box::new(Files { unread, _holds }));
         }
         let queues = if queues == 0 { Vec::new() } else { holds.drain(blocks..).collect() };
         let storages = open_blocks(member, holds, &staging, storage, wait)?;
         let mut reader = Self::new(member, tokens, views, storages, queues);
-        (reader.files, reader.file_holds, reader.is_stored) =
-            (open_files, file_holds, label_len > 0);
+        (reader.files, reader.is_stored) = (open_files, label_len > 0);
         Ok(reader)
     }
 
@@ -84,13 +89,13 @@ impl<'a> Reader<'a> {
     }
 
     /// What a [`Token::Tensor`] stands for.
-    #[inline]
+    #[inline(always)]
     pub fn tensor(&mut self) -> Result<Tensor> {
         Ok(self.writable_tensor()?.with_read_only(self.is_stored))
     }
 
     /// Like [`Self::tensor`], for a library that has no read-only tensors.
-    #[inline]
+    #[inline(always)]
     pub fn writable_tensor(&mut self) -> Result<Tensor> {
         let view = View::read(&mut self.views)?;
         let storage = match view.block {
@@ -102,7 +107,10 @@ impl<'a> Reader<'a> {
 
     /// What a [`Token::File`] stands for.
     pub fn file(&mut self) -> Result<OwnedFd> {
-        self.files.pop().ok_or_else(|| corrupt("a message that lacks a file"))
+        self.files
+            .as_mut()
+            .and_then(|it| it.unread.pop())
+            .ok_or_else(|| corrupt("a message that lacks a file"))
     }
 
     /// Whether a tensor is still to be read.
@@ -111,7 +119,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn has_files(&self) -> bool {
-        !self.file_holds.is_empty()
+        self.files.is_some()
     }
 
     /// The block that a [`Token::Queue`] stands for.

@@ -42,6 +42,7 @@ impl View {
     }
 
     /// The tensor, checked to lie within `storage`.
+    #[inline(always)]
     pub fn over(self, storage: Arc<Storage>) -> Result<Tensor> {
         Ok(Tensor::new(storage, self.offset, self.layout)?.with_read_only(self.read_only))
     }

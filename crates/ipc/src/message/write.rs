@@ -30,7 +30,7 @@ pub struct Written<'a> {
 impl<'a> Written<'a> {
     /// Plans a message, has `reserve` find its blocks, and fills them. `reserve` is also shown the
     /// blocks that travel by reference. The entry gets `label_len` bytes to spare.
-    #[inline]
+    #[inline(always)]
     pub fn new(
         builder: &'a MessageBuilder,
         (purpose, copying): (Purpose, Copying),

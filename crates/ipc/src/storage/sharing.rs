@@ -77,7 +77,7 @@ pub fn abandon(storage: Arc<Storage>) {
 
 /// A host block's bytes as its receiver is to see them. `spill` is for a crowded arena. A block
 /// that is copied out goes to `copies`, which keeps it held and its views tied.
-#[inline]
+#[inline(always)]
 pub fn into_received(
     hold: Hold,
     spill: Option<Spill>,
@@ -110,6 +110,7 @@ pub fn into_received(
     Ok(copy)
 }
 
+#[inline]
 fn into_mapped(hold: Hold, mapping: Arc<HeapMapping>) -> Result<Arc<Storage>> {
     let (start, len) = (hold.start, hold.len());
     hold.member.region.heap_address(start, len as u64)?;

@@ -47,6 +47,7 @@ pub fn decode_all<T: DeserializeOwned>(bytes: &mut &[u8], mut keep: impl FnMut(T
     (0..decode::<usize>(bytes)?).try_for_each(|_| decode(bytes).map(&mut keep))
 }
 
+#[inline(always)]
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T, Error> {
     let (value, rest) = postcard::take_from_bytes(bytes).map_err(corrupt)?;
     *bytes = rest;
