@@ -9,7 +9,13 @@ from typing import Any
 from tensorferry._stub import setup
 from tensorferry._stub.backends import cache
 from tensorferry._stub.backends.ports import FREE, Config, Port, find
-from tensorferry._stub.backends.pytorch.runner import TorchRunner, datatype_of, map_weights, torch
+from tensorferry._stub.backends.pytorch.runner import (
+    TorchRunner,
+    datatype_of,
+    map_weights,
+    save_weights,
+    torch,
+)
 from tensorferry._stub.execution import PlainError
 
 pytree = importlib.import_module("torch.utils._pytree")
@@ -64,10 +70,8 @@ class ExportedRunner(TreeRunner):
                 name: it for name, it in program.state_dict.items() if it.layout == torch.strided
             }
             cache.load_shared(
-                lambda folder: torch.save(
-                    {name: it.data for name, it in state.items()}, folder / "weights"
-                ),
-                lambda folder: map_weights(state, folder / "weights"),
+                lambda folder: save_weights(state, folder),
+                lambda folder: map_weights(state, folder),
                 lambda: None,
             )
         self._function, self._in_spec = program.module(), program.call_spec.in_spec

@@ -13,7 +13,7 @@ from tensorferry._stub import setup
 from tensorferry._stub.backends import cache
 from tensorferry._stub.backends.ports import Config, Port
 from tensorferry._stub.backends.pytorch.binding import REQUIRED, Arguments, Results
-from tensorferry._stub.backends.pytorch.runner import TorchRunner, map_weights, torch
+from tensorferry._stub.backends.pytorch.runner import TorchRunner, map_weights, save_weights, torch
 from tensorferry._stub.execution import PlainError
 from tensorferry._stub.importing import import_file
 
@@ -93,16 +93,14 @@ class ScriptRunner(ForwardRunner):
         """Splits the module into its weights and all the rest, which is quick to load."""
         module = self._open_file()
         state = _state(module)
-        torch.save(
-            {name: it.data for name, it in (state | _constants(module)).items()}, folder / "weights"
-        )
+        save_weights(state | _constants(module), folder)
         for tensor in state.values():
             tensor.data = tensor.new_empty(0)
         _jit("save", module, str(folder / "model.pt"))
 
     def _open_copy(self, folder: Path) -> Any:
         module = _jit("load", str(folder / "model.pt"))
-        map_weights(_state(module) | _constants(module), folder / "weights")
+        map_weights(_state(module) | _constants(module), folder)
         return module
 
     def bind(self, inputs: list[Port], outputs: list[Port]) -> None:

@@ -28,9 +28,13 @@ def datatype_of(value: Any) -> str:
     return datatype(str(value.dtype).removeprefix("torch.").replace("object", "string"))
 
 
-def map_weights(tensors: dict[str, Any], file: Path) -> None:
-    """Points tensors at those that `torch.save` wrote. A write changes only this process."""
-    saved = torch.load(file, mmap=True, weights_only=True)
+def save_weights(tensors: dict[str, Any], folder: Path) -> None:
+    torch.save({name: it.data for name, it in tensors.items()}, folder / "weights")
+
+
+def map_weights(tensors: dict[str, Any], folder: Path) -> None:
+    """Points tensors at those that `save_weights` wrote. A write changes only this process."""
+    saved = torch.load(folder / "weights", mmap=True, weights_only=True)
     for name, tensor in tensors.items():
         tensor.data = saved[name]
 
