@@ -159,6 +159,18 @@ def test_references_handles_and_parcels_may_be_inside(hand):
     assert copy.deepcopy(parcel).open()[3].tolist() == [0, 1, 2]
 
 
+def test_a_process_that_may_not_join_the_arena_fetches(hands):
+    def open_as_another_user(_, parcel):
+        from unittest import mock
+
+        from tensorferry._errors import DeniedError
+
+        with mock.patch("tensorferry.ray._parcel._arena", side_effect=DeniedError) as join:
+            return parcel.open().tolist(), join.call_count
+
+    assert run(hands["near"], open_as_another_user, Parcel(np.arange(3))) == ([0, 1, 2], 1)
+
+
 def test_an_object_with_no_tensor_or_no_pickle(hand):
     assert run(hand, lambda _, it: it.open(), Parcel({"only": "text"})) == {"only": "text"}
     with pytest.raises(TypeError, match="generator"):

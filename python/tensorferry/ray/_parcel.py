@@ -54,10 +54,10 @@ class Parcel(Generic[T]):
         stored = self._stored
         if stored is None:
             return self._unpack([])
-        if stored.location.node == Location.here().node:
-            # This process may be in another container, or have been given other devices.
-            with contextlib.suppress(FileNotFoundError, KeyError, ferry.DeviceError):
-                return self._unpack(_arena(stored.arena).store.get(keys(stored.token.binary())[0]))
+        if stored.location.node == Location.here().node and (arena := _joined(stored.arena)):
+            # This process may have been given other devices.
+            with contextlib.suppress(KeyError, ferry.DeviceError):
+                return self._unpack(arena.store.get(keys(stored.token.binary())[0]))
         return self._unpack(_fetch(stored, self._packed.flavors()))
 
     def _unpack(self, tensors: list[Any]) -> T:
@@ -78,6 +78,14 @@ def _store(tensors: list[ferry.Tensor], flavors: list[int]) -> _StoredTensors:
     for key, value in zip(keys(token.binary()), (as_given, shared), strict=True):
         source.arena.store.put(key, value, copy=None)
     return _StoredTensors(source.location, source.name, token)
+
+
+def _joined(name: str) -> ferry.Arena | None:
+    """None if the arena is out of reach, as from another container or user of the node."""
+    try:
+        return _arena(name)
+    except ferry.Error:
+        return None
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,12 +1,14 @@
 //! The backend for the host's own memory.
 
 use std::alloc;
+use std::fmt::Write;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Abilities, Address, Backend, Error, Properties, RawStream, Result, Transfer, size};
 
@@ -50,9 +52,7 @@ impl Backend for Host {
             // SAFETY: callers never ask for zero bytes. Zeroing makes every later read defined.
             .map(|layout| unsafe { alloc::alloc_zeroed(layout) } as Address)
             .filter(|&address| address != 0)
-            .ok_or_else(|| {
-                Error::OutOfMemory(format!("the host has no {} to give", size(len as u64)))
-            })
+            .ok_or_else(|| no_private_memory(len))
     }
 
     unsafe fn free(&self, _device: u32, address: Address, len: usize) {
@@ -82,15 +82,7 @@ impl Backend for Host {
     }
 
     fn map_segment(&self, _device: u32, segment: BorrowedFd<'_>, len: usize) -> Result<Address> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks a range that is unused, and the advice changes no contents.
-        unsafe {
-            let base = mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, segment, 0)
-                .map_err(Error::os("map shared memory"))?;
-            // A core dump would otherwise fault in the whole sparse segment. Only a hint.
-            let _ = mm::madvise(base, len, Advice::LinuxDontDump);
-            Ok(base as Address)
-        }
+        map_sparse(segment, 0, len, MapFlags::SHARED).map_err(Error::os("map shared memory"))
     }
 
     unsafe fn unmap_segment(&self, _device: u32, address: Address, len: usize) {
@@ -111,7 +103,53 @@ pub(crate) fn map_pages(len: usize) -> Result<Address> {
     // SAFETY: the kernel picks a range that is unused.
     match unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) } {
         Ok(pages) => Ok(pages as Address),
+        Err(Errno::NOMEM) => Err(no_private_memory(len)),
         Err(error) => Err(Error::OutOfMemory(format!("the host refused the pages: {error}"))),
+    }
+}
+
+/// Names the settings that refuse memory while the machine has some.
+fn no_private_memory(len: usize) -> Error {
+    let mut text = format!("the host has no {} to give", size(len as u64));
+    for (resource, flag) in [(Resource::Data, "-d"), (Resource::As, "-v")] {
+        if let Some(limit) = getrlimit(resource).current {
+            let _ = write!(text, "; ulimit {flag} allows this process {} in all", size(limit));
+        }
+    }
+    if std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {
+        text += "; vm.overcommit_memory is 2, which counts memory that is never written";
+    }
+    Error::OutOfMemory(text)
+}
+
+/// Maps whole pages of a sparse file for reading and writing, and backs none of them.
+pub fn map_sparse(
+    file: BorrowedFd<'_>,
+    offset: usize,
+    len: usize,
+    flags: MapFlags,
+) -> rustix::io::Result<Address> {
+    // SAFETY: the kernel picks a range that is unused, and nobody else has it until we return.
+    unsafe {
+        // After `mlockall`, a mapping that is accessible and locked gets all its pages at once.
+        let unlocked = |len| {
+            mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), flags, file, offset as u64)
+                .inspect(|&start| _ = mm::munlock(start, len))
+        };
+        let start = match unlocked(len) {
+            // It is more than `ulimit -l`. What grows from an unlocked page is not counted.
+            Err(Errno::AGAIN) => {
+                let page = unlocked(1)?;
+                mm::mremap(page, 1, len, MremapFlags::MAYMOVE)
+                    .inspect_err(|_| unmap_pages(page as Address, 1))?
+            }
+            start => start?,
+        };
+        mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE)
+            .inspect_err(|_| unmap_pages(start as Address, len))?;
+        // A core dump would touch every page. This is only a hint.
+        let _ = mm::madvise(start, len, Advice::LinuxDontDump);
+        Ok(start as Address)
     }
 }
 
@@ -135,20 +173,10 @@ pub unsafe fn commit(address: Address, len: usize) -> Result<()> {
     match unsafe { mm::madvise((address - lead) as *mut _, lead + len, Advice::LinuxPopulateWrite) }
     {
         // Kernels before 5.14 do not know this advice; the pages then fault in on first use.
-        Ok(()) | Err(Errno::INVAL) => Ok(()),
+        Ok(()) | Err(Errno::INVAL | Errno::NOSYS) => Ok(()),
         Err(error) => Err(Error::OutOfMemory(format!(
             "the system refused {} of shared memory: {error}",
             size(len as u64)
         ))),
     }
-}
-
-/// Gives whole pages of a mapped host segment back to the system. They then read as zero.
-///
-/// # Safety
-/// The range lies in a mapped segment, and no process needs its contents.
-pub unsafe fn decommit(address: Address, len: usize) -> Result<()> {
-    // SAFETY: the caller gives up the contents.
-    unsafe { mm::madvise(address as *mut _, len, Advice::LinuxRemove) }
-        .map_err(Error::os("return shared memory to the system"))
 }

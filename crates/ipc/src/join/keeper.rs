@@ -5,7 +5,7 @@
 //! still lives, since a crash gives no notice.
 
 use std::ffi::{OsString, c_void};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -19,7 +19,7 @@ use super::{RedeemedTicket, Ticket, answer_client};
 use crate::heap::{Label, Space};
 use crate::layout::{Kind, Role};
 use crate::member::Member;
-use crate::sys::{Futex, poll_readable};
+use crate::sys::{Futex, poll_readable, yield_to_other_members};
 
 /// How long what was queued or stored waits for a second program, unless a time was given.
 const DEFAULT_LINGER: Duration = Duration::from_secs(600);
@@ -211,8 +211,11 @@ fn keep(ticket: OwnedFd) -> Result<()> {
             }
         }
         if has_client && let Ok(client) = accept_with(listener, SocketFlags::NONBLOCK) {
-            answer_client(member, client.as_fd());
-            last_seen = Instant::now();
+            if answer_client(member, client) {
+                last_seen = Instant::now();
+            } else {
+                yield_to_other_members(listener.as_raw_fd());
+            }
         } else if !has_members {
             let _ = member.clean_up(Wait::at_most(Duration::ZERO));
         }

@@ -1,6 +1,6 @@
 //! Joining an arena by its name, or being the one to create it.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -24,17 +24,23 @@ const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
+/// How often to call at a name that another user took. One member may have become our user since,
+/// as a daemon does, while the others refuse us.
+const MAX_REFUSALS: u32 = 20;
+
 /// Joins the arena that has this name. If there is none, it is made if `create` is set.
 pub fn open_named(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> Result<Arc<Member>> {
     limit.map(check_limit).transpose()?;
     let (address, wait) = (SocketName::new(name)?, wait.capped(JOIN_TIMEOUT));
-    let mut answer_timeout = FIRST_ANSWER_TIMEOUT;
-    while wait.next_sleep().is_some() {
+    let (mut answer_timeout, mut stranger, mut refusals) = (FIRST_ANSWER_TIMEOUT, None, 0);
+    while wait.next_sleep().is_some() && refusals < MAX_REFUSALS {
         let member = match address.connect()? {
             Connection::Connected(socket) => {
                 let answer = wait.capped(answer_timeout);
                 answer_timeout = JOIN_TIMEOUT.min(answer_timeout * 2);
-                join_through(name, socket, answer)?
+                stranger = check_user(socket.as_fd()).err();
+                refusals += u32::from(stranger.is_some());
+                join_through(name, socket, stranger.is_none(), answer)?
             }
             Connection::Busy => None,
             Connection::NoListener if create => create_named(&address, limit)?,
@@ -47,7 +53,13 @@ pub fn open_named(name: &str, limit: Option<u64>, create: bool, wait: Wait) -> R
             None => wait.sleep(|| thread::sleep(RETRY_INTERVAL))?,
         }
     }
-    let text = format!("timed out: no member of the arena {name:?} answers; all may be stopped");
+    if let Some(owner) = stranger {
+        return Err(Error::Denied(format!("the arena {name:?} belongs to {owner}")));
+    }
+    let text = format!(
+        "timed out: no member of the arena {name:?} answers; all may be stopped, or have become \
+         another user"
+    );
     Err(Error::Timeout(text.into()))
 }
 
@@ -73,10 +85,14 @@ fn create_named(address: &SocketName, limit: Option<u64>) -> Result<Option<Arc<M
     Ok(Some(member))
 }
 
-/// Joins with the ticket that a member sends, if one does in time.
-fn join_through(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arc<Member>>> {
-    check_user(socket.as_fd())
-        .map_err(|owner| Error::Denied(format!("the arena {name:?} belongs to {owner}")))?;
+/// Joins with the ticket that a member sends, if one does in time. Unless our user took the name,
+/// only a ticket that our user made is believed.
+fn join_through(
+    name: &str,
+    socket: OwnedFd,
+    is_our_name: bool,
+    wait: Wait,
+) -> Result<Option<Arc<Member>>> {
     loop {
         let Some(timeout) = wait.next_sleep() else { return Ok(None) };
         if wait.sleep(|| poll_readable([socket.as_raw_fd()], timeout))? {
@@ -85,12 +101,15 @@ fn join_through(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arc<Me
     }
     // The member may have died with our connection, or have been the last and left.
     let Ok(mut answer) = fd_passing::receive(socket, RecvFlags::empty()) else { return Ok(None) };
+    if !is_our_name && answer.descriptors.last().is_none_or(|it| check_user(it.as_fd()).is_err()) {
+        return Ok(None);
+    }
     let Some(&layout) = answer.numbers.first() else { return Ok(None) };
     check_layout(&format!("the arena {name:?}"), layout)?;
     let &ticket = answer.numbers.get(1).ok_or_else(|| Error::ArenaFull {
         message: format!(
             "the arena {name:?} cannot take another process: its member table is full, or the \
-             member that answered has no descriptor left"
+             member that answered has reached its ulimit -n"
         ),
         backlog: false,
     })?;
@@ -108,15 +127,18 @@ fn join_through(name: &str, socket: OwnedFd, wait: Wait) -> Result<Option<Arc<Me
 }
 
 /// Every release answers with its layout version first. Then comes the ticket, if there is one.
-pub fn answer_client(member: &Arc<Member>, client: BorrowedFd<'_>) {
-    if check_user(client).is_ok() {
+/// Another user gets nothing, and the result is false.
+pub fn answer_client(member: &Arc<Member>, client: OwnedFd) -> bool {
+    let is_ours = check_user(client.as_fd()).is_ok();
+    if is_ours {
         let layout = member.region.header().preamble[1].get();
         // A client that has left, or that gets nothing, is no harm: it asks again if it lives.
-        let _ = match Ticket::issue(member) {
+        let _ = match Ticket::issue_within(member, Duration::ZERO) {
             Ok(ticket) => {
                 fd_passing::send(client, &[layout, ticket.number().into()], &[ticket.fd()])
             }
             Err(_) => fd_passing::send(client, &[layout], &[]),
         };
     }
+    is_ours
 }

@@ -6,6 +6,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
@@ -18,6 +20,10 @@ use crate::message::View;
 use crate::storage::{hold_of, into_storage, offer_loan};
 use crate::sys::{Bytes, FileDescription, fd_passing};
 
+/// How long children may leave their tickets untaken, while that stops us from making another.
+const TAKING_TIMEOUT: Duration = Duration::from_secs(10);
+const TAKING_INTERVAL: Duration = Duration::from_millis(5);
+
 /// The sending side. Drop it once the descriptor has been passed on.
 pub struct Ticket {
     member: Arc<Member>,
@@ -27,6 +33,10 @@ pub struct Ticket {
 
 impl Ticket {
     pub(crate) fn issue(member: &Arc<Member>) -> Result<Self> {
+        Self::issue_within(member, TAKING_TIMEOUT)
+    }
+
+    pub(super) fn issue_within(member: &Arc<Member>, timeout: Duration) -> Result<Self> {
         member.id()?;
         let description = member.reopen_file()?;
         let (FdStore { reader, writer }, listener) =
@@ -36,8 +46,22 @@ impl Ticket {
         let id = member.lease_for_child(&description, Role::Proxy)?;
         let mut contents = vec![description.0.as_fd(), reader.get()?, writer.get()?];
         contents.extend(listener.map(|listener| listener.socket.get()).transpose()?);
-        fd_passing::send(sender, &[listener.is_some().into()], &contents).map_err(failed)?;
-        Ok(Self { member: member.clone(), socket, id })
+        let (pair, numbers) = ((socket.as_fd(), sender.as_fd()), [listener.is_some().into()]);
+        let wait = Wait::at_most(timeout);
+        loop {
+            match fd_passing::send_leaving_room(pair, &numbers, &contents) {
+                Ok(()) => return Ok(Self { member: member.clone(), socket, id }),
+                Err(Errno::TOOMANYREFS) if wait.next_sleep().is_some() => {
+                    thread::sleep(TAKING_INTERVAL);
+                }
+                Err(error @ Errno::TOOMANYREFS) => {
+                    let action = "pass an arena to a process, since this user has as many \
+                                  descriptors on their way to others as ulimit -n allows";
+                    return Err(Error::os(action)(error));
+                }
+                Err(error) => return Err(failed(error)),
+            }
+        }
     }
 
     /// The descriptor for [`RedeemedTicket::new`].

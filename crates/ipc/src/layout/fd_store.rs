@@ -50,7 +50,7 @@ impl FdStore {
         kept: &[u64],
         new: Option<(u64, BorrowedFd<'_>)>,
     ) -> Result<()> {
-        let failed = Error::os("keep the descriptor of a device segment");
+        let failed = Error::os("keep the descriptor of a device segment (see ulimit -n)");
         let old = self.fetch(kept)?;
         let (serials, descriptors): (Vec<_>, Vec<_>) =
             kept.iter().copied().zip(old.iter().map(AsFd::as_fd)).chain(new).unzip();

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use tensorferry_core::Result;
+
 use super::{Region, SLOTS, Slot};
 use crate::sys::{FileDescription, Futex, is_locked};
 
@@ -56,17 +58,17 @@ impl<'a> MemberTable<'a> {
     }
 
     /// Leases a slot for as long as `description` stays open. It needs no arena lock, so a stopped
-    /// member cannot hold up a `fork`.
+    /// member cannot hold up a `fork`. `None` if the table is full.
     pub fn lease(
         &self,
         description: &FileDescription,
         role: Role,
         tenant: u32,
-    ) -> Option<MemberId> {
+    ) -> Result<Option<MemberId>> {
         let slots = self.0.header().slots[..OVERFLOW_SLOT].iter().enumerate();
         for (index, slot) in slots.filter(|(_, slot)| slot.role.get() == Role::Vacant as u32) {
             // The byte first: a slot that has a role and no lock is dead.
-            if !description.try_lock(index) {
+            if !description.try_lock(index)? {
                 continue;
             }
             self.widen(index);
@@ -74,11 +76,11 @@ impl<'a> MemberTable<'a> {
                 slot.generation.increment();
                 slot.pid.set(std::process::id());
                 slot.tenant.set(tenant);
-                return Some(MemberId::new(index, slot.generation.get()));
+                return Ok(Some(MemberId::new(index, slot.generation.get())));
             }
             description.unlock(index);
         }
-        None
+        Ok(None)
     }
 
     /// Gives the overflow slot a role, unless it has a stronger one.

@@ -12,7 +12,7 @@ mod schema;
 pub use block::{Block, Kind, QUARANTINE, Sharing};
 pub use fd_store::FdStore;
 pub use identity::Identity;
-pub use limit::default_limit;
+pub use limit::{PageBudget, default_limit};
 pub use member_table::{MemberId, MemberTable, OVERFLOW_SLOT, Role};
 pub use region::{ADDRESSES_PER_BYTE, ALIGNMENT, Region, check_layout, check_limit, page_size};
 pub use schema::{

@@ -6,13 +6,17 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::{ptr, slice};
+use std::slice;
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use tensorferry_core::host::Host;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::mm::{self, Advice, MapFlags};
+use tensorferry_core::host::{Host, map_sparse};
 use tensorferry_core::{Address, Backend, Error, Result, size};
 
-use super::{FdStore, HOLDER_WORDS, Header, LAYOUT_VERSION, MemberTable, Pool, ReadMostly, Record};
+use super::{
+    FdStore, HOLDER_WORDS, Header, LAYOUT_VERSION, MemberTable, PageBudget, Pool, ReadMostly,
+    Record,
+};
 use crate::sys::{Descriptor, Shared, Word64, corrupt};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tnsferry");
@@ -96,6 +100,7 @@ impl Parts {
 pub struct Region {
     pub file: Descriptor,
     pub fd_store: FdStore,
+    pub budget: PageBudget,
     base: Address,
     limit: u64,
     parts: Parts,
@@ -133,7 +138,7 @@ impl Region {
         }
         let descriptor = Descriptor::new(file.into())?;
         let base = Host.map_segment(0, descriptor.get()?, parts.end).map_err(too_large(limit))?;
-        Ok(Self { file: descriptor, fd_store, base, limit, parts })
+        Ok(Self { file: descriptor, fd_store, budget: PageBudget::new(limit), base, limit, parts })
     }
 
     /// The position in the host's heap that an address is, if it is one.
@@ -148,14 +153,22 @@ impl Region {
 
     /// Maps whole pages of the file a second time, for reading and writing.
     pub fn map_again(&self, offset: usize, len: usize, flags: MapFlags) -> Result<Address> {
-        let (file, access) = (self.file.get()?, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the kernel picks an unused range, and the advice changes no contents.
-        unsafe {
-            let start = mm::mmap(ptr::null_mut(), len, access, flags, file, offset as u64)
-                .map_err(Error::os("map a part of the arena"))?;
-            // A core dump would touch every page. This is only a hint.
-            let _ = mm::madvise(start, len, Advice::LinuxDontDump);
-            Ok(start as Address)
+        map_sparse(self.file.get()?, offset, len, flags)
+            .map_err(Error::os("map a part of the arena"))
+    }
+
+    /// Gives whole pages back to the system. Where that cannot be done, as under gVisor, they stay
+    /// backed until their addresses are used again.
+    ///
+    /// # Safety
+    /// The range lies in the region, and no process needs its contents.
+    pub unsafe fn decommit(&self, address: Address, len: usize) {
+        // SAFETY: the caller gives up the contents.
+        let is_done = unsafe { mm::madvise(address as *mut _, len, Advice::LinuxRemove) }.is_ok();
+        // Locked pages refuse the advice. It comes first because it needs no descriptor.
+        if !is_done && let Ok(file) = self.file.get() {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(file, hole, self.offset_in_file(address) as u64, len as u64);
         }
     }
 

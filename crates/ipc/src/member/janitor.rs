@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use tensorferry_core::process::spawn_quiet;
-use tensorferry_core::{Result, Wait, host, registered};
+use tensorferry_core::{Result, Wait, registered};
 
 use super::{Member, Reservation};
 use crate::heap::{ArenaGuard, Heap};
@@ -50,6 +50,15 @@ impl Member {
         }
     }
 
+    /// Gives back all the host's memory that is free.
+    #[cold]
+    pub fn trim_all(self: &Arc<Self>, wait: Wait) -> Result<()> {
+        let guard = self.lock(wait)?;
+        guard.reap()?;
+        let claimed = Heap::host(&self.region).begin_trim_warm()?;
+        self.trim(guard, claimed, wait)
+    }
+
     /// Turns `Trimming` blocks cold. Freeing pages is slow, so it happens without the lock. A
     /// member that gives up or dies midway leaves ordinary garbage, which becomes warm again.
     pub fn trim<'a>(
@@ -67,9 +76,8 @@ impl Member {
         drop(guard);
         wait.run(|| {
             claimed.iter().try_for_each(|block| {
-                let (address, len) = block.bytes()?;
                 // SAFETY: the block is ours, and was free.
-                unsafe { host::decommit(address, len) }
+                block.bytes().map(|(address, len)| unsafe { self.region.decommit(address, len) })
             })
         })?;
         let guard = self.lock(wait)?;

@@ -4,7 +4,7 @@
 //! lives, stopped or not. Each has a thread that accepts, and whichever is quickest answers.
 
 use std::ffi::c_void;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use tensorferry_core::process::{locked, with_signals_blocked};
 use tensorferry_core::{Error, Result};
 
 use super::{Member, Members};
-use crate::sys::{Descriptor, poll_readable};
+use crate::sys::{Descriptor, poll_readable, yield_to_other_members};
 
 /// How soon the thread notices that the program has closed its descriptors.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,8 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// After a failure that leaves the client waiting, such as having no descriptor to spare.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Serves one accepted connection. It runs with the members locked.
-pub type Answer = fn(&Arc<Member>, BorrowedFd<'_>);
+/// Serves one accepted connection, or refuses it with false. It runs with the members locked.
+pub type Answer = fn(&Arc<Member>, OwnedFd) -> bool;
 
 pub struct Listener {
     pub socket: Descriptor,
@@ -138,13 +138,13 @@ impl AcceptLoop {
             let listener = member.usable_listener();
             let outcome = listener.map(|listener| {
                 let client = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
-                (self.answer)(&member, client.as_fd());
-                Ok(())
+                Ok((self.answer)(&member, client))
             });
             // In this order: the last handle calls drivers as it goes.
             drop((members, member));
             match outcome {
-                Some(Ok(()) | Err(Errno::AGAIN)) => {}
+                Some(Ok(true) | Err(Errno::AGAIN)) => {}
+                Some(Ok(false)) => yield_to_other_members(self.watched[0]),
                 Some(Err(_)) => thread::sleep(RETRY_INTERVAL),
                 None => return,
             }

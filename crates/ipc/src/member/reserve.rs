@@ -116,6 +116,14 @@ impl Member {
         if !is_served && let Some(shortage) = self.make_room(requests, &mut reservation, wait)? {
             return Ok(Err(shortage));
         }
+        // The heap grows in steps of at least this size.
+        let fresh: u64 = reservation.fresh.iter().map(|block| block.len().max(LARGE as u64)).sum();
+        if fresh > 0 && self.region.budget.take(fresh).is_err() {
+            drop(reservation);
+            // Left warm, these blocks would pass for backed, and the next call would be killed.
+            self.trim_all(wait)?;
+            return self.region.budget.take(fresh).and_then(|()| self.try_reserve(requests, wait));
+        }
         for block in &reservation.fresh {
             self.ensure_janitor();
             let (address, len) = block.bytes()?;

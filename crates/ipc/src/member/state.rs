@@ -77,10 +77,13 @@ impl Members {
         let sponsors_slot = sponsor.and_then(MemberId::slot);
         let tenant = sponsors_slot.map_or(0, |slot| region.header().slots[slot].tenant.get());
         let lease = || region.members().lease(&description, Role::Member, tenant);
-        let id = lease().or_else(|| {
-            reap_briefly(&region, sponsor?);
-            lease()
-        });
+        let id = match (lease()?, sponsor) {
+            (None, Some(sponsor)) => {
+                reap_briefly(&region, sponsor);
+                lease()?
+            }
+            (id, _) => id,
+        };
         let id = id.ok_or_else(table_is_full)?;
         let anchor = Some(description.anchor()?);
         drop(description);
@@ -167,7 +170,7 @@ impl Member {
         if let (true, Ok(id)) = (table.is_crowded(), self.id()) {
             reap_briefly(&self.region, id);
         }
-        table.lease(description, role, self.tenant()).ok_or_else(table_is_full)
+        table.lease(description, role, self.tenant())?.ok_or_else(table_is_full)
     }
 }
 

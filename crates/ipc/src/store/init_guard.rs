@@ -46,7 +46,7 @@ impl<'a> InitGuard<'a> {
         // No forked child may get the description, or the lock would outlive us.
         let _members = Members::lock();
         let description = member.reopen_file()?;
-        if !description.try_lock(byte) {
+        if !description.try_lock(byte)? {
             return Ok(None);
         }
         let anchor = Some(description.anchor()?);

@@ -14,6 +14,9 @@ use rustix::net::{
 /// The kernel's limit for one datagram.
 pub const MAX_DESCRIPTORS: usize = 253;
 
+/// Enough for the fork server's message that starts a child.
+const SPARE_DESCRIPTORS: usize = 16;
+
 const ROOM: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 /// One datagram: some numbers, and some descriptors.
@@ -38,6 +41,18 @@ pub fn send(socket: impl AsFd, numbers: &[u64], descriptors: &[BorrowedFd<'_>]) 
         return Err(Errno::TOOMANYREFS);
     }
     sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Like [`send`] to an empty pair, but it leaves the user some descriptors to pass: the kernel
+/// refuses every message with one once a user has more of them unread than `ulimit -n`.
+pub fn send_leaving_room(
+    (receiver, sender): (BorrowedFd<'_>, BorrowedFd<'_>),
+    numbers: &[u64],
+    descriptors: &[BorrowedFd<'_>],
+) -> Result<()> {
+    send(sender, &[0], &descriptors[..1].repeat(SPARE_DESCRIPTORS))?;
+    let sent = send(sender, numbers, descriptors);
+    receive_numbers(receiver, RecvFlags::empty()).and(sent)
 }
 
 /// The oldest datagram, or an empty datagram if there is none. With `PEEK` it stays there.

@@ -23,8 +23,17 @@ impl FileDescription {
         Ok(Self(file.map_err(Error::os("open the arena through /proc/self/fd"))?.into()))
     }
 
-    pub fn try_lock(&self, slot: usize) -> bool {
-        control(self.0.as_fd(), libc::F_OFD_SETLK, libc::F_WRLCK, slot).is_ok()
+    /// False if another description has the lock.
+    pub fn try_lock(&self, slot: usize) -> Result<bool> {
+        match control(self.0.as_fd(), libc::F_OFD_SETLK, libc::F_WRLCK, slot) {
+            Ok(_) => Ok(true),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+                Ok(false)
+            }
+            Err(error) => Err(Error::os(
+                "lock the arena's file, for which the kernel must support F_OFD_SETLK",
+            )(error)),
+        }
     }
 
     pub fn try_lock_shared(&self, slot: usize) -> bool {

@@ -2,12 +2,13 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use rustix::process::geteuid;
 use tensorferry_core::Result;
 
-/// Says whose the other end of a connection is, unless it is known to be our own user's.
+/// Says whose the other end of a socket is, unless it is known to be our own user's. The kernel
+/// notes that user when the other end connects, begins to listen or is made as one of a pair.
 pub fn check_user(socket: BorrowedFd<'_>) -> Result<(), String> {
     let theirs = user_of(socket).map_err(|error| format!("a user who is unknown: {error}"))?;
     let ours = geteuid().as_raw();
@@ -46,6 +47,15 @@ fn user_of(socket: BorrowedFd<'_>) -> io::Result<u32> {
         libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, value, &raw mut len)
     };
     if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
+}
+
+/// For a member that has refused a client. The client calls again, and another member, which may
+/// by now have the client's user, gets the time to accept it.
+pub fn yield_to_other_members(listener: RawFd) {
+    // With others waiting, a stranger's calls must not hold them up.
+    if !poll_readable([listener], Duration::ZERO) {
+        thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Whether a socket has something to read, or its other end has gone, within `timeout`.

@@ -14,8 +14,9 @@ use crate::sys::FileDescription;
 fn occupy(arena: &Arena, count: usize) -> (FileDescription, usize) {
     let region = &arena.member.region;
     let description = FileDescription::reopen(region.file.get().unwrap()).unwrap();
-    let taken =
-        (0..count).map_while(|_| region.members().lease(&description, Role::Member, 0)).count();
+    let taken = (0..count)
+        .map_while(|_| region.members().lease(&description, Role::Member, 0).unwrap())
+        .count();
     (description, taken)
 }
 

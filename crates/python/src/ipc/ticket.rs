@@ -50,7 +50,8 @@ pub struct PyTicket {
 impl PyTicket {
     #[new]
     fn new(py: Python, arena: &PyArena) -> PyResult<Self> {
-        Ok(Self { ticket: Ticket::new(&arena.0).or_raise(py)?, is_default: arena.0.is_default() })
+        let ticket = py.detach(|| Ticket::new(&arena.0)).or_raise(py)?;
+        Ok(Self { ticket, is_default: arena.0.is_default() })
     }
 
     #[getter]
