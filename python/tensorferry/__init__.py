@@ -42,7 +42,9 @@ from tensorferry._native import (
     Future,
     Queue,
     Stream,
+    Subscription,
     Tensor,
+    Topic,
     __version__,
     default_arena,
     device_of,
@@ -57,6 +59,8 @@ from tensorferry._stats import DeviceProperties
 if _typing.TYPE_CHECKING:
     from tensorferry._mp.context import get_context
     from tensorferry._mp.executor import Executor
+    from tensorferry._mp.pipe import Pipe
+    from tensorferry._mp.wait import wait
     from tensorferry._server.server import Server
 
 __all__ = [
@@ -72,10 +76,13 @@ __all__ = [
     "Executor",
     "Future",
     "PeerDiedError",
+    "Pipe",
     "Queue",
     "Server",
     "Stream",
+    "Subscription",
     "Tensor",
+    "Topic",
     "__version__",
     "backend",
     "backends",
@@ -90,14 +97,17 @@ __all__ = [
     "load_plugin",
     "register_backend",
     "share",
+    "wait",
     "wait_all",
 ]
 
 # Names that are imported on first use, each with its module, so that this import stays light.
 _LAZY: dict[str, str] = {
     "Executor": "tensorferry._mp.executor",
+    "Pipe": "tensorferry._mp.pipe",
     "Server": "tensorferry._server.server",
     "get_context": "tensorferry._mp.context",
+    "wait": "tensorferry._mp.wait",
 }
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

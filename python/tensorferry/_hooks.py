@@ -2,6 +2,7 @@
 
 from pickle import loads
 from queue import Empty, Full
+from typing import Any
 
 from tensorferry._aio.futures import awaiting, parts_of
 from tensorferry._aio.get_future import GetFuture
@@ -28,5 +29,12 @@ from tensorferry._interop.torch_parts import (
 from tensorferry._mp.exit import note_fence, note_loan
 from tensorferry._mp.keeper import keeper_command
 from tensorferry._mp.reduction import reduce_arena, reduce_queue
-from tensorferry._native import tensor_from_bytes
+from tensorferry._native import Queue, restore_channel, tensor_from_bytes
 from tensorferry._stats import DeviceProperties, MemoryStats, Stats
+
+
+def connection(fd: int, incoming: Queue[Any], outgoing: Queue[Any]) -> object:
+    # Most programs never need `multiprocessing.connection`, which is slow to import.
+    from tensorferry._mp.pipe import Connection
+
+    return Connection(fd, incoming, outgoing)

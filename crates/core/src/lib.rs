@@ -30,7 +30,7 @@ mod runtime;
 mod tensors;
 
 pub use base::dtype::{DType, Element};
-pub use base::error::{Error, Result, size};
+pub use base::error::{Error, Result, parse_size, size};
 pub use base::layout::{Dims, Layout};
 pub use base::process;
 pub use base::wait::{Backoff, Blocker, Wait};

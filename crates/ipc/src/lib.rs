@@ -1,4 +1,4 @@
-//! Shared memory that survives any of its users being killed: the arena, its queues and its store.
+//! Shared memory that survives any of its users being killed: the arena, its channels and its store.
 //!
 //! | Layer | Job |
 //! |---|---|
@@ -9,7 +9,7 @@
 //! | `storage/` | From a held block to a tensor's storage and back, on the host or a device |
 //! | `message/` | What travels, what is copied, and how it is written and read |
 //! | `join/` | Bringing another process in, by a ticket or by name |
-//! | `channel/`, `store/` | Queues; versions under keys |
+//! | `channel/`, `store/` | Queues, topics and pipes; versions under keys |
 //! | `api/` | `Arena`, `Store`, `Value`, and the methods that take or return them |
 //!
 //! A folder imports only from the rows above its own, and its `mod.rs` lists what it offers.
@@ -36,8 +36,11 @@ mod sys;
 #[cfg(test)]
 mod tests;
 
-pub use api::{Arena, Exclusive, Lookup, Stats, Store, Usage, Value, default_arena, upgrade};
-pub use channel::{Queue, ROOM_TIMEOUT, drain_fences};
+pub use api::{
+    Arena, Connection, Exclusive, Lookup, Stats, Store, Subscription, Topic, Usage, Value,
+    Waitable, default_arena, upgrade, wait,
+};
+pub use channel::{HalfPipe, Queue, ROOM_TIMEOUT, Source, drain_fences, select};
 pub use join::{RedeemedTicket, Ticket, run_keeper, set_keeper_command};
 pub use layout::Sharing;
 pub use member::{can_share, end_loans};

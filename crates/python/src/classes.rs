@@ -1,15 +1,17 @@
 //! The classes that a message or an argument can contain, which the lower layers must recognize.
 //! Their Python methods are in `devices/` and `ipc/`.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{IntoRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tensorferry_core::process::locked;
 use tensorferry_core::{Device, Tensor};
-use tensorferry_ipc::{Arena, Queue};
+use tensorferry_ipc::{Arena, Connection, Queue, Topic};
 
 use crate::support::errors::{OrRaise, exception, invalid};
+use crate::support::lazy::hook;
 
 /// A device, such as `Device("cpu")` or `Device("cuda:1")`.
 ///
@@ -115,6 +117,60 @@ impl PyQueue {
         let queue = self.handle().clone();
         queue.ok_or_else(|| invalid(py, "the queue is closed"))
     }
+}
+
+/// Sends each message to every subscriber, in any number of processes, for one copy in all.
+///
+/// A publisher never waits for a subscriber. One that falls behind keeps the newest `depth`
+/// messages, and one that dies keeps none. `arena` is where the messages are kept, by default
+/// `default_arena()`. Pass the topic to a `multiprocessing.Process` as an argument.
+///
+/// >>> topic = ferry.Topic()
+/// >>> first, second = topic.subscribe(), topic.subscribe()
+/// >>> topic.publish({"bias": np.ones(2)})
+/// >>> first.get()["bias"].tolist(), second.get()["bias"].tolist()
+/// ([1.0, 1.0], [1.0, 1.0])
+#[pyclass(name = "Topic", module = "tensorferry", frozen, weakref, generic)]
+pub struct PyTopic(pub PyQueue);
+
+impl From<Topic> for PyTopic {
+    fn from(topic: Topic) -> Self {
+        Self(topic.0.into())
+    }
+}
+
+/// The messages that a `Topic` has had since `subscribe` was called. A loop over it gets each in
+/// turn.
+///
+/// No write to a received tensor reaches another subscriber. If you pass a subscription to other
+/// processes, each message goes to one of them. It ends with its last handle.
+///
+/// >>> topic = ferry.Topic(depth=2)
+/// >>> with topic.subscribe() as slow:
+/// ...     for number in range(5):
+/// ...         topic.publish(number)
+/// ...     slow.get(), slow.get(), slow.dropped
+/// (3, 4, 3)
+#[pyclass(name = "Subscription", module = "tensorferry", frozen, weakref, generic)]
+pub struct PySubscription(pub PyQueue);
+
+/// The `Queue`, `Topic` or `Subscription` that a queue is.
+pub fn channel_object(py: Python<'_>, queue: Queue) -> PyResult<Bound<'_, PyAny>> {
+    match (queue.is_topic(), queue.is_subscription(), PyQueue::from(queue)) {
+        (true, _, queue) => PyTopic(queue).into_bound_py_any(py),
+        (_, true, queue) => PySubscription(queue).into_bound_py_any(py),
+        (.., queue) => queue.into_bound_py_any(py),
+    }
+}
+
+/// The end of a pipe, whose class is written in Python.
+pub fn connection_object(py: Python<'_>, end: Connection) -> PyResult<Bound<'_, PyAny>> {
+    let (socket, incoming, outgoing) = end.into_parts().or_raise(py)?;
+    hook(py, "connection")?.call1((
+        socket.into_raw_fd(),
+        PyQueue::from(incoming),
+        PyQueue::from(outgoing),
+    ))
 }
 
 /// Like `multiprocessing`'s `DupFd`, but it travels in the arena, so its sender need not live.

@@ -43,7 +43,7 @@ fn initialize(py: Python) -> PyResult<()> {
 mod _native {
     #[pymodule_export]
     use crate::{
-        classes::{PyArena, PyDevice, PyFile, PyQueue, PyTensor},
+        classes::{PyArena, PyDevice, PyFile, PyQueue, PySubscription, PyTensor, PyTopic},
         devices::blob::{device_of, from_blob},
         devices::device_type::{PyDeviceType, registered},
         devices::event::PyEvent,
@@ -56,9 +56,11 @@ mod _native {
         interop::protocols::from_dlpack,
         ipc::arena::{default_arena, empty, empty_implicit, lend, run_keeper, share},
         ipc::atomics::{atomic_add, atomic_replace},
+        ipc::pipe::{pipe_pair, pipe_poll, pipe_receive, pipe_send, pipe_send_bytes, select},
         ipc::queue::{drain_fences, end_loans},
         ipc::store::PyStore,
         ipc::ticket::{PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, upgrade},
+        ipc::topic::restore_channel,
         ipc::workers::{abandon_blocks, keeps_arena_memory, mark_background_thread},
         serving::{
             Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema,

@@ -23,6 +23,9 @@
 //! to another program, in Rust or in Python. Unrelated programs meet by [`Arena::open`], and find
 //! there queues by key and a [`Store`] of versioned objects.
 //!
+//! A [`Topic`] sends each message to every subscriber, a [`Connection`] is a pipe that notices the
+//! other end's death, and [`wait`] sleeps until one of many channels has something to read.
+//!
 //! A [`Device`] of any [`backend`] has [`Stream`]s and [`Event`]s, and a [`Future`] carries a value
 //! from one stream to another. [`vendor`] and [`export_plugin!`] add a kind of device.
 //!
@@ -37,7 +40,8 @@ pub use tensorferry_core::{
 // Linking it registers the backend.
 use tensorferry_cuda as _;
 pub use tensorferry_ipc::{
-    Arena, Copying, Queue, Stats, Store, Value, default_arena, lend, pin_memory,
+    Arena, Connection, Copying, Queue, Stats, Store, Subscription, Topic, Value, Waitable,
+    default_arena, lend, pin_memory, wait,
 };
 
 /// What a backend is written with. `docs/how-to/add-a-device.md` is the guide.

@@ -1,4 +1,4 @@
-"""`Queue.get_async`.
+"""`get_async`, of a queue or a subscription.
 
 A message leaves the queue only at the moment when somebody is given it: in `done`, `wait` or
 `await`, or for a callback. So cancelling a future, or forgetting it, has nothing to lose.

@@ -69,10 +69,9 @@ def _either(ours: Callable[[object], Any], theirs: Callable[[object], Any], obj:
 
 def _file_reducers() -> dict[type, Callable[[Any], Any]]:
     """`multiprocessing`'s own would need the sender to live until the message is read."""
-    reducers: dict[type, Callable[[Any], Any]] = {socket.socket: _reduce_socket}
     if connection := sys.modules.get("multiprocessing.connection"):
-        reducers[connection.Connection] = _reduce_connection
-    return reducers
+        FILE_REDUCERS[connection.Connection] = _reduce_connection
+    return FILE_REDUCERS
 
 
 def _reduce_socket(it: socket.socket) -> Any:
@@ -86,6 +85,9 @@ def _socket(file: File, *kind: int) -> socket.socket:
 def _reduce_connection(it: Any) -> Any:
     rebuild = sys.modules["multiprocessing.connection"].rebuild_connection
     return rebuild, (File(it.fileno()), it.readable, it.writable)
+
+
+FILE_REDUCERS: dict[type, Callable[[Any], Any]] = {socket.socket: _reduce_socket}
 
 
 def has_registered_reducer(cls: type) -> bool:

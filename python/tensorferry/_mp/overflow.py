@@ -1,4 +1,4 @@
-"""Sending a task, a result or a batch for which the arena has no room.
+"""Sending a task, a result, a batch or a pipe's message for which the arena has no room.
 
 It is pickled into a file in memory, and only the descriptor travels. What must stay shared is left
 out of that pickle, and goes beside it in the usual way.
@@ -17,7 +17,7 @@ from typing import Any
 
 from tensorferry._errors import ArenaFullError
 from tensorferry._interop.pickling import has_registered_reducer
-from tensorferry._native import Arena, File, Queue, arena_of
+from tensorferry._native import Arena, File, Queue, Subscription, Topic, arena_of
 
 
 def send(put: Callable[[Any], None], message: object, arena: Arena) -> None:
@@ -26,6 +26,13 @@ def send(put: Callable[[Any], None], message: object, arena: Arena) -> None:
         return put(message)
     except ArenaFullError as error:
         full_error = error.with_traceback(None)
+    send_in_a_file(put, message, arena, full_error)
+
+
+def send_in_a_file(
+    put: Callable[[Any], None], message: object, arena: Arena, full_error: ArenaFullError
+) -> None:
+    """For a message that `put` has refused with `full_error`."""
     with open(os.memfd_create("tensorferry-overflow"), "w+b") as file:
         pickler = _Pickler(file, arena.limit, full_error)
         pickler.dump(message)
@@ -38,7 +45,9 @@ def _must_travel_by_arena(obj: Any) -> bool:
     if torch is not None and isinstance(obj, torch.Tensor):
         return not obj.is_cpu or (obj.layout == torch.strided and bool(obj.is_shared()))
     is_on_a_device = hasattr(type(obj), "__dlpack_device__") and obj.__dlpack_device__()[0] != 1
-    is_a_channel = isinstance(obj, Arena | Queue | Connection | socket.socket)
+    is_a_channel = isinstance(
+        obj, Arena | Queue | Topic | Subscription | Connection | socket.socket
+    )
     return is_a_channel or is_on_a_device or arena_of(obj) is not None
 
 

@@ -84,3 +84,8 @@ impl Error {
 pub fn size(bytes: u64) -> impl Display {
     bytesize::ByteSize(bytes).display().iec()
 }
+
+/// A byte count as people write it, such as `4096` or `4GiB`.
+pub fn parse_size(text: &str) -> Option<u64> {
+    text.trim().parse().ok().map(|bytesize::ByteSize(bytes)| bytes)
+}

@@ -49,6 +49,9 @@ impl<'a> Wait<'a> {
     /// Bounds every sleep, since whoever should end it may have been killed.
     pub const MAX_SLEEP: Duration = Duration::from_millis(100);
 
+    /// Bounds the sleeps of [`Self::idle_sleeps`].
+    pub const MAX_IDLE_SLEEP: Duration = Duration::from_secs(2);
+
     /// A timeout too long for the clock counts as none.
     pub fn new(timeout: Option<Duration>, blocker: &'a dyn Blocker) -> Self {
         Self { deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), blocker }
@@ -76,6 +79,19 @@ impl<'a> Wait<'a> {
         let Some(deadline) = self.deadline else { return Some(Self::MAX_SLEEP) };
         let left = deadline.saturating_duration_since(Instant::now());
         (!left.is_zero()).then(|| left.min(Self::MAX_SLEEP))
+    }
+
+    /// Like [`Self::next_sleep`] again and again, for a waiter that only an unlucky kill leaves
+    /// unwoken. The longer it has waited, the longer it sleeps, so an idle process seldom wakes.
+    pub fn idle_sleeps(&self) -> impl Iterator<Item = Duration> + use<> {
+        let (deadline, mut started) = (self.deadline, None);
+        std::iter::from_fn(move || {
+            let now = Instant::now();
+            let waited = now - *started.get_or_insert(now);
+            let sleep = waited.clamp(Self::MAX_SLEEP, Self::MAX_IDLE_SLEEP);
+            let left = deadline.map_or(sleep, |deadline| deadline.saturating_duration_since(now));
+            (!left.is_zero()).then(|| left.min(sleep))
+        })
     }
 
     /// Runs long work through the blocker.

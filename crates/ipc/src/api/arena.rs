@@ -1,18 +1,20 @@
 //! The arena as its users see it.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{env, fmt};
 
 use tensorferry_core::{
-    DType, Device, Error, Layout, Result, Storage, Tensor, Wait, release_parked,
+    DType, Device, Error, Layout, Result, Storage, Tensor, Wait, parse_size, release_parked,
 };
 
 use super::Value;
 use crate::heap::Request;
-use crate::layout::{Kind, MemberId, Sharing};
+use crate::layout::{Kind, MemberId, Sharing, check_limit};
 use crate::member::{Hold, Member, Members, can_share};
 use crate::message::{MessageBuilder, Reader, open_blocks};
-use crate::storage::{Flavor, find_hold, hold_behind_mapping, hold_of, into_received};
+use crate::storage::{
+    Flavor, find_hold, hold_behind_mapping, hold_of, into_received, unwritten_hold,
+};
 
 /// Memory that processes share, and that outlives any one of them.
 ///
@@ -23,15 +25,31 @@ pub struct Arena {
     pub(crate) member: Arc<Member>,
 }
 
-/// This process's default arena, made on first use.
+const LIMIT_VARIABLE: &str = "TENSORFERRY_ARENA_LIMIT";
+
+/// This process's default arena, made on first use. The environment variable
+/// `TENSORFERRY_ARENA_LIMIT` sets its limit, as a number of bytes or with a unit such as `4GiB`.
 pub fn default_arena() -> Result<Arena> {
     let mut members = Members::lock();
     let member = match &members.default {
         Some(member) => member.clone(),
-        None => members.create(None)?,
+        None => members.create(limit_from_environment()?)?,
     };
     members.default = Some(member.clone());
     Ok(Arena { member })
+}
+
+fn limit_from_environment() -> Result<Option<u64>> {
+    let Some(text) = env::var_os(LIMIT_VARIABLE).filter(|it| !it.is_empty()) else {
+        return Ok(None);
+    };
+    let invalid = |reason: &dyn fmt::Display| {
+        Error::Invalid(format!("{LIMIT_VARIABLE} is {text:?}: {reason}"))
+    };
+    let limit = text.to_str().and_then(parse_size);
+    let limit = limit.ok_or_else(|| invalid(&"give a number of bytes, or a size such as 4GiB"))?;
+    check_limit(limit).map_err(|error| invalid(&error))?;
+    Ok(Some(limit))
 }
 
 impl Arena {
@@ -148,6 +166,14 @@ impl Arena {
         let sharing = hold.block().ok()?.sharing();
         let is_shared = !flavor.is_by_value() || sharing == Sharing::Explicit;
         is_shared.then(|| Self { member: hold.member.clone() })
+    }
+
+    /// The arena of a stored tensor that this process has not written, if it is one.
+    #[doc(hidden)]
+    pub fn storing(tensor: &Tensor) -> Option<Self> {
+        let members = Members::lock().living();
+        let member = members.into_iter().find(|it| unwritten_hold(it, tensor).is_some())?;
+        Some(Self { member })
     }
 
     /// Whether a tensor keeps some of an arena's memory, shared or not.

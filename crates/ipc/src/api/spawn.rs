@@ -8,12 +8,15 @@ use std::{env, fs};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use tensorferry_core::process::locked;
-use tensorferry_core::{Error, Result};
+use tensorferry_core::{Error, Result, Tensor, Wait};
 
 use super::Arena;
 use crate::channel::Queue;
 use crate::join::{RedeemedTicket, Ticket};
 use crate::layout::Kind;
+use crate::message::View;
+use crate::storage::{VersionView, unwritten_hold};
+use crate::sys::Bytes;
 
 const VARIABLE: &str = "TENSORFERRY_QUEUE";
 
@@ -27,12 +30,31 @@ impl Ticket {
     pub fn carry_queue(&self, queue: &Queue) -> Result<u32> {
         self.carry(queue.hold())
     }
+
+    /// Like [`Self::carry_tensor`], for [`RedeemedTicket::stored`]. `None` unless the tensor is a
+    /// stored one of `arena` that this process has not written.
+    pub fn carry_stored(&self, arena: &Arena, tensor: &Tensor) -> Result<Option<Vec<u8>>> {
+        let Some((hold, offset)) = unwritten_hold(&arena.member, tensor) else { return Ok(None) };
+        let mut bytes = Bytes::new();
+        // As with a pickled copy, the receiver may write its own.
+        View { read_only: false, ..View::within(self.carry(&hold)?, offset, tensor) }
+            .write(&mut bytes);
+        Ok(Some(bytes.into_vec()))
+    }
 }
 
 impl RedeemedTicket {
     /// The arena.
     pub fn arena(&self) -> Arena {
         Arena { member: self.member.clone() }
+    }
+
+    /// A stored tensor that the ticket carries, copy-on-write.
+    pub fn stored(&self, mut bytes: &[u8]) -> Result<Tensor> {
+        let view = View::read(&mut bytes)?;
+        let hold = self.take(view.block.unwrap_or(0), &[Kind::Data])?;
+        let mut version = VersionView::new(&self.member, std::slice::from_ref(&hold));
+        view.over(version.storage(hold, Wait::FOREVER)?)
     }
 
     /// A queue that the ticket carries.

@@ -1,17 +1,15 @@
-//! What an arena keeps under keys: versioned objects, and queues.
+//! Versioned objects under keys.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tensorferry_core::{Error, Result, Wait};
 
 use super::{Arena, Value};
-use crate::channel::Queue;
 use crate::heap::{Key, Label, Space};
 use crate::member::Member;
 use crate::message::{Copying, MessageBuilder};
-use crate::store::{InitGuard, VersionRef, find_version, publish_first, publish_next};
+use crate::store::{InitGuard, VersionRef, find_version, publish_next};
 
 /// Objects under keys, for any number of readers in any number of processes.
 ///
@@ -48,35 +46,6 @@ impl Arena {
     /// The arena's store.
     pub fn store(&self) -> Store {
         Store { arena: self.clone() }
-    }
-
-    /// The queue that has this key, made if there is none. It lasts as long as the arena.
-    ///
-    /// Any one caller may give it a bound; zero takes the queue as it is. Two that give different
-    /// bounds cannot both be right, so the second fails.
-    pub fn queue(&self, key: &str, maxsize: usize) -> Result<Queue> {
-        self.keyed_queue(key, maxsize, Wait::FOREVER)
-    }
-
-    #[doc(hidden)]
-    pub fn keyed_queue(&self, text: &str, maxsize: usize, wait: Wait) -> Result<Queue> {
-        let key = Key::new(Space::Queues, text)?;
-        let version = match find_version(&self.member, key, 0, wait)? {
-            Some(version) => version,
-            None => {
-                let mut builder = MessageBuilder::new(self);
-                builder.push_queue(Queue::create(self, maxsize, wait)?)?;
-                publish_first(&builder, key, Copying::Never, wait)?
-            }
-        };
-        let queue = version.read(wait, |reader| reader.queue())??;
-        let (bound, wanted) = (&queue.state().maxsize, maxsize as u64);
-        match bound.atomically(|bound| bound.compare_exchange(0, wanted, SeqCst, SeqCst)) {
-            Err(bound) if ![0, bound].contains(&wanted) => Err(Error::Invalid(format!(
-                "the queue {text:?} has a maxsize of {bound}, not {wanted}; give the same or none"
-            ))),
-            _ => Ok(queue),
-        }
     }
 }
 
@@ -195,6 +164,12 @@ impl Store {
             guard.map(|guard| Ok(find()?.unwrap_or(Lookup::Missing(guard)))).transpose()
         })?;
         lookup.ok_or_else(|| timed_out(format!("another caller is still creating {text:?}")))
+    }
+
+    /// Waits until no other thread or process is making the key's first version.
+    pub(super) fn lock_key<'a>(&'a self, key: Key<'a>, wait: Wait) -> Result<InitGuard<'a>> {
+        let guard = self.poll(wait, || InitGuard::try_new(self.member(), key))?;
+        guard.ok_or_else(|| timed_out(format!("another caller is still creating {:?}", key.text)))
     }
 
     /// Tries after each change to the store, until time runs out.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tensorferry_core::{Device, Error, Result, Wait};
 
 use super::Arena;
+use crate::channel::HalfPipe;
 use crate::heap::{ArenaGuard, Label, Space};
 use crate::layout::{Block, Identity, Kind, Role};
 use crate::member::settle_devices;
@@ -30,7 +31,7 @@ pub struct Usage {
     /// Each member but the caller: its pid, the bytes that it holds, and those of them that no
     /// other member, queue or key keeps.
     pub members: Vec<(u32, u64, u64)>,
-    /// Each queue: its key if it has one, its depth, its bound, and its unread bytes.
+    /// Each queue, topic and direction of a pipe: its key if it has one, its depth, its bound, and its unread bytes.
     pub queues: Vec<(Option<String>, u64, u64, u64)>,
     /// Each key of the store, with its newest version and that version's bytes.
     pub store: Vec<(String, u64, u64)>,
@@ -105,8 +106,10 @@ impl Arena {
             let entry = entry?;
             let Label { key, version } = Label::of(entry)?;
             match key.space {
-                Space::Store => usage.store.push((key.text.into(), version, bytes_of([entry])?)),
-                Space::Queues => {
+                Space::Store | Space::Tensors => {
+                    usage.store.push((key.text.into(), version, bytes_of([entry])?))
+                }
+                Space::Queues | Space::Topics | Space::Pipes => {
                     for queue in entry.references()? {
                         queue_keys.insert(queue?.id, key.text.to_owned());
                     }
@@ -115,10 +118,14 @@ impl Arena {
         }
         for block in guard.region.blocks().filter(|block| block.kind() == Kind::Queue) {
             let queue = block.queue_state()?;
+            if queue.role.topic.get() != 0 {
+                continue;
+            }
             let entries = guard.region.chain(&queue.head).map(|step| Ok(step?.1));
             let bytes = bytes_of(entries.collect::<Result<Vec<_>>>()?)?;
             let key = queue_keys.remove(&block.id);
-            usage.queues.push((key, queue.len.get(), queue.maxsize.get(), bytes));
+            let bound = Some(queue.maxsize.get()).filter(|&it| it != HalfPipe::MAXSIZE as u64);
+            usage.queues.push((key, queue.len.get(), bound.unwrap_or(0), bytes));
         }
         usage.members = members(&guard);
         Ok(usage)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensorferry_core::{Error, HasTensors, Result, Tensor};
 
-use super::Arena;
+use super::{Arena, Connection, Subscription, Topic};
 use crate::channel::Queue;
 use crate::member::Member;
 use crate::message::{MessageBuilder, Reader, Token};
@@ -42,6 +42,12 @@ pub enum Value {
     Tensor(Tensor),
     /// A queue of the same arena.
     Queue(Queue),
+    /// A topic of the same arena.
+    Topic(Topic),
+    /// A subscription to such a topic.
+    Subscription(Subscription),
+    /// The end of a pipe of the same arena. One that Python sends is pickled.
+    Connection(Connection),
     /// The arena that the message travels in.
     Arena(Arena),
 }
@@ -87,7 +93,10 @@ impl Value {
             Self::Str(text) => builder.push(&Token::Str(&text)),
             Self::Bytes(bytes) => builder.push(&Token::Bytes(&bytes)),
             Self::Tensor(tensor) => builder.push_tensor(tensor, Flavor::Native),
-            Self::Queue(queue) => builder.push_queue(queue)?,
+            Self::Queue(queue)
+            | Self::Topic(Topic(queue))
+            | Self::Subscription(Subscription(queue)) => builder.push_queue(queue)?,
+            Self::Connection(end) => builder.push_connection(&end)?,
             Self::Arena(arena) => builder.push_arena(&arena)?,
         }
         Ok(())
@@ -114,7 +123,12 @@ impl Value {
                 Self::Dict((0..len).map(|_| Ok((item()?, item()?))).collect::<Result<_>>()?)
             }
             Token::Tensor(_) => Self::Tensor(reader.tensor()?),
-            Token::Queue => Self::Queue(reader.queue()?),
+            Token::Queue => match reader.queue()? {
+                queue if queue.is_topic() => Self::Topic(Topic(queue)),
+                queue if queue.is_subscription() => Self::Subscription(Subscription(queue)),
+                queue => Self::Queue(queue),
+            },
+            Token::Connection => Self::Connection(reader.connection()?),
             Token::Arena => Self::Arena(reader.arena()),
             Token::Pickle(..) | Token::File => {
                 let text = "the message is a Python pickle, which Rust cannot read; send plain \
@@ -171,6 +185,9 @@ conversions! {
     String: Str "text",
     Tensor: Tensor "a tensor",
     Queue: Queue "a queue",
+    Topic: Topic "a topic",
+    Subscription: Subscription "a subscription",
+    Connection: Connection "the end of a pipe",
 }
 
 impl From<&str> for Value {

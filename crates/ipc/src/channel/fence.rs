@@ -80,7 +80,7 @@ impl Drop for Fence {
             entry.stamp.set(outcome);
         }
         // Messages behind this one may each have had a reader woken in vain.
-        self.queue.state().readable.notify_all();
+        self.queue.announce_to_all();
         let outstanding = OUTSTANDING.get();
         *locked(&outstanding.count) -= 1;
         outstanding.decreased.notify_all();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 use std::{fmt, ptr};
 
 use tensorferry_core::{Address, Backoff, Error, Result, Wait};
@@ -9,7 +10,7 @@ use tensorferry_core::{Address, Backoff, Error, Result, Wait};
 use crate::layout::QueueState;
 use crate::member::{Hold, Member};
 use crate::message::MessageBuilder;
-use crate::sys::{Signal, Word32};
+use crate::sys::{Signal, Word32, bits};
 
 /// First in, first out, for any number of writers and readers in any number of processes.
 ///
@@ -21,10 +22,14 @@ pub struct Queue(pub(super) Arc<Handle>);
 pub(super) struct Handle {
     hold: Hold,
     state: Address,
+    /// The state that has the messages: a subscription's topic's, or else the same.
+    source: Address,
     pub reading: Backoff,
     pub writing: Backoff,
     /// Bytes that may be sent before the queue's backlog is measured again.
     pub allowance: AtomicU64,
+    /// For a pipe, at least the bytes that this handle has sent and that are unread.
+    pub unmeasured: AtomicU64,
 }
 
 impl Queue {
@@ -51,9 +56,48 @@ impl Queue {
     }
 
     pub(crate) fn from_hold(hold: Hold) -> Result<Self> {
-        let state = ptr::from_ref(hold.block()?.queue_state()?) as Address;
-        let (reading, writing, allowance) = Default::default();
-        Ok(Self(Arc::new(Handle { hold, state, reading, writing, allowance })))
+        let state = hold.block()?.queue_state()?;
+        let topic = hold.member.region.follow(&state.role.topic)?;
+        let source = topic.map_or(Ok(state), |topic| topic.queue_state())?;
+        let [state, source] = [state, source].map(|it| ptr::from_ref(it) as Address);
+        let (reading, writing, allowance, unmeasured) = Default::default();
+        Ok(Self(Arc::new(Handle { hold, state, source, reading, writing, allowance, unmeasured })))
+    }
+
+    #[doc(hidden)]
+    pub fn is_topic(&self) -> bool {
+        self.state().role.is_topic.get() != 0
+    }
+
+    #[doc(hidden)]
+    pub fn is_subscription(&self) -> bool {
+        self.0.source != self.0.state
+    }
+
+    pub(crate) fn source(&self) -> &QueueState {
+        // SAFETY: as in `state`, and a subscription keeps its topic.
+        unsafe { &*(self.0.source as *const QueueState) }
+    }
+
+    /// Tells one reader of a new message, and all who wait for several queues.
+    #[inline]
+    pub(super) fn announce(&self) {
+        self.source().readable.notify_one();
+        self.notify_watchers();
+    }
+
+    /// Has everybody who waits to read look again.
+    #[doc(hidden)]
+    pub fn announce_to_all(&self) {
+        self.source().readable.notify_all();
+        self.notify_watchers();
+    }
+
+    #[inline]
+    fn notify_watchers(&self) {
+        for number in bits(self.source().watchers.take()) {
+            self.member().region.header().watch_signals[number].notify_all();
+        }
     }
 
     pub(crate) fn hold(&self) -> &Hold {
@@ -75,18 +119,19 @@ impl Queue {
         MessageBuilder::for_member(self.member())
     }
 
-    /// Waits for a signal of this queue, or fails with `reason` if time has run out.
+    /// Waits for a signal of this queue, or fails with `reason` if no time is left.
     pub(super) fn pause(
         &self,
         backoff: &Backoff,
         signal: &Signal<Word32>,
         seen: u32,
+        timeout: Option<Duration>,
         wait: Wait,
         reason: &'static str,
     ) -> Result<()> {
         // Whoever made the arena large may be killed, and leave nobody else to notice.
         self.member().ensure_janitor();
-        let timeout = wait.next_sleep().ok_or(Error::Timeout(reason.into()))?;
+        let timeout = timeout.ok_or(Error::Timeout(reason.into()))?;
         wait.sleep(|| signal.spin_then_sleep(backoff, seen, timeout))
     }
 }

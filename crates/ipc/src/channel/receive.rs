@@ -26,21 +26,10 @@ impl Queue {
         read: impl FnOnce(&mut Reader) -> T,
         was_interrupted: impl FnOnce(&T) -> bool,
     ) -> Result<T> {
-        let readable = &self.state().readable;
-        self.member().id()?;
-        note_reader();
-        release_parked(self.state().head.get() == 0, wait);
-        let (taken, holds) = loop {
-            let seen = readable.epoch();
-            match self.take(wait)? {
-                Some(taken) => break taken,
-                None => self.pause(&self.0.reading, readable, seen, wait, self.timeout_reason())?,
-            }
-            // Another thread may have begun a capture by now, so this takes a sender in need.
-            if self.member().region.read_mostly().room_wanted.get() != 0 {
-                release_parked(true, wait);
-            }
-        };
+        if self.is_subscription() {
+            return self.receive_published(wait, read, was_interrupted);
+        }
+        let (taken, holds) = self.await_and_take(wait, || self.take(wait))?;
         self.member().ensure_janitor();
         note_read(self.member());
         let entry = taken.blocks[0];
@@ -55,7 +44,7 @@ impl Queue {
             guard.link_first(self.state(), entry)?;
             taken.hand_over(&guard);
             drop(guard);
-            readable.notify_one();
+            self.announce();
         } else if reader.has_files() {
             // The other end of a connection is not to stay open behind its receiver's back.
             drop(reader);
@@ -67,23 +56,64 @@ impl Queue {
     /// Waits until `get` would not, and leaves the message there.
     #[doc(hidden)]
     pub fn await_message(&self, wait: Wait) -> Result<()> {
-        let (region, state) = (&self.member().region, self.state());
-        loop {
-            let seen = state.readable.epoch();
-            // Without the lock this may be another entry by now, which only costs a second look.
-            let oldest = region.follow(&state.head)?.map(|entry| fence_state(region, entry));
-            if !matches!(oldest, None | Some(FenceState::Pending)) {
-                return Ok(());
-            }
-            self.pause(&self.0.reading, &state.readable, seen, wait, self.timeout_reason())?;
+        self.retry(wait, || Ok(self.is_ready(wait)?.then_some(())))
+    }
+
+    /// Whether `get` would not wait.
+    pub(super) fn is_ready(&self, wait: Wait) -> Result<bool> {
+        if self.is_subscription() {
+            return self.has_published(wait);
+        }
+        // Without the lock this may be another entry by now, which only costs a second look.
+        let region = &self.member().region;
+        let oldest = region.follow(&self.state().head)?.map(|entry| fence_state(region, entry));
+        Ok(!matches!(oldest, None | Some(FenceState::Pending)))
+    }
+
+    /// Whether there is a message, ready or not.
+    pub(super) fn has_unread(&self) -> bool {
+        match self.is_subscription() {
+            true => self.source().position.get() > self.state().position.get(),
+            false => !self.is_empty(),
         }
     }
 
-    fn timeout_reason(&self) -> &'static str {
-        if self.is_empty() {
-            "the queue is empty"
-        } else {
-            "a device is still writing the oldest message"
+    /// Like [`Self::retry`], for an attempt that takes a message.
+    #[inline(always)]
+    pub(super) fn await_and_take<T>(
+        &self,
+        wait: Wait,
+        take: impl Fn() -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.member().id()?;
+        note_reader();
+        release_parked(!self.has_unread(), wait);
+        let mut has_slept = false;
+        self.retry(wait, || {
+            // Another thread may have begun a capture by now, so this takes a sender in need.
+            let room_wanted = &self.member().region.read_mostly().room_wanted;
+            if std::mem::replace(&mut has_slept, true) && room_wanted.get() != 0 {
+                release_parked(true, wait);
+            }
+            take()
+        })
+    }
+
+    /// Makes an attempt now, and again whenever there may be a new message.
+    #[inline(always)]
+    fn retry<T>(&self, wait: Wait, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let (readable, mut sleeps) = (&self.source().readable, wait.idle_sleeps());
+        loop {
+            let seen = readable.epoch();
+            if let Some(outcome) = attempt()? {
+                return Ok(outcome);
+            }
+            let (timeout, reason) = match self.has_unread() {
+                true => (wait.next_sleep(), "a device is still writing the oldest message"),
+                false if self.is_subscription() => (sleeps.next(), "nothing new was published"),
+                false => (sleeps.next(), "the queue is empty"),
+            };
+            self.pause(&self.0.reading, readable, seen, timeout, wait, reason)?;
         }
     }
 

@@ -44,8 +44,9 @@ impl Queue {
         guard.link(state, entry)?;
         written.reservation.hand_over(&guard);
         drop(guard);
+        // Even behind a fence: its readers must watch for this process's death.
+        self.announce();
         if busy.is_empty() {
-            state.readable.notify_one();
             return Ok(false);
         }
         // Only now: a callback may write the entry only while it is queued.
@@ -61,7 +62,14 @@ impl Queue {
                 return Ok(guard);
             }
             drop(guard);
-            self.pause(&self.0.writing, writable, seen, wait, "the queue is full")?;
+            self.pause(
+                &self.0.writing,
+                writable,
+                seen,
+                wait.next_sleep(),
+                wait,
+                "the queue is full",
+            )?;
         }
     }
 

@@ -1,7 +1,7 @@
 //! Freeing what was released, reaping the dead, and recovering from a kill under the lock.
 //!
 //! A block lives while a holder bit is set, or an entry of a living queue or of the directory
-//! names it.
+//! names it. A subscription keeps its topic.
 
 use tensorferry_core::Result;
 
@@ -58,6 +58,7 @@ impl<'a> ArenaGuard<'a> {
         for bucket in &self.region.header().directory.buckets {
             self.recount(bucket, &mut frontier)?;
         }
+        let (mut topics, mut subscriptions) = (Vec::new(), Vec::new());
         while let Some(block) = frontier.pop() {
             let seen = reached.get_mut(block.id as usize);
             let seen = seen.ok_or_else(|| corrupt("a queue names a free block"))?;
@@ -66,10 +67,17 @@ impl<'a> ArenaGuard<'a> {
                 let (len, tail) = self.recount(&queue.head, &mut frontier)?;
                 queue.len.set(len);
                 queue.tail.set(tail);
+                topics.extend((queue.role.is_topic.get() != 0).then_some(block));
+                if let Some(topic) = self.region.follow(&queue.role.topic)? {
+                    subscriptions.push(block);
+                    frontier.push(topic);
+                }
             }
         }
+        self.reattach(&topics, &subscriptions)?;
         let mut garbage = live.into_iter().filter(|block| !reached[block.id as usize]);
-        garbage.try_for_each(|block| self.free(block))
+        garbage.try_for_each(|block| self.free(block))?;
+        topics.iter().try_for_each(|topic| self.prune(topic.queue_state()?))
     }
 
     /// Returns the length of the chain, and its last entry.
@@ -117,12 +125,9 @@ impl<'a> ArenaGuard<'a> {
             (Kind::Queue, 0) => {
                 let queue = block.queue_state()?;
                 while let Some(entry) = self.region.follow(&queue.head)? {
-                    self.unlink(queue, entry)?;
-                    for named in entry.references()? {
-                        unnamed.push(named?.id);
-                    }
-                    unnamed.push(entry.id);
+                    self.drop_oldest(queue, entry, unnamed)?;
                 }
+                self.unsubscribe(block, unnamed)?;
                 self.free(block)
             }
             (Kind::Queue, _) => {

@@ -16,11 +16,24 @@ const MAX_KEY_LEN: usize = 1024;
 /// What follows the key in a label: its length, its space, and the version.
 const TAIL: usize = 2 + 1 + 8;
 
-/// A queue and a stored object may have the same key.
+/// Each kind of thing has keys of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Space {
     Store,
     Queues,
+    Topics,
+    /// Queues that each have the end of a pipe which nobody has claimed.
+    Pipes,
+    Tensors,
+}
+
+impl Space {
+    const ALL: [Self; 5] = [Self::Store, Self::Queues, Self::Topics, Self::Pipes, Self::Tensors];
+
+    /// Whether its entries have data of their own, which a later program may come for.
+    pub fn has_data(self) -> bool {
+        matches!(self, Self::Store | Self::Tensors)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,7 +75,7 @@ impl<'a> Label<'a> {
         let read = || {
             let (rest, &[low, high, space, version @ ..]) = bytes.split_last_chunk::<TAIL>()?;
             let text = &rest[rest.len().checked_sub(u16::from_le_bytes([low, high]).into())?..];
-            let space = *[Space::Store, Space::Queues].get(usize::from(space))?;
+            let space = *Space::ALL.get(usize::from(space))?;
             let key = Key { space, text: str::from_utf8(text).ok()? };
             Some(Self { key, version: u64::from_le_bytes(version) })
         };

@@ -11,6 +11,7 @@ mod guard;
 mod queue;
 mod rebuild;
 mod segments;
+mod topic;
 
 pub use allocate::{Allocated, PoolId, Request};
 pub use directory::{Key, Label, Listed, Space};
@@ -19,3 +20,4 @@ pub use files::file_tag;
 pub use free_list::FreeList;
 pub use guard::ArenaGuard;
 pub use rebuild::rebuild;
+pub use topic::{NUMBER_LEN, subscriptions};

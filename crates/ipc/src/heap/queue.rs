@@ -44,6 +44,17 @@ impl<'a> ArenaGuard<'a> {
         }
         Ok(())
     }
+
+    /// Removes a queue's oldest entry for nobody, and adds its blocks to `unnamed`.
+    pub(super) fn drop_oldest(
+        &self,
+        queue: &QueueState,
+        entry: Block<'a>,
+        unnamed: &mut Vec<u32>,
+    ) -> Result<()> {
+        self.unlink(queue, entry)?;
+        entry.with_references()?.try_for_each(|block| block.map(|block| unnamed.push(block.id)))
+    }
 }
 
 /// Counts an entry that is about to be linked or listed, and the blocks that it names.

@@ -5,7 +5,7 @@
 
 use crate::sys::{CachePadded, Lock, Shared, Signal, Word32, Word64, fd_passing};
 
-pub const LAYOUT_VERSION: u64 = 3;
+pub const LAYOUT_VERSION: u64 = 4;
 
 /// A block has one holder bit for each member slot, in this many words.
 pub const HOLDER_WORDS: usize = 17;
@@ -23,6 +23,9 @@ pub const SEGMENTS: usize = fd_passing::MAX_DESCRIPTORS + 1;
 /// Chains of keys.
 pub const BUCKETS: usize = 4096;
 
+/// A queue has a bit for each of these signals. Members whose slots differ by this share one.
+const WATCH_SIGNALS: usize = 64;
+
 /// A position in the heap is a segment's number, shifted by this, plus an offset in the segment.
 pub const SEGMENT_SHIFT: u32 = 46;
 
@@ -36,6 +39,8 @@ pub struct Header {
     pub spare: CachePadded<Word32>,
     /// Notified on a release, if `room_wanted` is set.
     pub room: CachePadded<Signal<Word32>>,
+    /// For members that wait for several queues at once.
+    pub watch_signals: [CachePadded<Signal<Word32>>; WATCH_SIGNALS],
     pub pools: [Pool; POOLS],
     pub segments: [Segment; SEGMENTS],
     pub slots: [Slot; SLOTS],
@@ -154,7 +159,7 @@ pub struct Slot {
 pub struct Record {
     /// *Truth.* A `Kind`.
     pub kind: Word32,
-    /// How often queued messages and stored versions name this block.
+    /// How often queued messages, stored versions and subscriptions name this block.
     pub queued: Word32,
     /// *Truth*, unless the extent is warm: what lies between the other extents is warm.
     pub start: Word64,
@@ -177,7 +182,8 @@ pub struct Record {
     pub stamp: Word32,
 }
 
-/// The contents of a `Queue` block. All that changes is in one cache line, so a waiting reader
+/// The contents of a `Queue` block, which may also be a topic, a subscription or one direction of a
+/// pipe. All that changes is in one cache line, so a waiting reader
 /// gets the news of a message and its number in one transfer.
 #[repr(C, align(64))]
 pub struct QueueState {
@@ -187,8 +193,34 @@ pub struct QueueState {
     pub len: Word64,
     pub readable: Signal<Word32>,
     pub writable: Signal<Word32>,
-    /// *Truth.* Zero for no bound.
-    pub maxsize: CachePadded<Word64>,
+    /// The header's `watch_signals` that the next message is to notify.
+    pub watchers: Word64,
+    /// *Truth.* A topic's number of its newest message, unless an entry has a higher one. A
+    /// subscription's number of the last message that it took.
+    pub position: Word64,
+    /// *Truth.* The messages that a subscription missed, up to its position.
+    pub dropped: Word64,
+    /// For a pipe: whether the reader's socket has a byte, and the lock on changing that.
+    pub socket_state: Word32,
+    pub socket_lock: Lock<Word32>,
+    /// *Truth.* A queue's bound or a topic's depth. Zero if none was given. It starts the second line.
+    pub maxsize: Word64,
+    pub role: QueueRole,
+}
+
+const _: () = assert!(std::mem::offset_of!(QueueState, maxsize) == 64);
+
+/// What makes a queue a topic or a subscription. It is all zero for any other.
+#[repr(C)]
+pub struct QueueRole {
+    /// *Truth.*
+    pub is_topic: Word32,
+    /// *Truth.* A subscription's topic, which it keeps alive as a message would.
+    pub topic: Word32,
+    /// A topic's first subscription, or a subscription's next.
+    pub next_subscription: Word32,
+    /// The entry at a subscription's position, if that is still in the topic. Zero for unknown.
+    pub last_taken: Word32,
 }
 
 // SAFETY: made of words and padding, and aligned to 64.

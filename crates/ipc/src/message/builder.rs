@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use tensorferry_core::{Device, Result, Stream, Tensor, Wait};
 
+use crate::layout::ALIGNMENT;
 use crate::member::{Hold, Member};
 use crate::storage::Flavor;
 use crate::sys::{Bytes, encode};
@@ -29,7 +30,7 @@ pub enum Token<'a> {
     Dict(usize),
     /// Stands for the next of the message's tensors.
     Tensor(Flavor),
-    /// Stands for the next of the message's queues.
+    /// Stands for the next of the message's queues, topics and subscriptions.
     Queue,
     /// The arena that the message is in.
     Arena,
@@ -37,6 +38,8 @@ pub enum Token<'a> {
     Pickle(#[serde(with = "serde_bytes")] &'a [u8], usize),
     /// Stands for the next of the message's open files.
     File,
+    /// The end of a pipe. It stands for the next file and the next two queues.
+    Connection,
 }
 
 /// A message being written.
@@ -78,6 +81,14 @@ impl<'a> MessageBuilder<'a> {
     /// The device of each tensor that is not the host's.
     pub fn devices(&self) -> impl Iterator<Item = Device> {
         self.tensors.iter().map(Tensor::device).filter(|device| !device.is_host())
+    }
+
+    /// About how many bytes the message has.
+    pub(crate) fn nbytes(&self) -> usize {
+        let padding = ALIGNMENT as usize;
+        self.tensors
+            .iter()
+            .fold(padding + self.tokens.len(), |sum, it| sum.saturating_add(it.nbytes()))
     }
 
     /// Appends a token that stands for nothing else.

@@ -11,7 +11,7 @@ mod write;
 pub use builder::{MessageBuilder, Token};
 pub use entry::EntryWriter;
 pub use placement::{CopyPlan, Copying, Placement, Purpose};
-pub use reader::{Reader, open_blocks};
+pub use reader::{ReadOnly, Reader, open_blocks};
 pub use repitch::repitch;
 pub use view::{HostStaging, View};
 pub use write::Written;

@@ -41,6 +41,7 @@ pub enum Purpose {
     Send,
     Share,
     Store,
+    Publish,
 }
 
 /// The contents of one new block.
@@ -85,7 +86,7 @@ impl<'a> Placement<'a> {
         let sharing = match purpose {
             Purpose::Send => Sharing::Implicit,
             Purpose::Share => Sharing::Explicit,
-            Purpose::Store => Sharing::Frozen,
+            Purpose::Store | Purpose::Publish => Sharing::Frozen,
         };
         let (staging, devices) = Default::default();
         let mut plan = Self { tensors, views, shared, copies, staging, devices, sharing };
@@ -96,12 +97,15 @@ impl<'a> Placement<'a> {
                 device.driver()?;
                 plan.devices.push(device);
             }
-            let is_by_value = purpose == Purpose::Send && flavor.is_by_value();
+            let is_by_value =
+                matches!(purpose, Purpose::Send | Purpose::Publish) && flavor.is_by_value();
             if let Some((hold, offset)) =
                 block_of(member, (tensor, flavor), purpose, copying, wait)?
             {
                 let mut view = View::within(plan.shared.len() as u32, offset, tensor);
-                if is_by_value && hold.block()?.sharing() == Sharing::Frozen {
+                if is_by_value
+                    && (purpose == Purpose::Publish || hold.block()?.sharing() == Sharing::Frozen)
+                {
                     view.read_only = false;
                 }
                 plan.views.push(view);
@@ -124,7 +128,8 @@ impl<'a> Placement<'a> {
         for index in by_value {
             plan.views[index].block = plan.next_block();
             let (len, sources) = (tensors[index].nbytes(), SmallVec::from_buf([index]));
-            let (device, pool_id, sharing) = (Device::cpu(), PoolId::HOST, Sharing::Owned);
+            let (device, pool_id) = (Device::cpu(), PoolId::HOST);
+            let sharing = if purpose == Purpose::Send { Sharing::Owned } else { sharing };
             plan.copies.push(CopyPlan { len, device, pool_id, sharing, sources });
         }
         match foreign.as_mut_slice() {
@@ -315,7 +320,7 @@ fn block_of(
         let may_freeze = is_worth_it
             && match purpose {
                 Purpose::Send => may_untie && (layout.is_contiguous() || layout.is_column_major()),
-                Purpose::Store => true,
+                Purpose::Store | Purpose::Publish => true,
                 Purpose::Share => false,
             };
         return Ok(may_freeze.then(|| freeze_block(member, tensor)).flatten());
@@ -326,7 +331,7 @@ fn block_of(
             hold.len() / 2 <= tensor.nbytes() && hold.is_held_only_here() && !flavor.is_by_value()
         }
         Purpose::Send => !flavor.is_by_value() || block.sharing() == Sharing::Explicit,
-        Purpose::Store => true,
+        Purpose::Store | Purpose::Publish => true,
         Purpose::Share => {
             if block.sharing() == Sharing::Implicit {
                 block.set_sharing(Sharing::Explicit);

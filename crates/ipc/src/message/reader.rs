@@ -9,7 +9,7 @@ use tensorferry_core::{DType, Device, Layout, Result, Storage, Tensor, Wait};
 use super::{HostStaging, Token, View};
 use crate::layout::Block;
 use crate::member::{Hold, Member};
-use crate::storage::into_storage;
+use crate::storage::{Flavor, hold_of, into_storage};
 use crate::sys::{corrupt, decode};
 
 type Storages = SmallVec<[Arc<Storage>; 1]>;
@@ -25,8 +25,16 @@ pub struct Reader<'a> {
     queues_read: usize,
     /// Boxed, since most messages have none and a smaller reader is quicker to move.
     files: Option<Box<Files>>,
-    /// A stored version's tensors are read-only.
-    is_stored: bool,
+    pub(crate) read_only: ReadOnly,
+}
+
+/// Which tensors are read-only because other readers have them too.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ReadOnly {
+    #[default]
+    None,
+    OnDevices,
+    All,
 }
 
 struct Files {
@@ -45,12 +53,12 @@ impl<'a> Reader<'a> {
         storages: Storages,
         queues: Vec<Hold>,
     ) -> Self {
-        let (queues_read, files, is_stored) = Default::default();
-        Self { member, tokens, views, storages, queues, queues_read, files, is_stored }
+        let (queues_read, files, read_only) = Default::default();
+        Self { member, tokens, views, storages, queues, queues_read, files, read_only }
     }
 
     /// Opens an entry that the caller holds. `holds` are the blocks that it names, and `storage`
-    /// makes a storage of each that has host tensors. A stored version ends in a label.
+    /// makes a storage of each that has host tensors. The last `label_len` bytes are not its own.
     #[inline(always)]
     pub(crate) fn open(
         member: &'a Arc<Member>,
@@ -79,8 +87,32 @@ impl<'a> Reader<'a> {
         let queues = if queues == 0 { Vec::new() } else { holds.drain(blocks..).collect() };
         let storages = open_blocks(member, holds, &staging, storage, wait)?;
         let mut reader = Self::new(member, tokens, views, storages, queues);
-        (reader.files, reader.is_stored) = (open_files, label_len > 0);
+        reader.files = open_files;
         Ok(reader)
+    }
+
+    /// Keeps writes to device tensors from other readers of the same blocks. A device has no
+    /// copy-on-write, so the tensors are read-only, or copies if their library would ignore that.
+    pub(crate) fn isolate_device_memory(&mut self, wait: Wait) -> Result<()> {
+        if self.storages.iter().all(|storage| storage.device().is_host()) {
+            return Ok(());
+        }
+        let mut tokens = self.tokens;
+        let is_writable = |token| matches!(token, Token::Tensor(Flavor::Torch | Flavor::CuPy));
+        if !std::iter::from_fn(|| decode(&mut tokens).ok()).any(is_writable) {
+            self.read_only = ReadOnly::OnDevices;
+            return Ok(());
+        }
+        let (member, storages) = (self.member, &mut self.storages);
+        wait.run(|| storages.iter_mut().try_for_each(|storage| make_private(member, storage)))
+    }
+
+    /// The message's bytes, if it is a pickle with nothing taken out.
+    pub fn whole_pickle(&self) -> Option<&'a [u8]> {
+        match decode(&mut { self.tokens }) {
+            Ok(Token::Pickle(bytes, 0)) => Some(bytes),
+            _ => None,
+        }
     }
 
     /// The next token.
@@ -91,7 +123,13 @@ impl<'a> Reader<'a> {
     /// What a [`Token::Tensor`] stands for.
     #[inline(always)]
     pub fn tensor(&mut self) -> Result<Tensor> {
-        Ok(self.writable_tensor()?.with_read_only(self.is_stored))
+        let tensor = self.writable_tensor()?;
+        let is_read_only = match self.read_only {
+            ReadOnly::None => false,
+            ReadOnly::OnDevices => !tensor.device().is_host(),
+            ReadOnly::All => true,
+        };
+        Ok(tensor.with_read_only(is_read_only))
     }
 
     /// Like [`Self::tensor`], for a library that has no read-only tensors.
@@ -157,6 +195,20 @@ pub fn open_blocks(
         staging.iter().try_for_each(|staged| upload_staged(member, staged, &mut storages))?;
         Ok(storages)
     })
+}
+
+/// Replaces a storage over a device's block with a copy.
+fn make_private(member: &Arc<Member>, storage: &mut Arc<Storage>) -> Result<()> {
+    let (device, len) = (storage.device(), storage.nbytes());
+    let shared = Tensor::new(storage.clone(), 0, Layout::contiguous(&[len], DType::UInt8)?)?;
+    let hold = hold_of(member, &shared).filter(|_| !device.is_host());
+    let Some((hold, _)) = hold else { return Ok(()) };
+    let copy = shared.empty_like(device)?;
+    copy.copy_from(&shared)?;
+    device.current_stream().synchronize()?;
+    member.count_copy(hold.block()?.pool()?, len);
+    *storage = copy.storage().clone();
+    Ok(())
 }
 
 fn upload_staged(member: &Member, staged: &HostStaging, storages: &mut Storages) -> Result<()> {

@@ -10,4 +10,5 @@ pub use loan::{borrow_storage, borrowed_loan, lend, lend_as, lent_flavor, offer_
 pub use pinning::pin_memory;
 pub use sharing::{
     Flavor, Spill, VersionView, abandon, freeze_block, hold_behind_mapping, into_received,
+    unwritten_hold,
 };

@@ -160,7 +160,18 @@ pub fn freeze_block(member: &Arc<Member>, tensor: &Tensor) -> Option<(Hold, usiz
     mapping.is_unchanged(region, range).ok()?.then_some((hold, offset))
 }
 
-/// One reader's private view of one stored version: a single mapping on all its host blocks.
+/// Holds the block behind a tensor that this process sees copy-on-write and has not written, as it
+/// does a stored one. Gives the offset of the tensor's first element too.
+pub fn unwritten_hold(member: &Arc<Member>, tensor: &Tensor) -> Option<(Hold, usize)> {
+    let (hold, mapping, range) = hold_behind_mapping(member, tensor)?;
+    let offset = tensor.data_ptr() as usize - mapping.address_of(hold.start);
+    let is_unwritten = mapping.is_frozen()
+        && hold.block().ok()?.sharing() != Sharing::Owned
+        && mapping.is_unchanged(&member.region, range).ok()?;
+    is_unwritten.then_some((hold, offset))
+}
+
+/// One reader's private view of a stored version or a topic's message: a single mapping on all its host blocks.
 pub struct VersionView {
     mapping: Option<Arc<HeapMapping>>,
     /// By their block's start, so that what was tied stays tied.
@@ -174,6 +185,11 @@ impl VersionView {
         let range = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
         let mapping = range.and_then(|range| HeapMappings::lock().frozen(member, range));
         Self { mapping, storages: BTreeMap::new() }
+    }
+
+    /// A view that copies each block out of the arena.
+    pub fn copying() -> Self {
+        Self { mapping: None, storages: BTreeMap::new() }
     }
 
     pub fn storage(&mut self, hold: Hold, wait: Wait) -> Result<Arc<Storage>> {

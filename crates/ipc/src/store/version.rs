@@ -5,12 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tensorferry_core::{Result, Wait};
 
-use crate::heap::{ArenaGuard, Key, Listed, Request, Space};
+use crate::heap::{ArenaGuard, Key, Listed, Request};
 use crate::join::{ensure_keeper, note_read};
 use crate::layout::Block;
 use crate::member::{Hold, Member};
-use crate::message::{Copying, MessageBuilder, Purpose, Reader, Written};
-use crate::storage::VersionView;
+use crate::message::{Copying, MessageBuilder, Purpose, ReadOnly, Reader, Written};
+use crate::storage::{VersionView, into_storage};
 
 /// A version that this process holds, whatever becomes of its key.
 pub struct VersionRef {
@@ -44,7 +44,19 @@ impl VersionRef {
         let entry = self.entry.block()?;
         let mut view = VersionView::new(member, &self.holds);
         let storage = |hold| view.storage(hold, wait);
-        Ok(read(&mut Reader::open(member, entry, self.label_len, self.holds, storage, wait)?))
+        let mut reader = Reader::open(member, entry, self.label_len, self.holds, storage, wait)?;
+        reader.read_only = ReadOnly::All;
+        Ok(read(&mut reader))
+    }
+
+    /// Like [`Self::read`], with tensors whose writes every reader sees.
+    pub(crate) fn read_shared<T>(
+        self,
+        wait: Wait,
+        read: impl FnOnce(&mut Reader) -> T,
+    ) -> Result<T> {
+        let (member, entry) = (&self.entry.member, self.entry.block()?);
+        Ok(read(&mut Reader::open(member, entry, self.label_len, self.holds, into_storage, wait)?))
     }
 }
 
@@ -57,7 +69,7 @@ pub fn find_version(
 ) -> Result<Option<VersionRef>> {
     let guard = member.lock(wait)?;
     let listed = guard.look_up(key)?.filter(|&(_, version)| version > newer_than);
-    if listed.is_some() && key.space == Space::Store {
+    if listed.is_some() && key.space.has_data() {
         note_read(member);
     }
     listed.map(|listed| VersionRef::hold(member, &guard, key, listed)).transpose()
@@ -108,7 +120,7 @@ fn write_version<'a>(
     copying: Copying,
     wait: Wait,
 ) -> Result<Written<'a>> {
-    if key.space == Space::Store {
+    if key.space.has_data() {
         ensure_keeper(builder.member, wait)?;
     }
     let reserve = |requests: &[Request], _: &[Hold]| {

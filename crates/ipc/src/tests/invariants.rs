@@ -118,6 +118,24 @@ fn lists_and_counters_agree(region: &Region) {
     }
 }
 
+fn the_topic_keeps_just_what_is_unread(region: &Region, topic: Block, entries: &[Block]) {
+    let state = topic.queue_state().unwrap();
+    let is_ours = |it: &Block| it.queue_state().unwrap().role.topic.get() == topic.id;
+    let ours: Vec<_> = of_kind(region, Kind::Queue).filter(is_ours).collect();
+    let listed = walk(region, &state.role.next_subscription, |subscription| {
+        &subscription.queue_state().unwrap().role.next_subscription
+    });
+    assert_eq!(sorted_ids(listed), sorted_ids(ours.clone()));
+    // SAFETY: no other member is running.
+    let number =
+        |it: &Block| u64::from_ne_bytes(*unsafe { it.contents() }.unwrap().last_chunk().unwrap());
+    let newest = state.position.get();
+    let slowest = ours.iter().map(|it| it.queue_state().unwrap().position.get()).min();
+    let unread = (newest - slowest.unwrap_or(newest)).min(state.maxsize.get().max(1));
+    let numbers: Vec<_> = entries.iter().map(number).collect();
+    assert_eq!(numbers, Vec::from_iter(newest + 1 - unread..=newest));
+}
+
 fn exactly_the_reachable_blocks_live(region: &Region) {
     for holder in region.blocks().flat_map(|block| block.holders().collect::<Vec<_>>()) {
         assert_ne!(region.header().slots[holder].role.get(), Role::Vacant as u32);
@@ -143,6 +161,13 @@ fn exactly_the_reachable_blocks_live(region: &Region) {
             let entries = walk(region, &queue.head, |entry| &entry.next_entry);
             assert_eq!(queue.len.get(), entries.len() as u64);
             assert_eq!(queue.tail.get(), entries.last().map_or(0, |entry| entry.id));
+            if let Some(topic) = region.follow(&queue.role.topic).unwrap() {
+                *named.entry(topic.id).or_default() += 1;
+                frontier.push(topic);
+            }
+            if queue.role.is_topic.get() != 0 {
+                the_topic_keeps_just_what_is_unread(region, block, &entries);
+            }
             for entry in entries {
                 for block in entry.references().unwrap().map(Result::unwrap).chain([entry]) {
                     *named.entry(block.id).or_default() += 1;

@@ -1,5 +1,6 @@
 //! Tests that need to see inside the arena, and what they share.
 
+mod channels;
 mod crashes;
 mod devices;
 mod interleavings;

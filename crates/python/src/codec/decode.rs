@@ -6,7 +6,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 use tensorferry_ipc::{Flavor, Reader, Token};
 
-use crate::classes::{PyArena, PyFile, PyQueue};
+use crate::classes::{PyArena, PyFile, channel_object, connection_object};
 use crate::codec::torch_storage::Storages;
 use crate::interop::framework::to_framework;
 use crate::support::errors::OrRaise;
@@ -46,7 +46,8 @@ fn node<'py>(
             made.tensor(py, tensor, !reader.has_more_tensors())
         }
         Token::Tensor(flavor) => to_framework(py, reader.tensor().or_raise(py)?, flavor),
-        Token::Queue => PyQueue::from(reader.queue().or_raise(py)?).into_bound_py_any(py),
+        Token::Queue => channel_object(py, reader.queue().or_raise(py)?),
+        Token::Connection => connection_object(py, reader.connection().or_raise(py)?),
         Token::File => PyFile::from(reader.file().or_raise(py)?).into_bound_py_any(py),
         Token::Arena => Ok(PyArena::object(py, reader.arena())?.into_any()),
         Token::Pickle(pickle, attachments) => {

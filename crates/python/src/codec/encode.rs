@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use tensorferry_core::Tensor;
 use tensorferry_ipc::{Arena, Copying, Flavor, MessageBuilder, Queue, Token};
 
-use crate::classes::{PyArena, PyFile, PyQueue};
+use crate::classes::{PyArena, PyFile, PyQueue, PySubscription, PyTopic};
 use crate::codec::torch_storage;
 use crate::interop::buffer;
 use crate::interop::framework::{as_tensor, framework_streams, reduce_tensor, reducer_name};
@@ -42,7 +42,7 @@ pub struct Allowed {
 }
 
 impl Allowed {
-    /// For `share` and the store, whose results are the arena's alone.
+    /// For `share`, topics and the store, whose results are the arena's alone.
     pub fn no_files(copying: Copying) -> Self {
         Self { copies: copying != Copying::Never, files: false, torch_sharing: false }
     }
@@ -87,8 +87,11 @@ enum Attachment {
 impl Attachment {
     #[inline(always)]
     fn of(object: &Bound<PyAny>) -> PyResult<Option<Self>> {
-        if let Ok(queue) = object.cast_exact::<PyQueue>() {
-            return Ok(Some(Self::Queue(queue.get().open(object.py())?)));
+        let channel = (object.cast_exact::<PyQueue>().map(Bound::get))
+            .or_else(|_| object.cast_exact::<PyTopic>().map(|topic| &topic.get().0))
+            .or_else(|_| object.cast_exact::<PySubscription>().map(|it| &it.get().0));
+        if let Ok(queue) = channel {
+            return Ok(Some(Self::Queue(queue.open(object.py())?)));
         }
         if let Ok(arena) = object.cast_exact::<PyArena>() {
             return Ok(Some(Self::Arena(arena.get().0.clone())));

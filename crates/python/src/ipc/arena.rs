@@ -11,12 +11,12 @@ use pyo3::types::PyString;
 use tensorferry_core::{Device, Layout};
 use tensorferry_ipc::{Arena, Copying, MessageBuilder, Sharing, can_share, lend_as, lent_flavor};
 
-use crate::classes::{PyArena, PyQueue, PyTensor};
+use crate::classes::{PyArena, PyQueue, PyTensor, PyTopic, connection_object};
 use crate::codec::decode::decode;
 use crate::codec::encode::{Allowed, encode};
 use crate::interop::arguments;
 use crate::interop::framework::as_tensor;
-use crate::ipc::store::PyStore;
+use crate::ipc::store::{PyStore, keyed};
 use crate::support::blocking::blocking;
 use crate::support::errors::{OrRaise, invalid};
 use crate::support::lazy::hook;
@@ -108,6 +108,67 @@ impl PyArena {
             .map(PyQueue::from)
     }
 
+    /// Returns the `Topic` that has this key, and creates it if necessary. It lasts as long as the
+    /// arena.
+    ///
+    /// Any caller may set the topic's `depth`, which until then is 1. A `depth` that differs from an
+    /// earlier caller's raises `ValueError`.
+    ///
+    /// >>> arena = ferry.Arena()
+    /// >>> frames = arena.topic("frames").subscribe()
+    /// >>> arena.topic("frames").publish(1)
+    /// >>> frames.get(timeout=10)
+    /// 1
+    #[pyo3(signature = (key, depth = None))]
+    fn topic(&self, py: Python, key: &str, depth: Option<isize>) -> PyResult<PyTopic> {
+        if depth.is_some_and(|depth| depth < 1) {
+            return Err(invalid(py, "a topic's depth is at least 1"));
+        }
+        let depth = depth.unwrap_or(0) as usize;
+        blocking(py, None, |wait| self.0.keyed_topic(key, depth, wait)).map(PyTopic::from)
+    }
+
+    /// Returns one end of a `Pipe`. The next caller with this key gets the other end, and the one
+    /// after that begins a new pipe. What the first caller sends waits for the second.
+    ///
+    /// >>> arena = ferry.Arena()
+    /// >>> ours, theirs = arena.pipe("control"), arena.pipe("control")
+    /// >>> ours.send("stop")
+    /// >>> theirs.recv()
+    /// 'stop'
+    fn pipe<'py>(&self, py: Python<'py>, key: &str) -> PyResult<Bound<'py, PyAny>> {
+        connection_object(py, blocking(py, None, |wait| self.0.keyed_pipe(key, wait))?)
+    }
+
+    /// Returns the `Tensor` that has this key, and creates it full of zeros if necessary. Every
+    /// process that has it sees the others' writes, and it lasts as long as the arena.
+    ///
+    /// `shape`, `dtype` and `device` are as for `empty`, and raise `ValueError` if the tensor has
+    /// others. With only a key, the call returns the tensor as it is, or raises `KeyError`.
+    ///
+    /// >>> arena = ferry.Arena()
+    /// >>> arena.tensor("rewards", 3).numpy()[0] = 5
+    /// >>> arena.tensor("rewards").numpy().tolist()
+    /// [5.0, 0.0, 0.0]
+    #[pyo3(signature = (key, shape = None, dtype = None, device = None))]
+    fn tensor(
+        &self,
+        py: Python,
+        key: &str,
+        shape: Option<&Bound<PyAny>>,
+        dtype: Option<&Bound<PyAny>>,
+        device: Option<&Bound<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        let Some(shape) = shape else {
+            if dtype.or(device).is_some() {
+                return Err(invalid(py, "a dtype or a device needs a shape too"));
+            }
+            return keyed(py, |wait| self.0.known_tensor(key, wait)).map(PyTensor);
+        };
+        let (layout, device) = (layout_of(shape, dtype)?, arguments::device(device)?);
+        blocking(py, None, |wait| self.0.keyed_tensor(key, layout, device, wait)).map(PyTensor)
+    }
+
     /// The arena's `Store`, which keeps versioned objects under keys for all of its members.
     #[getter]
     fn store(&self) -> PyStore {
@@ -186,6 +247,8 @@ impl PyArena {
 
 /// Returns the arena that calls use when you give them none. It is created on first use.
 ///
+/// The environment variable `TENSORFERRY_ARENA_LIMIT` sets its limit, such as `4GiB`.
+///
 /// >>> ferry.Queue().arena is ferry.default_arena()
 /// True
 #[pyfunction]
@@ -230,6 +293,11 @@ pub fn empty_implicit(
     allocate(shape, Some(dtype), None, arena, sharing)
 }
 
+fn layout_of(shape: &Bound<PyAny>, dtype: Option<&Bound<PyAny>>) -> PyResult<Layout> {
+    Layout::contiguous(&arguments::dims("shape", shape)?, arguments::dtype(dtype)?)
+        .or_raise(shape.py())
+}
+
 fn allocate(
     shape: &Bound<PyAny>,
     dtype: Option<&Bound<PyAny>>,
@@ -238,8 +306,7 @@ fn allocate(
     sharing: Sharing,
 ) -> PyResult<PyTensor> {
     let py = shape.py();
-    let layout = Layout::contiguous(&arguments::dims("shape", shape)?, arguments::dtype(dtype)?);
-    let (layout, device) = (layout.or_raise(py)?, arguments::device(device)?);
+    let (layout, device) = (layout_of(shape, dtype)?, arguments::device(device)?);
     let arena = PyArena::or_default(py, arena)?;
     warn_if_private(py, [device].into_iter())?;
     blocking(py, None, |wait| arena.allocate(layout, device, sharing, wait)).map(PyTensor)

@@ -54,19 +54,15 @@ impl PyQueue {
         Ok(())
     }
 
-    fn receive<'py>(
+    pub fn receive<'py>(
         &self,
         py: Python<'py>,
         waiting: BlockAndTimeout,
         spill: Spill,
     ) -> PyResult<Bound<'py, PyAny>> {
         let queue = self.open(py)?;
-        // Ctrl-C during a slow import or unpickling says nothing against the message.
-        let was_interrupted = |outcome: &PyResult<_>| {
-            outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
-        };
         self.wait(py, waiting, "Empty", |wait| {
-            queue.receive_or_return(spill, wait, |it| decode(py, it), was_interrupted)
+            queue.receive_or_return(spill, wait, |it| decode(py, it), |it| was_interrupted(py, it))
         })?
     }
 }
@@ -162,7 +158,7 @@ impl PyQueue {
     }
 
     /// Waits until `get` would return or raise at once. False if the time ran out.
-    fn _await_message(&self, py: Python, timeout: f64) -> PyResult<bool> {
+    pub fn _await_message(&self, py: Python, timeout: f64) -> PyResult<bool> {
         let queue = self.handle().clone();
         let Some(queue) = queue else { return Ok(true) };
         blocking(py, arguments::timeout(py, Some(timeout))?, |wait| {
@@ -206,8 +202,9 @@ impl PyQueue {
 
     /// Closes this handle. Later calls on it, and calls that are waiting, raise `ValueError`. Other
     /// processes can still use the queue, and still get the messages that were sent.
-    fn close(&self) {
-        self.handle().take();
+    pub fn close(&self) {
+        let queue = self.handle().take();
+        queue.inspect(Queue::announce_to_all);
     }
 
     /// Does nothing. It exists for code that was written for `multiprocessing.Queue`.
@@ -234,7 +231,12 @@ impl PyQueue {
     }
 }
 
-fn is_truthy(value: &Bound<PyAny>) -> PyResult<bool> {
+/// Ctrl-C during a slow import or unpickling says nothing against the message.
+pub fn was_interrupted<T>(py: Python, outcome: &PyResult<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| !error.is_instance_of::<PyException>(py))
+}
+
+pub fn is_truthy(value: &Bound<PyAny>) -> PyResult<bool> {
     value.is_truthy()
 }
 

@@ -42,7 +42,7 @@ impl PyStore {
 }
 
 /// Runs a call that needs its key to be there.
-fn keyed<T>(py: Python, call: impl FnOnce(Wait) -> Result<T>) -> PyResult<T> {
+pub fn keyed<T>(py: Python, call: impl FnOnce(Wait) -> Result<T>) -> PyResult<T> {
     let blocking = Blocking::new(py, &|| Ok(()));
     call(blocking.wait(None)).map_err(|error| match error {
         Error::NotFound(reason) => exception(py, "MissingKeyError", reason),
