@@ -1,5 +1,6 @@
 """Everything that the native module looks up by name."""
 
+from multiprocessing.context import get_spawning_popen
 from pickle import loads
 from queue import Empty, Full
 from typing import Any

@@ -10,13 +10,23 @@ use crate::classes::{PyArena, PyQueue, PyTensor};
 use crate::interop::framework::{as_tensor, framework_streams};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
+use crate::support::lazy::hook;
 
-/// The arena in which a plain tensor of any library is shared. A loan can be made in any.
+/// The arena in which a plain tensor of any library is shared. A loan can be made in any. For a
+/// process that is being started, the arena of a stored tensor counts too.
 #[pyfunction]
 pub fn arena_of(object: &Bound<PyAny>) -> Option<PyArena> {
     let (tensor, flavor) = as_tensor(object).ok()??;
     let for_a_loan = || lent_flavor(&tensor).and_then(|_| default_arena().ok());
-    Arena::sharing(&tensor, flavor).or_else(for_a_loan).map(PyArena)
+    let for_a_child = || {
+        let launcher = hook(object.py(), "get_spawning_popen").and_then(|it| it.call0()).ok()?;
+        // pickle would give an array that has gaps another layout.
+        let layout = tensor.layout();
+        let keeps_layout =
+            !flavor.is_by_value() || layout.is_contiguous() || layout.is_column_major();
+        (!launcher.is_none() && keeps_layout).then(|| Arena::storing(&tensor))?
+    };
+    Arena::sharing(&tensor, flavor).or_else(for_a_loan).or_else(for_a_child).map(PyArena)
 }
 
 /// Whether some bytes of the host are shared in an arena.
@@ -42,6 +52,7 @@ pub fn upgrade(py: Python, reference: &[u8]) -> PyResult<Option<PyTensor>> {
 #[pyclass(name = "Ticket", module = "tensorferry._native", frozen)]
 pub struct PyTicket {
     ticket: Ticket,
+    arena: Arena,
     #[pyo3(get)]
     is_default: bool,
 }
@@ -51,7 +62,7 @@ impl PyTicket {
     #[new]
     fn new(py: Python, arena: &PyArena) -> PyResult<Self> {
         let ticket = py.detach(|| Ticket::new(&arena.0)).or_raise(py)?;
-        Ok(Self { ticket, is_default: arena.0.is_default() })
+        Ok(Self { ticket, arena: arena.0.clone(), is_default: arena.0.is_default() })
     }
 
     #[getter]
@@ -68,11 +79,17 @@ impl PyTicket {
         self.ticket.carry_queue(&queue.open(py)?).or_raise(py)
     }
 
+    /// The tensor's view, and then one byte that says whether it is a stored one.
     fn carry_tensor(&self, py: Python, tensor: &PyTensor) -> PyResult<Vec<u8>> {
         let tensor = &tensor.0;
+        if let Some(view) = self.ticket.carry_stored(&self.arena, tensor).or_raise(py)? {
+            return Ok([view, vec![1]].concat());
+        }
         let streams = tensor.device().current_streams(&framework_streams(py, [tensor.device()])?);
         py.detach(|| streams.iter().try_for_each(Stream::synchronize)).or_raise(py)?;
-        py.detach(|| self.ticket.carry_tensor(tensor)).or_raise(py)
+        py.detach(|| self.ticket.carry_tensor(tensor))
+            .map(|view| [view, vec![0]].concat())
+            .or_raise(py)
     }
 }
 
@@ -102,6 +119,9 @@ impl PyRedeemedTicket {
     }
 
     fn tensor(&self, py: Python, view: &[u8]) -> PyResult<PyTensor> {
-        py.detach(|| self.0.tensor(view)).map(PyTensor).or_raise(py)
+        let is_stored = view.last() == Some(&1);
+        py.detach(|| if is_stored { self.0.stored(view) } else { self.0.tensor(view) })
+            .map(PyTensor)
+            .or_raise(py)
     }
 }
