@@ -59,6 +59,8 @@ nav:
   - How-to guides:
       - Passing tensors:
           - how-to/move-from-torch-multiprocessing.md
+          - how-to/speed-up-a-library.md
+          - how-to/resume-training.md
           - how-to/use-a-pool.md
           - how-to/build-a-pipeline.md
           - how-to/connect-programs.md
@@ -82,6 +84,7 @@ nav:
       - reference/queues.md
       - reference/store.md
       - reference/pools.md
+      - reference/loader.md
       - reference/devices.md
       - reference/cuda.md
       - Vulkan: repository/plugins/vulkan/README.md

@@ -1,6 +1,9 @@
 """Our DataLoader beside torch's, each with two workers, which persist unless a row says not."""
 
 import io
+import itertools
+import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +13,7 @@ import torch
 from PIL import Image
 from torch.utils import data
 
-from harness import Row, faster, median_time, side_by_side
+from harness import Row, faster, median_time, side_by_side, within
 from tensorferry.torch import DataLoader
 
 
@@ -54,6 +57,22 @@ def batches_a_second(loader_class: Any, dataset: data.Dataset, options: dict[str
     return len(loader) / median_time(epoch, seconds=0.3, least=3)
 
 
+def time_to_first_batch(skipped: int) -> float:
+    """From a new shuffled loader to its first batch, with the state after `skipped` batches."""
+    make = partial(DataLoader, range(32 * 20_000), batch_size=32, shuffle=True, num_workers=2)
+    loader = make()
+    for _ in itertools.islice(loader, skipped):
+        pass
+    state, times = loader.state_dict(), []
+    for _ in range(7):
+        started = time.perf_counter()
+        (loader := make()).load_state_dict(state if skipped else {})
+        next(batches := iter(loader))
+        times.append(time.perf_counter() - started)
+        del batches
+    return statistics.median(times)
+
+
 def rows() -> Iterator[Row]:
     large, tiny = Constant((3, 224, 224), 64 * 24), Constant((16,), 8 * 200)
     afresh = {"batch_size": 8, "persistent_workers": False}
@@ -69,3 +88,13 @@ def rows() -> Iterator[Row]:
             {name: partial(batches_a_second, it, dataset, options) for name, it in loaders.items()}
         )
         yield Row(case, rates["ours"], rates["torch"], "torch DataLoader", faster(target), "/s")
+    times = side_by_side(
+        {batch: partial(time_to_first_batch, int(batch)) for batch in ("10000", "0")}
+    )
+    yield Row(
+        "resuming at batch 10,000 of 20,000",
+        times["10000"],
+        times["0"],
+        "starting afresh",
+        within(2),
+    )

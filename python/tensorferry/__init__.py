@@ -7,8 +7,10 @@
 | `_interop/`, `_devices/`, `_aio/` | NumPy, torch and CuPy; device backends; waiting |
 | `_mp/` | `multiprocessing`'s pickles, queues and pools, and `Executor` |
 | `_hooks`, `_server/` | All that the extension calls back; `Server` and its options |
+| `torch/` | The loader, and what else needs torch |
+| `_install` | Putting those in place of other libraries' own |
 | `__init__` | The public names |
-| `_stub/`, `torch/`, `ray/`, `_cli/` | A served model's process; integrations; the command |
+| `_stub/`, `ray/`, `_cli/` | A served model's process; Ray; the command |
 | `__main__` | `python -m tensorferry` |
 
 A layer imports only from the rows above it.
@@ -35,6 +37,8 @@ from tensorferry._errors import (
     PeerDiedError,
 )
 from tensorferry._interop import torch_sharing as _torch_sharing
+from tensorferry._mp.context import get_context
+from tensorferry._mp.context import register_start_methods as _register_start_methods
 from tensorferry._native import (
     Arena,
     Device,
@@ -57,7 +61,7 @@ from tensorferry._native import (
 from tensorferry._stats import DeviceProperties
 
 if _typing.TYPE_CHECKING:
-    from tensorferry._mp.context import get_context
+    from tensorferry._install import install
     from tensorferry._mp.executor import Executor
     from tensorferry._mp.pipe import Pipe
     from tensorferry._mp.wait import wait
@@ -93,6 +97,7 @@ __all__ = [
     "from_blob",
     "from_dlpack",
     "get_context",
+    "install",
     "lend",
     "load_plugin",
     "register_backend",
@@ -106,7 +111,7 @@ _LAZY: dict[str, str] = {
     "Executor": "tensorferry._mp.executor",
     "Pipe": "tensorferry._mp.pipe",
     "Server": "tensorferry._server.server",
-    "get_context": "tensorferry._mp.context",
+    "install": "tensorferry._install",
     "wait": "tensorferry._mp.wait",
 }
 
@@ -125,3 +130,4 @@ if not _typing.TYPE_CHECKING:
 
 _native.initialize()
 _torch_sharing.install()
+_register_start_methods()

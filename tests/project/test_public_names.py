@@ -27,7 +27,11 @@ def test_nothing_is_public_by_accident(name):
     module = importlib.import_module(name)
     visible = {it for it in vars(module) if not it.startswith("_")}
     # Models count on Triton's module having these three.
-    others = {"json", "np", "struct"} if name.startswith("triton") else {"ray", "torch"}
+    others = (
+        {"json", "np", "struct"}
+        if name.startswith("triton")
+        else {"multiprocessing", "ray", "torch"}
+    )
     assert visible - others <= set(module.__all__)
 
 

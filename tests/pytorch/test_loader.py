@@ -1,68 +1,26 @@
 """`tensorferry.torch`, held against torch's own loader and collation."""
 
 import collections
+import copy
 import inspect
-import os
+import pickle
 import random
 import threading
+import time
+import types
 
 import numpy as np
 import pytest
 import torch
 from support import MIB, descriptors, eventually, finish, run_python, start, with_small_dev_shm
-from support.workers import die
+from support.loading import Computed, Stream, assert_same, noisy, seed_all, within
 from torch.utils import data
 
 import tensorferry as ferry
 from tensorferry.torch import DataLoader, collate, share_
+from tensorferry.torch._stats import Meter
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-Point = collections.namedtuple("Point", "x y")
-
-
-def assert_same(ours, theirs):
-    assert type(ours) is type(theirs)
-    if isinstance(ours, torch.Tensor):
-        assert (ours.dtype, ours.requires_grad) == (theirs.dtype, theirs.requires_grad)
-        assert torch.equal(ours, theirs)
-    elif isinstance(ours, dict):
-        assert_same(list(ours.items()), list(theirs.items()))
-    elif isinstance(ours, list | tuple):
-        for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
-    else:
-        assert ours == theirs
-
-
-def within(arena, method="fork"):
-    return {"num_workers": 2, "multiprocessing_context": ferry.get_context(method, arena)}
-
-
-class Computed(data.Dataset):
-    def __init__(self, length, sample):
-        self.length, self.sample = length, sample
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.sample(index)
-
-
-def noisy(index):
-    return {
-        "image": torch.rand(3, 2).t(),
-        "mask": np.random.rand(2) > 0.5,
-        "where": Point(random.random(), np.int16(index)),
-        "rest": (index, f"#{index}", [True, torch.ones(2, dtype=torch.bfloat16), torch.ones(0)]),
-    }
-
-
-class Stream(data.IterableDataset):
-    def __iter__(self):
-        worker = data.get_worker_info()
-        return map(noisy, range(5 + 4 * worker.id if worker else 5))
 
 
 def shift_seeds(worker):
@@ -70,8 +28,7 @@ def shift_seeds(worker):
 
 
 def epochs(loader_class, dataset, options):
-    for seed in (torch.manual_seed, np.random.seed, random.seed):
-        seed(1)
+    seed_all()
     loader = loader_class(dataset, **{"batch_size": 4, **options})
     return [list(loader), next(iter(loader)), list(loader), torch.rand(1)]
 
@@ -87,11 +44,15 @@ def epochs(loader_class, dataset, options):
         (Computed(5, noisy), {"collate_fn": lambda samples: [it["image"] for it in samples]}),
         (Stream(), {"persistent_workers": True}),
         (Stream(), {}),
+        (Stream(), {"drop_last": True}),
+        (Stream(), {"batch_size": None}),
+        (data.datapipes.iter.IterableWrapper(range(20)).shuffle().sharding_filter(), {}),
     ],
 )
 def test_the_same_seed_gives_torchs_batches(dataset, options, workers):
     persistent = bool(workers and options.get("persistent_workers"))
     options = {**options, "num_workers": workers, "persistent_workers": persistent}
+    options["multiprocessing_context"] = "fork" if workers else None
     assert_same(epochs(DataLoader, dataset, options), epochs(data.DataLoader, dataset, options))
 
 
@@ -99,22 +60,24 @@ def test_it_is_torchs_loader_with_torchs_arguments():
     assert inspect.signature(DataLoader.__init__) == inspect.signature(data.DataLoader.__init__)
     loader = DataLoader[int](range(5), 2, num_workers=1)
     assert (len(loader), len(list(loader))) == (3, 3)
-    assert (loader.collate_fn, loader.multiprocessing_context) == (data.default_collate, None)
+    assert loader.collate_fn is data.default_collate
+    assert DataLoader(range(5)).multiprocessing_context is None
+    assert len(list(pickle.loads(pickle.dumps(loader)))) == 3
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_subclass_behaves_as_over_torchs_loader(workers):
-    def history(*bases):
+    def history(base):
         events = []
 
-        class Counting(data.DataLoader):
+        class Counting(base):
             iterators = 0
 
             def _get_iterator(self):
                 self.iterators += 1
                 return super()._get_iterator()
 
-        class Wrapper(*bases, Counting):
+        class Wrapper(Counting):
             def __getattr__(self, name):
                 return getattr(self.dataset, name)
 
@@ -124,7 +87,7 @@ def test_a_subclass_behaves_as_over_torchs_loader(workers):
         loader = Wrapper(range(1, 4), 2, num_workers=workers)
         return [[it.tolist() for it in loader], loader.start, loader.iterators, *events]
 
-    assert history(DataLoader) == history() == [[[1, 2], [3]], 1, 1]
+    assert history(DataLoader) == history(data.DataLoader) == [[[1, 2], [3]], 1, 1]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
@@ -157,7 +120,7 @@ def test_with_no_worker_only_large_tensors_use_the_arena_and_all_keep_torchs_lay
 
 def test_with_no_worker_a_full_arena_is_no_error(monkeypatch):
     monkeypatch.setattr(
-        "tensorferry.torch._collation.empty_implicit",
+        "tensorferry._interop.torch_collation.empty_implicit",
         lambda shape, dtype, *_: ferry.empty(shape, dtype, arena=ferry.Arena(MIB)),
     )
     assert [int(it.sum()) for it in DataLoader([torch.ones(MIB)])] == [MIB]
@@ -192,7 +155,7 @@ def test_what_a_custom_function_collates_is_not_copied_again(arena):
 
 
 def test_a_workers_error_is_raised_in_its_place_and_the_rest_follow():
-    batches = iter(DataLoader(Computed(3, lambda index: 1 // (index - 1)), num_workers=2))
+    batches = iter(DataLoader(Computed(3, lambda index: 1 // (index - 1)), **within(None)))
     assert next(batches) == -1
     with pytest.raises(ZeroDivisionError, match=r"in DataLoader worker process 1\.\nOriginal"):
         next(batches)
@@ -212,39 +175,85 @@ def test_a_batch_that_cannot_be_sent_is_a_workers_error(sample, options, expecte
         list(DataLoader(Computed(1, sample), **options, **within(ferry.Arena(MIB))))
 
 
-def test_a_timeout_is_torchs():
+def test_out_of_order_a_slow_batch_holds_up_no_other():
     release = ferry.Queue()
-    batches = iter(DataLoader(Computed(1, lambda _: release.get()), num_workers=1, timeout=0.05))
-    with pytest.raises(RuntimeError, match="DataLoader timed out"):
-        next(batches)
+    loader = DataLoader(Computed(20, lambda index: index or release.get()), **within(None))
+    loader.in_order = False
+    batches = iter(loader)
+    early = [int(next(batches)) for _ in range(18)]
     release.put(0)
+    assert sorted(early + [int(it) for it in batches]) == list(range(20))
 
 
-def load_until_a_worker_dies(reports):
-    try:
-        list(DataLoader(Computed(9, lambda i: die() if i == 5 else i), num_workers=1))
-    except RuntimeError as error:
-        reports.put(str(error))
-    os._exit(0)
+class Boxed:
+    def __init__(self, samples):
+        self.images = collate(samples)
+
+    def pin_memory(self):
+        self.images = self.images.pin_memory()
+        return self
 
 
-def test_a_workers_death_is_reported_as_torch_reports_it():
-    """In a child, since torch raises it from a signal handler, wherever the program is."""
-    finish(start("fork", load_until_a_worker_dies, reports := ferry.Queue()))
-    assert reports.get_nowait().startswith("DataLoader worker (pid")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("collate_fn", [None, Boxed])
+def test_a_batch_is_pinned_where_it_lies(workers, collate_fn, monkeypatch):
+    """The simulated device stands in for torch's accelerator."""
+    monkeypatch.setattr("tensorferry.torch._pinning._accelerator", lambda: "sim:0")
+    samples = torch.arange(4.0).unsqueeze(1).repeat(1, MIB // 16)
+    options = {"num_workers": workers, "collate_fn": collate_fn, "pin_memory": True}
+    arena, made = ferry.default_arena(), []
+    monkeypatch.setattr(
+        "tensorferry.torch._pinning.from_dlpack",
+        lambda it: made.append(it) or ferry.from_dlpack(it),
+    )
+    copied = arena.stats().copied_bytes
+    pinned = [getattr(it, "images", it) for it in DataLoader(samples, 2, **options)]
+    assert torch.equal(torch.cat(pinned), samples) and arena.stats().copied_bytes == copied
+    for view, batch in zip(pinned, made, strict=True):
+        batch.fill_(-1)
+        assert view.data_ptr() != batch.data_ptr() and view.unique().tolist() == [-1]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_pinning_is_torchs(workers, monkeypatch):
-    """torch's own thread runs, but over a stand-in for the accelerator and its pinning."""
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda it: ("pinned", it.tolist()))
-    loader = DataLoader(range(4), 2, num_workers=workers, pin_memory=True)
-    assert list(loader) == [("pinned", [0, 1]), ("pinned", [2, 3])]
+def test_with_no_accelerator_pinning_warns(monkeypatch):
+    monkeypatch.setattr("tensorferry.torch._pinning._accelerator", lambda: None)
+    with pytest.warns(UserWarning, match="no accelerator"):
+        assert list(DataLoader(range(2), pin_memory=True)) == [0, 1]
+
+
+def test_stats_count_an_epoch():
+    slow = DataLoader(Computed(8, lambda _: time.sleep(0.05) or 0), **within(None))
+    assert slow.stats().batches == 0
+    list(slow)
+    stats = slow.stats()
+    assert (stats.batches, stats.replaced_workers) == (8, 0)
+    assert stats.waited_seconds <= stats.elapsed_seconds and stats.startup_seconds >= 0.05
+
+
+@pytest.mark.parametrize(
+    ("wait", "work", "cpu", "expected"),
+    [(0.9, 2, 0.1, True), (0.01, 2, 0.1, False), (0.9, 0.2, 0.1, False), (0.9, 2, 2, False)],
+    ids=["starved", "fed", "idle workers", "no free CPU"],
+)
+def test_the_advice(wait, work, cpu, expected, monkeypatch):
+    """Two workers on two CPUs give a batch every second."""
+    clock = types.SimpleNamespace(now=0, process_time=lambda: 0)
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr("tensorferry.torch._stats.time", clock)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(2))
+    meter = Meter(2)
+    for clock.now in range(1, 102):
+        meter.count_work(work, cpu)
+        meter.count_batch(clock.now - wait)
+    assert meter.stats().waited_seconds == pytest.approx(100 * wait)
+    assert meter.stats().more_workers_would_help == expected
+
+
+def test_ordinary_tensors_of_the_caller_are_not_visited_by_a_forked_worker():
+    from tensorferry._mp.inheritance import _ReferenceCounts
+
+    flat = [torch.empty(0) for _ in range(60_000)]
+    for tensors in (flat, [[torch.empty(0) for _ in range(200)] for _ in range(200)]):
+        assert len(list(_ReferenceCounts().unreachable([tensors]))) < 3000
 
 
 def test_persistent_workers_do_not_pin_the_batches_of_other_loaders(arena):
@@ -363,3 +372,38 @@ def test_share_moves_all_or_nothing():
     )
     with pytest.raises(TypeError, match="not a Tensor"):
         share_(torch.ones(1))
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.ones(3, 2)).square().sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(getattr(torch.optim, it) for it in "Adam AdamW RMSprop Adagrad Adadelta NAdam".split()),
+        lambda parameters: torch.optim.SGD(parameters, lr=0.01, momentum=0.9),
+    ],
+)
+def test_a_shared_optimizer_steps_as_one_in_all_processes(make):
+    alone = torch.nn.Linear(2, 2)
+    shared = share_(copy.deepcopy(alone))
+    reference, optimizer = make(alone.parameters()), share_(make(shared.parameters()))
+    # torch refuses a backward pass in a fork once its threads have run, so the parent does that.
+    shared(torch.ones(3, 2)).square().sum().backward()
+    finish(start("fork", optimizer.step))
+    for pair in [(shared, optimizer), (alone, reference), (alone, reference)]:
+        step(*pair)
+    assert_same(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    assert torch.equal(shared.weight, alone.weight)
+
+
+def test_an_optimizer_whose_first_state_is_unknown_must_step_first():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9, dampening=0.5)
+    with pytest.raises(ValueError, match="until its first step"):
+        share_(optimizer)
+    step(model, optimizer)
+    assert share_(optimizer).state[model.bias]["momentum_buffer"].is_shared()

@@ -38,3 +38,8 @@ def assert_no_orphans(setup):
         assert pids and all(map(is_alive, pids))
         parent.kill()
         eventually(lambda: not any(map(is_alive, pids)))
+
+
+class FailsToUnpickle:
+    def __reduce__(self):
+        return divmod, (1, 0)

@@ -28,6 +28,9 @@ _MAX_REFERENCES = 100_000
 # A longer collection is judged by its first item, and by this many of the objects behind that.
 _SAMPLE_SIZE = 256
 
+# After this many references, so is one that is longer than that. Many short ones add up.
+_UNHURRIED_REFERENCES, _HURRIED_SIZE = 2000, 16
+
 # From 3.14 on a frame may borrow its references, so counting them would prove too much.
 _FRAMES_OWN_THEIR_LOCALS = sys.version_info < (3, 14)
 
@@ -82,27 +85,35 @@ def _is_instance(obj: object, module: str, name: str) -> bool:
     return issubclass(type(obj), getattr(sys.modules.get(module), name, ()))
 
 
-def _is_long(obj: Any) -> bool:
-    return type(obj) in (list, tuple, dict, set) and len(obj) > _SAMPLE_SIZE
+def _is_long(obj: Any, limit: int = _SAMPLE_SIZE) -> bool:
+    return type(obj) in (list, tuple, dict, set) and len(obj) > limit
 
 
 def _first(collection: Any) -> object:
     return next(iter(collection.values() if type(collection) is dict else collection))
 
 
-def _seems_to_hold_memory(collection: object) -> bool:
-    """Most long collections are of file names or records, and would only delay the worker."""
-    sample = [collection]
-    for obj in itertools.islice(sample, _SAMPLE_SIZE):
-        if type(obj) in (Queue, Tensor) or _is_instance(obj, "torch", "Tensor"):
-            return True
-        if not issubclass(type(obj), type):
-            sample += [_first(obj)] if _is_long(obj) else _referents(obj)
+def _is_arena_tensor(obj: Any) -> bool:
+    if not _is_instance(obj, "torch", "Tensor"):
+        return False
+    with sys.modules["torch"]._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
+        return obj.is_cpu and keeps_arena_memory(obj.data)
     return False
 
 
-def _referents(obj: Any) -> list[object]:
-    if _is_long(obj) and (len(obj) > _MAX_REFERENCES or not _seems_to_hold_memory(obj)):
+def _seems_to_hold_memory(collection: object) -> bool:
+    """Most long collections are of file names, records or ordinary tensors."""
+    sample = [collection]
+    for obj in itertools.islice(sample, _SAMPLE_SIZE):
+        if type(obj) in (Queue, Tensor) or _is_arena_tensor(obj):
+            return True
+        if not issubclass(type(obj), type):
+            sample += [_first(obj)] if _is_long(obj, _HURRIED_SIZE) else _referents(obj)
+    return False
+
+
+def _referents(obj: Any, limit: int = _SAMPLE_SIZE) -> list[object]:
+    if _is_long(obj, limit) and (len(obj) > _MAX_REFERENCES or not _seems_to_hold_memory(obj)):
         return []
     if _is_instance(obj, "numpy", "ndarray"):
         return [sys.modules["numpy"].ndarray.base.__get__(obj)]
@@ -140,17 +151,18 @@ class _ReferenceCounts:
                 continue
             if not weakref.getweakrefcount(self._objects[key]):
                 found[key] = self._objects[key]
-                self.count(_referents(found[key]))
+                is_hurried = _MAX_REFERENCES - self._budget > _UNHURRIED_REFERENCES
+                self.count(_referents(found[key], _HURRIED_SIZE if is_hurried else _SAMPLE_SIZE))
         return found.values()
 
 
 def _release(obj: Any) -> None:
     if type(obj) is Queue:
         obj.close()
-    elif _is_instance(obj, "torch", "Tensor"):
+    elif _is_arena_tensor(obj):
         torch = sys.modules["torch"]
         # A tensor that torch will not rebind keeps its memory.
         with torch._C.DisableTorchFunctionSubclass(), contextlib.suppress(RuntimeError):
             # torch has references of its own, from views and graphs, which Python does not count.
-            if obj.is_cpu and obj._use_count() == 1 and keeps_arena_memory(obj.data):
+            if obj._use_count() == 1:
                 obj.data = obj.new_empty(0)

@@ -8,14 +8,45 @@ import os
 import signal
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from tensorferry._errors import PeerDiedError
 from tensorferry._mp.inheritance import release_unreachable
+from tensorferry._mp.spawning import process_class
 
 # The parent's end of a pipe to each worker. Nothing is ever written to it.
 _parent_pipes: weakref.WeakKeyDictionary[BaseProcess, Connection] = weakref.WeakKeyDictionary()
+
+
+class WorkerDiedError(PeerDiedError, BrokenProcessPool):
+    """Also what `ProcessPoolExecutor` and torch's loader raise, so that `except` still works."""
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "ended"
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def has_ended(process: BaseProcess) -> bool:
+    """A process has no exit code if the program ignores SIGCHLD, or has itself waited for it."""
+    if process.exitcode is not None:
+        return True
+    assert process.pid is not None
+    try:
+        os.kill(process.pid, 0)
+    except ProcessLookupError:
+        # A fork server may be about to send the code.
+        process.join()
+        return True
+    except PermissionError:
+        pass
+    return False
 
 
 def worker_process(
@@ -24,7 +55,8 @@ def worker_process(
     """An unstarted process. With `release`, a fork gives up memory it cannot reach."""
     theirs, ours = Pipe(duplex=False)
     release = release and context.get_start_method() == "fork"
-    process: BaseProcess = context.Process(target=_work, args=(theirs, release, target, *args))
+    arguments = (theirs, release, target, *args)
+    process: BaseProcess = process_class(context)(target=_work, args=arguments)
     _parent_pipes[process] = ours
     return process
 

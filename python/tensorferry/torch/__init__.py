@@ -5,8 +5,9 @@
 [[0, 1], [2, 3]]
 """
 
-from tensorferry.torch._collation import collate
+from tensorferry._interop.torch_collation import collate
 from tensorferry.torch._loader import DataLoader
 from tensorferry.torch._modules import share_
+from tensorferry.torch._stats import LoaderStats
 
-__all__ = ["DataLoader", "collate", "share_"]
+__all__ = ["DataLoader", "LoaderStats", "collate", "share_"]

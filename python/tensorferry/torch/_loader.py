@@ -1,36 +1,32 @@
-"""torch's loader, given our collation and a context of our own for each iterator.
+"""`DataLoader`: torch's arguments and attributes, with our iterator and a state."""
 
-torch still samples, seeds, orders and watches the workers, so all of that is as it always was.
-"""
-
-import functools
-from collections.abc import Callable, Iterable
-from multiprocessing.context import BaseContext
-from multiprocessing.process import BaseProcess
+import copy
+import inspect
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data import default_collate, get_worker_info
 
-from tensorferry import _native
-from tensorferry._mp import overflow
-from tensorferry._mp.context import unwrap
-from tensorferry._mp.inheritance import mark_parent_only
-from tensorferry._mp.queues import Counter
-from tensorferry._mp.workers import worker_process
-from tensorferry._native import Arena
-from tensorferry.torch._collation import collate, collate_in_process
+from tensorferry._errors import InvalidError
+from tensorferry._mp.context import Context, DefaultContext, unwrap
+from tensorferry._mp.spawning import METHODS
+from tensorferry.torch._epoch import Epoch, State, is_from_this_rank, world
+from tensorferry.torch._iterator import iterate
+from tensorferry.torch._sampling import sampler_generators
+from tensorferry.torch._stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
 
+_STATE_VERSION = 1
+_given_context: Any = torch.utils.data.DataLoader.multiprocessing_context
+
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
-    """A `torch.utils.data.DataLoader` that puts its batches in reused arena memory.
+    """A `torch.utils.data.DataLoader` that is faster, outlives its workers and can resume.
 
-    It takes the same arguments as torch's loader, and gives the same batches. You can keep a batch
-    for as long as you like. For an arena other than the default, pass
-    `multiprocessing_context=ferry.get_context(method, arena)`.
+    It takes the same arguments as torch's loader, and gives the same batches, in reused arena
+    memory. You can keep a batch for as long as you like. A worker that dies is replaced. For an
+    arena other than the default, pass `multiprocessing_context=ferry.get_context(method, arena)`.
 
     >>> from tensorferry.torch import DataLoader
     >>> [batch.tolist() for batch in DataLoader(range(4), batch_size=2, num_workers=1)]
@@ -39,91 +35,99 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
 
     __module__ = "tensorferry.torch"
 
-    def _get_iterator(self) -> Any:
-        changes: dict[str, object] = {}
-        setup: Any = _LoaderView(self, changes)
-        context, arena = unwrap(self.multiprocessing_context) if self.num_workers else (None, None)
-        if self.collate_fn in (default_collate, collate):
-            in_worker = functools.partial(collate, arena=arena)
-            changes["collate_fn"] = in_worker if self.num_workers else collate_in_process
-        if not self.num_workers:
-            return super(DataLoader, setup)._get_iterator()
-        changes["multiprocessing_context"] = _Context(context, arena)
-        iterator = super(DataLoader, setup)._get_iterator()
-        # Or the workers of other loaders would pin the batches that this one has fetched ahead.
-        mark_parent_only(iterator)
+    _iterator: Any
+    _latest_epoch: Epoch | None = None
+    # What `load_state_dict` was given, until an epoch begins from it.
+    _loaded_state: State | None = None
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        """The context that starts the workers, as one of ours.
+
+        Accelerate builds torch's loader from our attributes, and this keeps that in the arena.
+        """
+        given = _given_context.fget(self)
+        if not self.num_workers or isinstance(given, Context):
+            return given
+        if given is None:
+            return DefaultContext()
+        method = unwrap(given)[0].get_start_method()
+        return Context(method, None) if method in METHODS else given
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        _given_context.fset(self, context)
+
+    def __iter__(self) -> Any:
+        iterator = super().__iter__()
+        # A subclass may have an iterator of its own.
+        self._latest_epoch = getattr(iterator, "epoch", self._latest_epoch)
         return iterator
 
+    def _get_iterator(self) -> Any:
+        iterator = iterate(self, self._loaded_state, is_resumable=True)
+        self._latest_epoch, self._loaded_state = iterator.epoch, None
+        return iterator
 
-class _LoaderView:
-    """A loader as its iterator sees it. The loader's own attributes stay as they were given.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest_epoch": None, "_iterator": None}
 
-    Libraries build other loaders from those. A copy would run a subclass's `__del__`, and take
-    whatever its methods write.
+    def state_dict(self) -> dict[str, Any]:
+        """Returns where the latest epoch is, after the last batch that it delivered.
+
+        The result is plain data for `torch.save`. It includes the states of the random generators,
+        and those of a dataset or a sampler that has `state_dict` and `load_state_dict`.
+
+        >>> from tensorferry.torch import DataLoader
+        >>> loader = DataLoader(range(6), batch_size=2)
+        >>> next(iter(loader)).tolist()
+        [0, 1]
+        >>> resumed = DataLoader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [batch.tolist() for batch in resumed]
+        [[2, 3], [4, 5]]
+        """
+        if self._loaded_state is not None:
+            return copy.deepcopy(self._loaded_state)
+        state = {
+            "tensorferry": _STATE_VERSION,
+            "rank": world()[1],
+            "generators": sampler_generators(self).states(),
+        }
+        if self._latest_epoch is not None:
+            state |= self._latest_epoch.state()
+            state["_iterator_finished"] = self._latest_epoch.is_finished or _lightning_is_done()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next iteration give the batches that were left when the state was saved.
+
+        If that epoch had ended, the next iteration is the epoch after it. The call also restores
+        the generators of torch, NumPy and `random`, from which the later epochs' orders come. An
+        empty state starts afresh, and one from another kind of loader raises `ValueError`.
+        """
+        state = copy.deepcopy(dict(state_dict))
+        if state and state.get("tensorferry") != _STATE_VERSION:
+            raise InvalidError("this is not a state from tensorferry.torch.DataLoader.state_dict")
+        self._iterator = self._latest_epoch = None
+        self._loaded_state = state if "sampler" in state else None
+        if state and is_from_this_rank(state):
+            sampler_generators(self).restore(state["generators"])
+
+    def stats(self) -> LoaderStats:
+        """Returns how long the loop waited for data in the latest epoch, and what would help."""
+        return LoaderStats() if self._latest_epoch is None else self._latest_epoch.meter.stats()
+
+
+def _lightning_is_done() -> bool:
+    """Whether the caller is Lightning's trainer, at the end of an epoch.
+
+    It counts batches and never asks for one more, so the loader cannot tell otherwise. Resumed
+    with what was left, its next epoch would be empty.
     """
-
-    def __init__(self, loader: object, changes: dict[str, object]) -> None:
-        object.__setattr__(self, "parts", (loader, changes))
-
-    def __getattribute__(self, name: str) -> Any:
-        # `__class__` too, which is what `super` goes by.
-        loader, changes = object.__getattribute__(self, "parts")
-        return changes[name] if name in changes else getattr(loader, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(object.__getattribute__(self, "parts")[0], name, value)
-
-
-class _Context(BaseContext):
-    """The three things that torch's iterator asks of a context."""
-
-    def __init__(self, plain: Any, arena: Arena | None) -> None:
-        self._plain, self._arena = plain, arena
-
-    def Process(self, target: Callable[..., object], args: Iterable[Any]) -> BaseProcess:
-        return worker_process(self._plain, target, args)
-
-    def Queue(self) -> "_Queue":  # type: ignore[override]
-        return _Queue(self._arena)
-
-    def Event(self) -> "_Flag":  # type: ignore[override]
-        return _Flag(self._arena)
-
-
-class _Queue:
-    """Carries indices to a worker, or batches from all of them."""
-
-    def __init__(self, arena: Arena | None) -> None:
-        self._queue: _native.Queue[Any] = _native.Queue(0, arena)
-
-    def put(self, message: Any) -> None:
-        try:
-            overflow.send(self._queue._put_unshared, message, self._queue.arena)
-        except Exception:
-            if (worker := get_worker_info()) is None:
-                raise
-            # torch would print the error, drop the batch and wait for it for ever.
-            failure = ExceptionWrapper(where=f"in DataLoader worker process {worker.id}")
-            self._queue.put((message[0], failure))
-
-    def get(self, timeout: float | None = None) -> Any:
-        return self._queue._get_result(timeout)
-
-    def close(self) -> None:
-        self._queue.close()
-
-    def cancel_join_thread(self) -> None:
-        pass
-
-
-class _Flag:
-    """A worker that is killed while it reads `multiprocessing`'s event leaves that locked."""
-
-    def __init__(self, arena: Arena | None) -> None:
-        self._sets = Counter(arena)
-
-    def set(self) -> None:
-        self._sets.add(1)
-
-    def is_set(self) -> bool:
-        return self._sets.value > 0
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = str(frame.f_globals.get("__name__"))
+        if "lightning" in module and module.endswith(".loops.fit_loop"):
+            return bool(frame.f_locals["self"].trainer.is_last_batch)
+    return False

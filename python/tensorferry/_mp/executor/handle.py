@@ -12,11 +12,12 @@ from multiprocessing.connection import Pipe
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from tensorferry._errors import ArenaFullError, PeerDiedError
+from tensorferry._errors import ArenaFullError
 from tensorferry._mp import overflow
 from tensorferry._mp.executor.task import Call, caused_by, unpack
 from tensorferry._mp.executor.worker import Channels, WorkerConfig, run_template, serve
-from tensorferry._mp.workers import worker_process
+from tensorferry._mp.spawning import Deferred
+from tensorferry._mp.workers import WorkerDiedError, describe_exit, has_ended, worker_process
 from tensorferry._native import Arena, Queue
 
 # How soon a death is noticed.
@@ -31,34 +32,6 @@ _MAX_DELIVERY_ATTEMPTS = 3
 # How long an idle worker has to end by itself, and flush its output, when its pool is terminated.
 _ABORT_TIMEOUT = 1.0
 _TERMINATE_TIMEOUT = 10.0
-
-
-class WorkerDiedError(PeerDiedError, BrokenProcessPool):
-    """Also what `ProcessPoolExecutor` raises, so that a program's `except` still catches it."""
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "ended"
-    if code >= 0:
-        return f"exited with code {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
-
-
-def _has_ended(process: BaseProcess) -> bool:
-    """A process has no exit code if the program ignores SIGCHLD, or has itself waited for it."""
-    if process.exitcode is not None:
-        return True
-    assert process.pid is not None
-    try:
-        os.kill(process.pid, 0)
-    except ProcessLookupError:
-        # A fork server may be about to send the code.
-        process.join()
-        return True
-    except PermissionError:
-        pass
-    return False
 
 
 class WorkerHandle:
@@ -81,7 +54,7 @@ class WorkerHandle:
         if self._script is not None:
             vars(sys.modules["__main__"]).setdefault("__file__", self._script)
         self._notices, theirs = Pipe()
-        arguments = (Channels(self._calls, self._replies, theirs), self._config)
+        arguments = (Channels(self._calls, self._replies, theirs), Deferred(self._config))
         target = run_template if self._has_template else serve
         process = worker_process(self._context, target, arguments)
         with theirs:
@@ -90,14 +63,14 @@ class WorkerHandle:
 
     def _notice(self, timeout: float = 0) -> tuple[str | None, Any]:
         # Asked first, so that the last notice of a dead process is not missed.
-        has_ended = _has_ended(self.process)
+        is_dead = has_ended(self.process)
         try:
-            if self._notices.poll(0 if has_ended else timeout):
+            if self._notices.poll(0 if is_dead else timeout):
                 notice: tuple[str, Any] = self._notices.recv()
                 return notice
         except (EOFError, ConnectionError):
             self.process.join(timeout)
-        return ("ended", self.process.exitcode) if has_ended else (None, None)
+        return ("ended", self.process.exitcode) if is_dead else (None, None)
 
     def _await_notice(self, *kinds: str) -> tuple[str | None, Any]:
         while (notice := self._notice(_DEATH_CHECK_INTERVAL))[0] not in kinds:
@@ -146,7 +119,7 @@ class WorkerHandle:
             elif (failed_starts := failed_starts + 1) < _MAX_FAILED_STARTS:
                 self._replace()
             else:
-                raise BrokenProcessPool(f"no worker can start: the last {_describe_exit(detail)}")
+                raise BrokenProcessPool(f"no worker can start: the last {describe_exit(detail)}")
 
     def check(self) -> None:
         """Replaces an idle worker that has died."""
@@ -171,7 +144,7 @@ class WorkerHandle:
                 break
             if kind != "ended":
                 continue
-            death = WorkerDiedError(f"the task's worker, pid {self._pid}, {_describe_exit(detail)}")
+            death = WorkerDiedError(f"the task's worker, pid {self._pid}, {describe_exit(detail)}")
             if self._calls.empty():
                 outcome = self._reply(0) or (False, death)
                 self._replace()

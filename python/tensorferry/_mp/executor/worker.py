@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from tensorferry._errors import ArenaFullError, InvalidError
 from tensorferry._mp import overflow
 from tensorferry._mp.executor.task import Call, pack, perform
+from tensorferry._mp.spawning import Deferred
 from tensorferry._mp.workers import worker_process
 from tensorferry._native import Queue
 
@@ -48,13 +49,14 @@ class Channels(NamedTuple):
     notices: Connection
 
 
-def serve(channels: Channels, config: WorkerConfig) -> None:
-    if config.is_pool:
-        process = multiprocessing.current_process()
-        process.name, process.daemon = process.name.replace("Process", "PoolWorker"), True
+def serve(channels: Channels, deferred_config: Deferred) -> None:
     # Ctrl-C reaches every process of the terminal, and the parent has enough to say about it.
     with contextlib.suppress(KeyboardInterrupt):
         try:
+            config: WorkerConfig = deferred_config.load()
+            if config.is_pool:
+                process = multiprocessing.current_process()
+                process.name, process.daemon = process.name.replace("Process", "PoolWorker"), True
             if config.initializer is not None:
                 config.initializer(*config.initargs)
         except (Exception, SystemExit):
@@ -98,7 +100,7 @@ def _serve_one(channels: Channels, config: WorkerConfig) -> bool:
     return True
 
 
-def run_template(channels: Channels, config: WorkerConfig) -> None:
+def run_template(channels: Channels, config: Deferred) -> None:
     """Runs the template process, which under `fork` forks a worker and each of its replacements.
 
     Forked from the parent, a replacement would pin the results that the parent had by then, and
