@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # The number of the batch that the running `execute` was given.
 serving: ContextVar[int | None] = ContextVar("serving", default=None)
+# The context of that batch's trace, if it is one request and that is traced.
+trace: ContextVar[dict[str, str] | None] = ContextVar("trace", default=None)
 # True from the end of `initialize` until `finalize`.
 allowed = False
 # The threads that were there before any request, and so may work for none.
@@ -48,6 +50,7 @@ class OutgoingRequest(NamedTuple):
     correlation_id: int | str | None = None
     flags: int = 0
     timeout_microseconds: int = 0
+    trace: dict[str, str] | None = None
 
 
 def start(target: tuple[str, str], request: OutgoingRequest, stream: bool) -> BlsCall:

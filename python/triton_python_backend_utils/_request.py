@@ -65,10 +65,13 @@ class PreferredMemory:
 
 
 class InferenceTrace:
-    """The server does not trace, so there is no context."""
+    """The span of a request. Give it to an `InferenceRequest` to make that call a part of it."""
 
-    def get_context(self) -> None:
-        return None
+    _context: dict[str, str] | None = None
+
+    def get_context(self) -> str | None:
+        """A JSON object with `traceparent`, for OpenTelemetry's `extract`. None if not traced."""
+        return None if self._context is None else json.dumps(self._context, separators=(",", ":"))
 
 
 # Triton refuses `None` for these two, so their defaults are known by identity.
@@ -105,12 +108,14 @@ class InferenceRequest:
         "_sender",
         "_target",
         "_timeout",
+        "_trace",
     )
 
     _responder: Responder
     _context: RequestContext
     _sender: InferenceResponseSender | None
     _outputs: Iterable[str]
+    _trace: dict[str, str] | None
     _move_output: _calls.MoveOutput
 
     def __init__(
@@ -151,8 +156,9 @@ class InferenceRequest:
         if preferred_memory is not _NO_PREFERENCE:
             instance(preferred_memory, PreferredMemory, "preferred_memory")
             self._move_output = preferred_memory._move_output
+        self._trace = None
         if trace is not _NO_TRACE:
-            instance(trace, InferenceTrace, "trace")
+            self._trace = instance(trace, InferenceTrace, "trace")._context
         self._sender = InferenceResponseSender()
 
     @classmethod
@@ -164,7 +170,7 @@ class InferenceRequest:
         self._parameters, self._timeout = request.parameters or "{}", request.timeout_microseconds
         correlation_id = request.correlation_id
         self._correlation_id = 0 if correlation_id is None else correlation_id
-        self._context, self._target = context, _host.model
+        self._context, self._target, self._trace = context, _host.model, request.trace
         self._sender = self._move_output = None
         return self
 
@@ -197,8 +203,10 @@ class InferenceRequest:
         return self._parameters
 
     def trace(self) -> InferenceTrace:
-        """A trace with no context, since the server does not trace."""
-        return InferenceTrace()
+        """Its span in the server's trace."""
+        trace = InferenceTrace()
+        trace._context = self._trace
+        return trace
 
     def requested_output_names(self) -> set[str]:
         """All of the model's, if the client named none."""
@@ -239,7 +247,8 @@ class InferenceRequest:
         parameters = None if self._parameters == "{}" else json.loads(self._parameters)
         inputs = [tensor._parts() for tensor in self._inputs]
         contents = self._id, inputs, list(self._outputs), parameters
-        sent = OutgoingRequest(*contents, self._correlation_id or None, self._flags, self._timeout)
+        routing = self._correlation_id or None, self._flags, self._timeout
+        sent = OutgoingRequest(*contents, *routing, self._trace or _calls.trace.get())
         return _calls.start(self._target, sent, bool(stream))
 
     @overload

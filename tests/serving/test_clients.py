@@ -192,9 +192,9 @@ def test_a_decoupled_model_refuses_a_plain_request(client, protocol):
     assert raised.value.status() in ("501", "StatusCode.UNIMPLEMENTED")
 
 
-def test_what_triton_has_and_we_lack_says_so(client):
-    with pytest.raises(InferenceServerException, match="not supported"):
-        client.get_trace_settings("pair")
+def test_tracing_cannot_be_turned_on_without_a_collector(client):
+    with pytest.raises(InferenceServerException, match="mode=opentelemetry"):
+        client.update_trace_settings("pair", {"trace_level": ["TIMESTAMPS"]})
 
 
 @pytest.mark.parametrize("name", ["http", "grpc"])

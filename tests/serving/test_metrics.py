@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import MIB, eventually
 from support.serving import (
+    DECOUPLED,
     ECHO,
     SCRIPTED,
     SCRIPTED_CONFIG,
@@ -201,7 +202,7 @@ def test_log_settings_change_while_the_server_runs(server, client):
     assert re.match(r"W\d{4} \d\d:\d\d:\d\d\.\d{6} \d+ \S+:\d+\] \[script_0\] ", logged("warn"))
     assert not logged("verbose")
     before = client.get_log_settings()
-    for wrong in ({"log_format": "json"}, {"log_file": "elsewhere"}):
+    for wrong in ({"log_format": "xml"}, {"log_file": "elsewhere"}):
         with pytest.raises(InferenceServerException, match=r"log.f"):
             client.update_log_settings({"log_info": False} | wrong)
     assert client.get_log_settings() == before
@@ -214,3 +215,30 @@ def test_log_settings_change_while_the_server_runs(server, client):
         {"log_verbose_level": 0, "log_warning": True, "log_format": "default"}
     )
     assert client.get_log_settings() == before
+
+
+def test_histograms_and_summaries_describe_the_times_that_requests_took(repository, serve):
+    buckets = """model_metrics { metric_control { histogram_options { buckets: [40, 60000] }
+        metric_identifier { family: "nv_inference_first_response_histogram_ms" } } }"""
+    add_model(repository, "script")
+    add_model(repository, "stream", SCRIPTED_CONFIG + DECOUPLED + buckets)
+    settings = ["histogram_latencies=true", "summary_latencies=true", "counter_latencies=false"]
+    settings.append("summary_quantiles=0.5:0.05,1:0.01")
+    server = serve(*(f"--metrics-config={it}" for it in settings))
+    for seconds in (0.05, 0.05, 0.3):
+        server.run(f"time.sleep({seconds}); return [text('')]")
+    send = "request.get_response_sender().send"
+    server.stream(f"time.sleep(0.05); {send}(text('')); {send}(text(''), FINAL)")
+    found = scrape(server, "", model="script", version="1")
+    for name in ("request", "compute"):
+        counts = [
+            found[f"tensorferry_{name}_duration_seconds_bucket {it}"]
+            for it in ("0.025", "60", "+Inf")
+        ]
+        assert counts == [0, 3, 3] and found[f"tensorferry_{name}_duration_seconds_sum"] > 0.4
+    median, most = (found[f"nv_inference_request_summary_us {it}"] for it in ("0.5", "1"))
+    assert 49_000 < median < most and most > 297_000
+    assert found["nv_inference_queue_summary_us_count"] == 3
+    assert "nv_inference_request_duration_us" not in found
+    first = scrape(server, "nv_inference_first_response", model="stream", version="1")
+    assert [it for name, it in first.items() if "bucket" in name] == [0, 1, 1]

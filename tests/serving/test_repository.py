@@ -218,7 +218,7 @@ def test_a_model_imports_its_neighbours_and_may_have_any_file_name(repository, s
 def test_tritons_flags_and_hints_are_accepted_with_a_warning(repository, serve, tmp_path):
     folder = add_model(repository, "script", "not read")
     (folder / "configs").mkdir()
-    (folder / "configs/tuned.pbtxt").write_text("response_cache { enable: true }" + SCRIPTED_CONFIG)
+    (folder / "configs/tuned.pbtxt").write_text('metric_tags { key: "a" }' + SCRIPTED_CONFIG)
     add_model(repository, "broken", "not read")
     flags = """--model-control-mode explicit --load-model script --model-config-name=tuned
         --backend-config=python,shm-default-byte-size=1 --pinned-memory-pool-byte-size 0
@@ -226,9 +226,9 @@ def test_tritons_flags_and_hints_are_accepted_with_a_warning(repository, serve, 
     server = serve(*flags.split(), f"--log-file={tmp_path / 'entries'}")
     server.run("pb.Logger.log_info('hidden'); pb.Logger.log_verbose('shown'); return [text('')]")
     entries = re.findall(r"^(.).*?\] (.*)", (tmp_path / "entries").read_text(), re.MULTILINE)
-    assert entries[:3] == [
+    assert [*entries[:2], entries[3]] == [
         ("W", "ignoring --backend-config, --pinned-memory-pool-byte-size: no meaning here"),
-        ("W", f"{folder}/configs/tuned.pbtxt:1: response_cache is ignored"),
+        ("W", f"{folder}/configs/tuned.pbtxt:1: metric_tags is ignored"),
         ("I", "[script_0] shown"),
     ]
 

@@ -1,6 +1,8 @@
 """TLS, and APIs that need a key."""
 
 import http.client
+import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -9,7 +11,7 @@ import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
-from support import MIB, TIMEOUT, require
+from support import MIB, TIMEOUT, eventually, require
 from support.serving import add_model, binary, script, serve_command, serving
 from tritonclient.grpc import service_pb2
 
@@ -158,6 +160,23 @@ def test_tls(repository, serve, pems, switch):
         with pytest.raises((ConnectionError, http.client.HTTPException)):
             server.ask("/v2/health/live")
         assert server.stop() == 0
+
+
+def test_certificates_are_read_again_on_sighup_unless_they_are_broken(
+    repository, serve, pems, tmp_path
+):
+    ours = shutil.copytree(pems, tmp_path / "pems")
+    server = serve(*tls_flags(ours, "use-ssl"))
+
+    def after_copying(file, times):
+        shutil.copy(ours / f"other.{file}", ours / f"server.{file}")
+        server.process.send_signal(signal.SIGHUP)
+        eventually(lambda: server.log.count("certificates again") == times)
+        return {ssl.get_server_certificate(it.split(":")) for it in (server.http, server.grpc)}
+
+    assert after_copying("crt", 1) == {(pems / "server.crt").read_text("utf-8-sig")}
+    assert "the old one stays in use" in server.log
+    assert after_copying("key", 2) == {(pems / "other.crt").read_text()}
 
 
 def test_wrong_settings_stop_the_server_before_it_serves(repository, pems):

@@ -229,7 +229,7 @@ def until_cancelled(folder):
 def serve_command(repository, *flags):
     ports = [f"--{service}-port=0" for service in ("http", "grpc", "metrics")]
     command = [sys.executable, "-m", "tensorferry", "serve", f"--model-repository={repository}"]
-    return [*command, *ports, *flags]
+    return [*command, *ports, "--drain-delay-secs=0", *flags]
 
 
 class Server(Endpoint):

@@ -3,7 +3,7 @@
 //! | Layer | Job |
 //! |---|---|
 //! | `library` | Loading NVIDIA's libraries |
-//! | `api` | The driver's declarations |
+//! | `api`, `usage` | The driver's declarations; what NVML measures |
 //! | `context`, `status` | Primary contexts; result codes |
 //! | `copy`, `count`, `pointer`, `segment` | The parts of the backend, which this file joins |
 //!
@@ -29,6 +29,7 @@ mod library;
 mod pointer;
 mod segment;
 mod status;
+mod usage;
 
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -42,6 +43,7 @@ use crate::api::{Api, installed};
 use crate::context::{start, within};
 use crate::library::{Failure, output};
 use crate::status::{CAPTURE_IMPLICIT, is_ready, outcome_of_stream};
+pub use crate::usage::{GpuUsage, gpu_usage};
 
 const PINNED_FOR_ALL_DEVICES: u32 = 1;
 const STREAM_NON_BLOCKING: u32 = 1;

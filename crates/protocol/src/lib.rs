@@ -12,7 +12,7 @@
 //! | `types/` | What all encodings share: requests, responses, tensors, failures and JSON |
 //! | `signature` | Which requests a model takes |
 //! | `sequence` | Correlation ids and control inputs |
-//! | `config/`, `encoding/` | `config.pbtxt`; HTTP, gRPC, and tensors in other forms |
+//! | `config/`, `encoding/` | `config.pbtxt`; HTTP, gRPC, OpenAI's API, and tensors in other forms |
 //!
 //! This crate is an implementation detail of the `tensorferry serve` command.
 
@@ -30,10 +30,11 @@ pub use encoding::control;
 pub use encoding::generate;
 pub use encoding::grpc;
 pub use encoding::http;
+pub use encoding::openai;
 pub use encoding::shared_memory;
 pub use signature::{Port, Signature};
 pub use types::datatype::DataType;
 pub use types::extras::{Delivery, Extras, Span};
 pub use types::failure::{Code, Failure, Result};
-pub use types::message::{Origin, Parameter, Parameters, Request, Response};
+pub use types::message::{Origin, Parameter, Parameters, Request, Response, TraceContext};
 pub use types::tensor::{Tensor, strings};

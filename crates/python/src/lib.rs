@@ -63,7 +63,8 @@ mod _native {
         ipc::topic::restore_channel,
         ipc::workers::{abandon_blocks, keeps_arena_memory, mark_background_thread},
         serving::{
-            Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, serve, serving_schema,
+            Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, check_models, serve,
+            serving_schema,
         },
     };
 

@@ -25,12 +25,13 @@ pub struct ModelHandle(Arc<Model>);
 
 impl ModelHandle {
     /// Starts a request. Unless the caller takes a `stream`, a decoupled model is refused.
-    pub fn call(self, request: Request<Payload>, stream: bool) -> Result<Call<Payload>> {
+    pub fn call(self, mut request: Request<Payload>, stream: bool) -> Result<Call<Payload>> {
         if self.0.signature.decoupled && !stream {
             let name = &self.0.signature.model;
             let cause = format!("model '{name}' is decoupled, so it needs stream(), not infer()");
             return Err(Code::Unsupported.because(cause));
         }
+        request.trace = self.0.shared.tracer.sample(&self.0.signature.model, |_| None);
         self.0.call_in_arena(request)
     }
 }

@@ -4,7 +4,7 @@
 //!
 //! | Layer | Job |
 //! |---|---|
-//! | `base/` | Options, the log, memory budgets, the clock and the shutdown, all held by `Shared` |
+//! | `base/` | What `Shared` holds: options, log, traces, cache, memory budgets, clock, shutdown |
 //! | `wire/` | The messages between the server and a worker, and the channels that carry them |
 //! | `stub/`, `process/`, `shm`, `stats/` | The worker's end, its process, shared memory, counters |
 //! | `scheduler/` | Which worker gets which requests, and when |
@@ -12,9 +12,9 @@
 //! | `pipeline/` | Ensembles, and calls from one model to another |
 //! | `lifecycle/` | The `ModelManager`, which loads, restarts and unloads |
 //! | `service` | The `Service`, which is all that a front end sees |
-//! | `frontend/` | The HTTP, gRPC and metrics ports |
+//! | `frontend/` | The HTTP, gRPC and metrics ports, with OpenAI's routes |
 //! | `run` | The server from start to end |
-//! | `embedded` | The server inside another program |
+//! | `embedded`, `check` | The server inside another program; a load that runs no model's code |
 //!
 //! A front end asks the `Service` for a `Model` and starts a `Call`. The model's `Executor` gives
 //! the request to its `Scheduler`, or runs it through the steps of an ensemble. The worker's
@@ -35,6 +35,7 @@
 #![forbid(unsafe_code)]
 
 mod base;
+mod check;
 mod embedded;
 mod frontend;
 mod lifecycle;
@@ -52,6 +53,7 @@ mod tests;
 mod wire;
 
 pub use base::{Level, Options};
+pub use check::{Verdict, check_models};
 pub use embedded::{Embedded, ModelHandle};
 #[doc(hidden)]
 pub use frontend::grpc::read_grpc_body;

@@ -1,18 +1,22 @@
-//! The server from start to end: bind, load, serve, drain, finalize.
+//! The server from start to end: open the ports, load, serve, drain, finalize.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tensorferry::Arena;
 use tokio::runtime::Runtime;
 use tokio::task;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
+use crate::base::signals::Demand;
 use crate::base::{Level, Log, Options, Shared, Signals};
 use crate::frontend::listener;
-use crate::frontend::ports::{self, BoundPort, Port};
+use crate::frontend::ports::{self, Port};
+use crate::frontend::tls::Tls;
 use crate::lifecycle::control::ModelManager;
 use crate::process::child;
 use crate::service::Service;
@@ -24,11 +28,17 @@ const MIN_GRACE: Duration = Duration::from_secs(2);
 /// How long the errors of requests that were cut short have to reach their clients.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// After SIGTERM, proxies need about this long to learn that they should send no more.
+const DRAIN_DELAY: Duration = Duration::from_secs(5);
+
+const FIRST_PROGRESS: Duration = Duration::from_secs(3);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+
 /// The name and the address of each port that is open.
 pub type Addresses = Vec<(&'static str, SocketAddr)>;
 
 /// Serves until SIGTERM or SIGINT. `on_ready` is given the HTTP address, if there is one, once
-/// the ports are open.
+/// the models have loaded.
 pub fn run(options: Options, on_ready: impl FnOnce(Option<SocketAddr>)) -> Result<(), String> {
     let on_ready = |all: Addresses| on_ready(all.iter().find(|it| it.0 == "HTTP").map(|it| it.1));
     let (server, runtime) = Server::new(options, None)?;
@@ -37,19 +47,19 @@ pub fn run(options: Options, on_ready: impl FnOnce(Option<SocketAddr>)) -> Resul
 
 pub struct Server {
     pub service: Arc<Service>,
-    manager: Arc<ModelManager>,
+    pub manager: Arc<ModelManager>,
 }
 
 impl Server {
     /// With no `arena`, it makes one.
     pub fn new(options: Options, arena: Option<Arena>) -> Result<(Self, Runtime), String> {
-        let log = Log::open(options.log, options.log_file.as_deref())?;
+        let log = Arc::new(Log::open(options.log, options.log_file.as_deref())?);
         let (arenas, runtime) =
             acquire(&options, arena).inspect_err(|cause| log_failure(&log, &options, cause))?;
         for warning in &options.warnings {
             log.write(Level::Warning, warning);
         }
-        let shared = Arc::new(Shared::new(options, arenas, log, runtime.handle().clone()));
+        let shared = Arc::new(Shared::new(options, arenas, log, runtime.handle().clone())?);
         let (service, manager) = Service::new(shared, Box::new(child::spawn_process));
         Ok((Self { service, manager }, runtime))
     }
@@ -60,7 +70,7 @@ impl Server {
         signals: impl FnOnce() -> io::Result<Signals>,
         on_ready: impl FnOnce(Addresses),
     ) -> Result<(), String> {
-        let Shared { options, log, shutdown, .. } = &*self.service.shared;
+        let Shared { options, log, shutdown, tracer, .. } = &*self.service.shared;
         let outcome = runtime.block_on(async {
             let mut signals =
                 signals().map_err(|error| format!("cannot catch signals: {error}"))?;
@@ -70,12 +80,13 @@ impl Server {
             }
             tokio::select! {
                 () = self.stop(options.exit_timeout()) => outcome,
-                () = signals.next_urgent() => outcome,
+                () = self.next_interrupt(&mut signals) => outcome,
             }
         });
         shutdown.abandon();
         runtime.shutdown_timeout(FLUSH_TIMEOUT);
         self.manager.close();
+        tracer.close();
         outcome
     }
 
@@ -85,46 +96,113 @@ impl Server {
         on_ready: impl FnOnce(Addresses),
     ) -> Result<(), String> {
         let Shared { options, log, shutdown, .. } = &*self.service.shared;
-        let ports = ports::bind_all(options)?;
-        let manager = self.manager.clone();
+        let ports = ports::open_all(options)?;
+        let tls = Vec::from_iter(ports.iter().filter_map(|port| port.tls.clone()));
+        let banner: String = ports.iter().map(Port::banner).collect();
+        let addresses: Addresses = ports.iter().map(|port| (port.name, port.address)).collect();
+        let is_exposed = addresses.iter().any(|(_, address)| !address.ip().is_loopback());
+        self.service.is_starting.send_replace(true);
+        let drained = tokio::spawn(listener::serve(self.service.clone(), ports));
         tokio::select! {
-            loaded = task::spawn_blocking(move || manager.start()) => {
-                loaded.map_err(|error| error.to_string())??;
-            }
-            () = signals.next() => return Ok(()),
+            loaded = self.load_models(&addresses) => loaded?,
+            _ = self.next_stop(signals, &tls) => return Ok(()),
         };
         self.report_models(signals)?;
-
-        let ports = ports.into_iter().map(BoundPort::listen).collect::<Result<Vec<_>, _>>()?;
-        let banner: String = ports.iter().map(Port::banner).collect();
-        let addresses = ports.iter().map(|port| (port.name, port.address)).collect();
-        let drained = tokio::spawn(listener::serve(self.service.clone(), ports));
-        signals.announce(&banner);
+        self.service.is_starting.send_replace(false);
+        self.announce(signals, &banner);
         on_ready(addresses);
 
-        signals.next().await;
-        if let Signals::Caught(_) = signals {
-            log.write(Level::Info, "draining; SIGINT stops at once");
+        let may_have_proxy = self.next_stop(signals, &tls).await == Demand::Terminate
+            && (is_exposed || self.service.is_probed());
+        let usual_delay = if may_have_proxy { DRAIN_DELAY } else { Duration::ZERO };
+        let delay = options.drain_delay_secs.map_or(usual_delay, Duration::from_secs_f64);
+        shutdown.leave();
+        if let Signals::Caught { .. } = signals {
+            let delay = if delay.is_zero() {
+                String::new()
+            } else {
+                format!("not ready, and serving for {delay:?} before ")
+            };
+            log.write(Level::Info, format_args!("{delay}draining; SIGINT stops at once"));
         }
-        shutdown.draining.send_replace(true);
         tokio::select! {
-            () = self.drain(drained) => Ok(()),
-            () = signals.next_urgent() => {
+            () = async { (sleep(delay).await, self.drain(drained).await).1 } => Ok(()),
+            () = self.next_interrupt(signals) => {
                 shutdown.abandon();
                 Err("stopped without draining".into())
             }
         }
     }
 
+    /// Loads the models that the server starts with, and logs how far it is if that takes long.
+    async fn load_models(&self, addresses: &Addresses) -> Result<(), String> {
+        let manager = self.manager.clone();
+        let mut loading = task::spawn_blocking(move || manager.start());
+        let ports = addresses.iter().map(|(name, address)| format!("; {name} is on {address}"));
+        let (ports, mut interval) = (String::from_iter(ports), FIRST_PROGRESS);
+        loop {
+            if let Ok(loaded) = timeout(interval, &mut loading).await {
+                return loaded.map_err(|error| error.to_string())?;
+            }
+            let (done, waiting) = self.manager.progress();
+            let names = Vec::from_iter(waiting.iter().take(8).map(String::as_str)).join(", ");
+            let all = done + waiting.len();
+            let progress = format_args!(
+                "not ready: {done} of {all} models are done, and next are {names}{ports}"
+            );
+            self.service.shared.log.write(Level::Info, progress);
+            interval = PROGRESS_INTERVAL;
+        }
+    }
+
+    /// Acts on other signals until one says to stop.
+    async fn next_stop(&self, signals: &mut Signals, tls: &[Tls]) -> Demand {
+        let log = &self.service.shared.log;
+        loop {
+            match signals.next().await {
+                Demand::Reopen => {
+                    let outcomes = [log.reopen()].into_iter().chain(tls.iter().map(Tls::reload));
+                    for cause in outcomes.filter_map(Result::err) {
+                        log.write(Level::Error, format_args!("{cause}; the old one stays in use"));
+                    }
+                    log.write(Level::Info, "opened the log and the certificates again");
+                }
+                Demand::LogStacks => {
+                    let models = self.service.loaded_models();
+                    let pids =
+                        models.iter().filter_map(|it| it.scheduler()).flat_map(|it| it.pids());
+                    for pid in pids.filter_map(|pid| Pid::from_raw(pid as i32)) {
+                        let _ = kill_process(pid, Signal::USR1);
+                    }
+                }
+                stop => return stop,
+            }
+        }
+    }
+
+    async fn next_interrupt(&self, signals: &mut Signals) {
+        while self.next_stop(signals, &[]).await != Demand::Interrupt {}
+    }
+
+    /// Prints for the person who started the program, wherever the log goes.
+    fn announce(&self, signals: &Signals, text: &str) {
+        let log = &self.service.shared.log;
+        match signals {
+            Signals::Embedded(_) => {}
+            _ if log.owns_output() => text.lines().for_each(|line| log.write(Level::Info, line)),
+            _ => drop(writeln!(io::stdout(), "{text}")),
+        }
+    }
+
     /// Fails if a model did not load, unless the server is to serve the others.
     fn report_models(&self, signals: &Signals) -> Result<(), String> {
         let table = self.manager.repository.table();
-        signals.announce(&table);
+        self.announce(signals, &table);
         if !self.service.shared.options.exit_on_error || self.manager.repository.all_are_ready() {
             return Ok(());
         }
         Err(match signals {
-            Signals::Caught(_) => {
+            Signals::Caught { .. } => {
                 "failed to load all models; --exit-on-error=false serves the others".into()
             }
             Signals::Embedded(_) => {
@@ -135,7 +213,8 @@ impl Server {
 
     /// Waits for the last connection to close, within the exit timeout, and then stops the models.
     async fn drain(&self, mut drained: task::JoinHandle<()>) {
-        let Shared { options, log, .. } = &*self.service.shared;
+        let Shared { options, log, shutdown, .. } = &*self.service.shared;
+        shutdown.draining.send_replace(true);
         let started = Instant::now();
         let in_time = timeout(options.exit_timeout(), &mut drained).await.is_ok();
         self.stop(options.exit_timeout().saturating_sub(started.elapsed())).await;
@@ -162,8 +241,9 @@ fn acquire(options: &Options, arena: Option<Arena>) -> Result<([Arena; 2], Runti
     let arenas = arenas.map_err(|error| {
         format!("cannot make the arena (--arena-size): {error}").replace("limit=", "that")
     })?;
+    let cores = thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(options.http_thread_count)
+        .worker_threads(options.http_thread_count.unwrap_or((cores / 2).clamp(1, 8)))
         .thread_name("network")
         .enable_all()
         .build()
@@ -171,9 +251,9 @@ fn acquire(options: &Options, arena: Option<Arena>) -> Result<([Arena; 2], Runti
     Ok((arenas, runtime))
 }
 
-/// The caller reports the cause on standard error, where a log that has no file would repeat it.
+/// The caller reports the cause on standard error, where a plain log would repeat it.
 fn log_failure(log: &Log, options: &Options, cause: &str) {
-    if options.log_file.is_some() {
+    if options.log_file.is_some() || log.owns_output() {
         log.write(Level::Error, cause);
     }
 }

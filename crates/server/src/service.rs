@@ -1,20 +1,25 @@
 //! All that a front end can ask of the server, whatever its protocol.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use tensorferry_protocol::control::Overrides;
+use tensorferry_protocol::control::{Overrides, TraceValues};
 use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::schema::{
     ModelMetadataResponse, ModelStatisticsResponse, ServerMetadataResponse,
 };
 use tensorferry_protocol::{Result, invalid};
+use tokio::sync::watch;
 
-use crate::base::{Meter, Shared};
+use crate::base::{Meter, Shared, locked};
 use crate::lifecycle::control::ModelManager;
 use crate::model::{Demand, Host, Model, host};
 use crate::process::Spawner;
 use crate::shm::Regions;
 use crate::stats::Metrics;
+
+/// A script stops asking once the server is ready. A proxy goes on, at an interval between these.
+const PROBE_INTERVALS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(60)];
 
 pub struct Service {
     pub shared: Arc<Shared>,
@@ -22,6 +27,10 @@ pub struct Service {
     pub metrics: Arc<Metrics>,
     /// The arena's bytes that request bodies hold ahead of their arrival.
     pub preallocated: Meter,
+    /// True until the first load is over, however it ends.
+    pub is_starting: watch::Sender<bool>,
+    /// When it first and last said that it was ready.
+    said_ready: Mutex<Option<(Instant, Instant)>>,
     manager: Arc<ModelManager>,
 }
 
@@ -31,11 +40,17 @@ impl Service {
         let (regions, metrics) =
             (Arc::new(Regions::new(&shared.options)), Arc::<Metrics>::default());
         let manager = ModelManager::new(shared.clone(), regions.clone(), metrics.clone(), spawner);
-        let preallocated = Meter::default();
-        (
-            Arc::new(Self { shared, regions, metrics, preallocated, manager: manager.clone() }),
-            manager,
-        )
+        let (preallocated, said_ready) = Default::default();
+        let is_starting = watch::Sender::new(false);
+        let service =
+            Self { shared, regions, metrics, preallocated, is_starting, said_ready, manager };
+        let manager = service.manager.clone();
+        (Arc::new(service), manager)
+    }
+
+    /// Waits for the models that the server starts with. The ports are open before they are there.
+    pub async fn started(&self) {
+        drop(self.is_starting.subscribe().wait_for(|&is_starting| !is_starting).await);
     }
 
     /// The model that takes requests for this name. An empty `version` means the highest. In
@@ -44,6 +59,7 @@ impl Service {
         match self.manager.resolve(name, version) {
             Ok(model) => Ok(model),
             Err(_) => {
+                self.started().await;
                 self.manager.clone().acquire(name.into(), version.into(), Demand::Client).await
             }
         }
@@ -54,15 +70,48 @@ impl Service {
     }
 
     pub async fn is_ready(&self) -> bool {
+        if *self.is_starting.borrow() || self.shared.shutdown.is_leaving() {
+            return false;
+        }
         let repository = &self.manager.repository;
         // On demand, one request for a broken model must not take the server out of service.
-        !self.shared.options.strict_readiness
+        let is_ready = !self.shared.options.strict_readiness
             || self.manager.is_on_demand()
-            || repository.all_are_ready() && repository.all_pass_probes().await
+            || repository.all_are_ready() && repository.all_pass_probes().await;
+        if is_ready {
+            let now = Instant::now();
+            locked(&self.said_ready).get_or_insert((now, now)).1 = now;
+        }
+        is_ready
+    }
+
+    /// Whether something keeps asking if the server is ready.
+    pub fn is_probed(&self) -> bool {
+        let [least, most] = PROBE_INTERVALS;
+        locked(&self.said_ready)
+            .is_some_and(|(first, last)| last - first > least && last.elapsed() < most)
+    }
+
+    /// The models that a request would load. It must not run on a network thread.
+    pub fn loadable_models(&self) -> Vec<String> {
+        let rows = if self.manager.is_on_demand() { self.manager.index(false) } else { Vec::new() };
+        let mut names = Vec::from_iter(rows.into_iter().map(|row| row.name));
+        names.dedup();
+        names.retain(|name| self.manager.repository.serving_versions(name).is_none());
+        names
+    }
+
+    /// Changes the trace settings of a model, or with no name those of the server.
+    pub fn trace_settings(&self, model: &str, changes: &TraceValues) -> Result<TraceValues> {
+        if !model.is_empty() && !self.loadable_models().iter().any(|it| it == model) {
+            self.manager.resolve(model, "")?;
+        }
+        self.shared.tracer.change(model, changes)
     }
 
     pub async fn is_model_ready(&self, name: &str, version: &str) -> bool {
-        host::is_ready(self.manager.clone(), name, version).await
+        !self.shared.shutdown.is_leaving()
+            && host::is_ready(self.manager.clone(), name, version).await
     }
 
     pub fn metadata(&self) -> ServerMetadataResponse {
@@ -78,6 +127,7 @@ impl Service {
             "schedule_policy",
             "sequence",
             "statistics",
+            "trace",
         ];
         let sharing = ["cuda_shared_memory", "system_shared_memory"];
         let sharing = sharing.into_iter().filter(|_| self.shared.options.allow_client_shm);

@@ -16,12 +16,17 @@ def main() -> int:
     show = commands.add_parser("demo", help="pass frames between processes, and kill the sender")
     show.add_argument("--serve", action="store_true", help="serve two small models instead")
     commands.add_parser("serve", help="serve a Triton model repository", add_help=False)
+    models = commands.add_parser("check-models", help="say which models would load, and why not")
+    models.add_argument("repository", help="a folder of models; the flags of serve may follow")
     devices = commands.add_parser("devices", help="list backends, their abilities and devices")
     devices.add_argument("--json", action="store_true", help="print JSON")
     check = commands.add_parser("check-plugin", help="run the conformance suite on a backend")
     check.add_argument("target", metavar="NAME_OR_PATH", help="a backend, or a plug-in's file")
-    watch = commands.add_parser("top", help="show who holds the memory of a named arena")
-    watch.add_argument("name", metavar="NAME", help="as given to Arena.open")
+    watch = commands.add_parser("top", help="watch a server's models, or a named arena's memory")
+    what = "a server's metrics port (default: localhost:8002), or a name given to Arena.open"
+    watch.add_argument(
+        "name", nargs="?", default="localhost:8002", metavar="HOST:PORT|NAME", help=what
+    )
     watch.add_argument("--json", action="store_true", help="print JSON, once")
     arguments, for_the_server = parser.parse_known_args()
     try:
@@ -30,6 +35,10 @@ def main() -> int:
 
             run = serve.serve if arguments.command == "serve" else serve.demo
             return run(for_the_server)
+        if arguments.command == "check-models":
+            from tensorferry._cli.check_models import check_models
+
+            return check_models(arguments.repository, for_the_server)
         parser.parse_args()
         if arguments.command == "devices":
             from tensorferry._cli.devices import list_devices

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorferry import _native
-from tensorferry._server.options import parse_options
+from tensorferry._server.options import parse_options, with_environment
 
 
 def serve(arguments: Sequence[str], on_ready: Callable[[str | None], None] = lambda _: None) -> int:
-    options = parse_options(arguments)
+    options = parse_options(with_environment(arguments))
     # The server takes the signal over, and would also call Python's handler.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Each connection is a descriptor. The hard limit may be above what the kernel grants.

@@ -1,19 +1,24 @@
-"""`tensorferry top`: who holds an arena's memory."""
+"""`tensorferry top`: who holds an arena's memory, or how a server's models are doing."""
 
 import dataclasses
+import http.client
 import io
 import json
+import re
 import signal
 import sys
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorferry._errors import Error
 from tensorferry._native import Arena
 
 REFRESH_INTERVAL = 1.0
 MAX_ROWS = 15
+TIMEOUT = 10
 CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -52,6 +57,44 @@ def read_usage(name: str) -> dict[str, Any]:
     }
 
 
+def read_models(address: str) -> dict[tuple[str, str], dict[str, Any]]:
+    url = re.sub(r"^(http://)?(.*?)(/metrics)?/?$", r"http://\2/top", address, count=1)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            url, None, TIMEOUT
+        ) as it:
+            return {(row["name"], row["version"]): row for row in json.load(it)["models"]}
+    except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+        raise Error(f"{address} is not the metrics port of a running server: {error}") from None
+
+
+def watch_models(address: str) -> Iterator[dict[str, Any]]:
+    """Rates need two readings, so each result takes one interval."""
+    before, then = read_models(address), time.monotonic()
+    while True:
+        time.sleep(REFRESH_INTERVAL)
+        models, now = read_models(address), time.monotonic()
+        rows = [_model_row(it, before.get(key, it), now - then) for key, it in models.items()]
+        yield {"address": address, "models": sorted(rows, key=lambda row: -row["rate"])}
+        before, then = models, now
+
+
+def _model_row(now: dict[str, Any], before: dict[str, Any], seconds: float) -> dict[str, Any]:
+    successes, failures, executions, items = (
+        max(0, now[it] - before[it])
+        for it in ("successes", "failures", "executions", "executed_items")
+    )
+    return {
+        "model": f"{now['name']}/{now['version']}",
+        "rate": successes / seconds,
+        "error_rate": failures / seconds,
+        "batch_size": items / executions if executions else None,
+        "workers": len(now["pids"]),
+        "bytes": now["memory_bytes"],
+        **{it: now[it] for it in ("p50_seconds", "p99_seconds", "queued", "pids")},
+    }
+
+
 def _size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
@@ -61,6 +104,8 @@ def _size(count: float) -> str:
 
 
 def _cell(field: str, value: object) -> str:
+    if isinstance(value, float):
+        return f"{value * 1e3:,.2f} ms" if field.endswith("seconds") else f"{value:,.1f}"
     if isinstance(value, int):
         return _size(value) if field.endswith("bytes") else str(value)
     # A key is anybody's text, and must not steer the terminal.
@@ -81,6 +126,20 @@ def _table(rows: Sequence[dict[str, Any]], headings: dict[str, str]) -> Iterator
         yield f"  and {len(rest):,} more, with {_size(sum(row['bytes'] for row in rest))}"
 
 
+def render_models(it: dict[str, Any]) -> str:
+    headings = {"rate": "REQUESTS/S", "error_rate": "ERRORS/S", "p50_seconds": "P50"}
+    headings |= {"p99_seconds": "P99", "queued": "QUEUE", "batch_size": "BATCH"}
+    headings |= {"workers": "WORKERS", "bytes": "MEMORY", "model": "MODEL"}
+    title = f"{it['address']}: {len(it['models'])} loaded"
+    return "\n".join([title, *_table(it["models"], headings)])
+
+
+def watch_arena(name: str) -> Iterator[dict[str, Any]]:
+    while True:
+        yield read_usage(name)
+        time.sleep(REFRESH_INTERVAL)
+
+
 def render(it: dict[str, Any]) -> str:
     live, reserved, limit, copied = (
         _size(it[field]) for field in ("live_bytes", "reserved_bytes", "limit", "copied_bytes")
@@ -96,14 +155,28 @@ def render(it: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _is_server(name: str) -> bool:
+    """An arena's name may look like an address too."""
+    if not re.fullmatch(r"http://.*|[^/]+:\d+(/metrics)?", name):
+        return False
+    try:
+        Arena.open(name, create=False)
+    except Error:
+        return True
+    return False
+
+
 def top(name: str, as_json: bool) -> int:
-    """On a terminal it redraws until Ctrl-C, or until the arena ends. Elsewhere it prints once."""
+    """On a terminal it redraws until Ctrl-C or an error. Elsewhere it prints once."""
     # As other tools do under `| head`.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    is_server = _is_server(name)
+    readings, show = (
+        (watch_models(name), render_models) if is_server else (watch_arena(name), render)
+    )
     while not as_json and sys.stdout.isatty():
-        print(CLEAR_SCREEN + render(read_usage(name)), flush=True)
-        time.sleep(REFRESH_INTERVAL)
-    print(json.dumps(read_usage(name), indent=2) if as_json else render(read_usage(name)))
+        print(CLEAR_SCREEN + show(next(readings)), flush=True)
+    print(json.dumps(next(readings), indent=2) if as_json else show(next(readings)))
     return 0

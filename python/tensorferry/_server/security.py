@@ -1,10 +1,14 @@
-"""From the flags for TLS and for restricted APIs to the server's options."""
+"""From the flags for TLS, keys and origins to the server's options."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 # The flag of each port that restricts its APIs.
 RESTRICTIONS = {"http": "http-restricted-api", "grpc": "grpc-restricted-protocol"}
+
+# The options whose values are keys.
+SECRETS = ("api_key", "http_restricted_api", "grpc_restricted_protocol")
 
 _HEADER_PREFIXES = {"http": "", "grpc": "triton-grpc-protocol-"}
 
@@ -15,10 +19,35 @@ _APIS = """
 
 def read_options(given: dict[str, Any]) -> None:
     """Replaces the flags with the options. A `ValueError` says what is wrong, and quotes no key."""
+    bearers = _values(given, "api-key")
+    if not all(re.fullmatch(r"[!-~]+", key) for key in bearers):
+        raise ValueError("--api-key must be ASCII with no spaces, and not empty")
     for service, flag in RESTRICTIONS.items():
         given[f"{service}_tls"] = _credentials(given, service)
-        rules = given.pop(flag.replace("-", "_")) or []
-        given[f"{service}_keys"] = _keys(rules, flag, _HEADER_PREFIXES[service])
+        restricted = _keys(_values(given, flag), flag, _HEADER_PREFIXES[service])
+        given[f"{service}_keys"] = {"restricted": restricted, "bearers": bearers}
+        pattern = f"{service}_header_forward_pattern"
+        given[pattern] = given[pattern] or None
+    origins = [it.strip().rstrip("/").lower() for it in given["http_allow_origin"] or []]
+    if not all(re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", it) for it in origins):
+        raise ValueError("--http-allow-origin takes * or an origin such as https://example.com")
+    given["http_allow_origin"] = origins
+
+
+def _values(given: dict[str, Any], flag: str) -> list[str]:
+    """Those of a flag that may be repeated, and the lines of the file that its twin names."""
+    name = flag.replace("-", "_")
+    values, file = given.pop(name) or [], given.pop(f"{name}_file")
+    if file is None:
+        return values
+    try:
+        lines = Path(file).read_text("utf-8-sig", "replace").splitlines()
+    except OSError as error:
+        raise ValueError(f"--{flag}-file: {error}") from None
+    lines = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    if not lines:
+        raise ValueError(f"--{flag}-file: {file} has no key")
+    return values + lines
 
 
 def _credentials(given: dict[str, Any], service: str) -> dict[str, str | None] | None:

@@ -135,6 +135,8 @@ class Execution:
         responders = [it.responder for it in incoming]
         try:
             requests = [InferenceRequest._received(self._context, it) for it in incoming]
+            # In a batch there is no telling which request a call is for.
+            _calls.trace.set(requests[0]._trace if len(requests) == 1 else None)
             incoming.clear()
             if self._inputs_device is not None:
                 _upload(requests, self._inputs_device)

@@ -18,6 +18,8 @@ class Setup:
     device: tuple[str, int] | None
     # The config named no kind, so the host will do as well.
     is_device_optional: bool
+    # The code is to be read, and not run.
+    check_only: bool
 
 
 current: Setup

@@ -1,5 +1,9 @@
-"""Logs where a worker is while its load is slow. The server logs which step it waits for."""
+"""Logs where a worker is: at SIGUSR1, and while its load is slow."""
 
+import faulthandler
+import os
+import select
+import signal
 import sys
 import threading
 import traceback
@@ -8,30 +12,42 @@ from types import FrameType
 
 from triton_python_backend_utils import Logger
 
-# The server's own reports come at the same times.
+# The server logs which step it waits for at the same times.
 FIRST_INTERVAL = 10
 MAX_INTERVAL = 600
 
+# `faulthandler` writes in many pieces, and is done once none has come for this long.
+QUIET_TIME = 0.05
+
 
 class Watchdog:
-    """A thread that takes the GIL to read the stack. `faulthandler` needs no GIL, but it can crash
-    a process that is only slow."""
+    """A thread that takes the GIL to read the stacks. `faulthandler` needs no GIL, but reading
+    other threads' stacks without it can crash a process that is only slow."""
 
     def __init__(self) -> None:
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._thread.start()
+        self.is_loading = True
+        self._signalled, wake = os.pipe()
+        os.set_blocking(wake, False)
+        # Only to wake the thread. A handler in Python would wait for the main one, which is stuck.
+        faulthandler.register(signal.SIGUSR1, wake, all_threads=False)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+    def _wait(self, timeout: float | None) -> bool:
+        poll = select.poll()
+        poll.register(self._signalled, select.POLLIN)
+        return bool(poll.poll(timeout and 1000 * timeout) and os.read(self._signalled, 1 << 16))
 
     def _watch(self) -> None:
         waited, interval = 0, FIRST_INTERVAL
-        while not self._stopped.wait(interval):
-            waited += interval
-            interval = min(waited, MAX_INTERVAL)
-            Logger.log_warn(f"still loading after {waited} s\n" + "".join(_stacks()))
+        while True:
+            if self._wait(interval if self.is_loading else None):
+                while self._wait(QUIET_TIME):
+                    pass
+                Logger.log_warn("asked for its stacks\n" + "".join(_stacks()))
+            elif self.is_loading:
+                waited += interval
+                interval = min(waited, MAX_INTERVAL)
+                Logger.log_warn(f"still loading after {waited} s\n" + "".join(_stacks()))
 
 
 def _stacks() -> Iterator[str]:

@@ -5,7 +5,6 @@ import gc
 import io
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from typing import Any
 
 import tensorferry as ferry
 from tensorferry._native import Link
-from tensorferry._stub import bytecode, setup
+from tensorferry._stub import bytecode, setup, signals
 from tensorferry._stub.execution import Execution, exit_now, explain, run_coroutine
 from tensorferry._stub.importing import import_as, import_file
 from tensorferry._stub.watchdog import Watchdog
@@ -52,10 +51,16 @@ class Worker:
         # As under Triton: both folders and the current one are importable; the module is `1.model`.
         bytecode.keep_fresh(folder.parent)
         sys.path += [str(folder), str(folder.parent), ""]
+        sys.path += [str(file.parent)] * (given.file != given.model_file)
+        if given.check_only:
+            from tensorferry._stub.inspection import inspect_model
+
+            if (stand_in := inspect_model()) is not None:
+                self._model_class = stand_in
+                return {"auto_complete_config": False, "is_ready": False}
         if given.file == given.model_file:
             module = import_file(folder, file)
         else:
-            sys.path.append(str(file.parent))
             # Not under its folder's name, which may be that of its framework.
             module = import_as("model_backend", file)
         if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
@@ -83,9 +88,15 @@ class Worker:
         if hasattr(self._model, "is_ready"):
             threading.Thread(target=self._answer_probes, name="is_ready", daemon=True).start()
 
-    def loaded(self, _: None) -> None:
-        """The warm-up is over too."""
-        self._watchdog.stop()
+    def loaded(self, _: None) -> dict[str, Any] | None:
+        """The warm-up is over too. Returns the chat template of the model's `tokenizer`, if it has
+        one of Hugging Face's, with the special tokens."""
+        self._watchdog.is_loading = False
+        tokenizer = getattr(self._model, "__dict__", {}).get("tokenizer")
+        if not isinstance(template := getattr(tokenizer, "chat_template", None), str | dict):
+            return None
+        tokens = getattr(tokenizer, "special_tokens_map", {})
+        return {name: str(it) for name, it in tokens.items()} | {"chat_template": template}
 
     def finalize(self, _: None) -> None:
         _calls.allowed = False
@@ -150,19 +161,13 @@ def _explain_with_causes(error: BaseException) -> str:
         chain.append(error := cause)
 
 
-def _leave_signals_to_the_server() -> None:
-    """A service manager signals every process, and the server needs us while it drains."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # Not SIG_IGN, which programs that the model runs would inherit.
-        signal.signal(number, lambda *_: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
 def work(server: int, name: str) -> None:
     link = Link()
     if os.getppid() != server:
         return
-    _leave_signals_to_the_server()
+    signals.leave_stops_to_the_server()
+    signals.dump_stacks_on_crash()
+    signals.take_standard_input()
     # As under Triton. Code that began as a script still calls `parse_args`.
     sys.argv[:] = [""]
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -59,4 +59,28 @@ exports!(
         *pending = is_odd("mig").into();
         give(current, *pending)
     }
+
+    fn nvmlDeviceGetUtilizationRates(handle: usize, percents: &mut [u32; 2]) {
+        give(percents, [25 + u32::from(physical(handle)?), 0])
+    }
+
+    fn nvmlDeviceGetMemoryInfo(handle: usize, bytes: &mut [u64; 3]) {
+        physical(handle)?;
+        give(bytes, [8 << 30, 6 << 30, 2 << 30])
+    }
+
+    fn nvmlDeviceGetPowerUsage(handle: usize, milliwatts: &mut u32) {
+        physical(handle)?;
+        give(milliwatts, 70_500)
+    }
+
+    fn nvmlDeviceGetEnforcedPowerLimit(handle: usize, milliwatts: &mut u32) {
+        physical(handle)?;
+        give(milliwatts, 300_000)
+    }
+
+    fn nvmlDeviceGetTotalEnergyConsumption(handle: usize, millijoules: &mut u64) {
+        require(physical(handle)? == 0, NOT_SUPPORTED)?;
+        give(millijoules, 9_000_000)
+    }
 );

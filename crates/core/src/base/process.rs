@@ -1,14 +1,27 @@
 //! State and threads that are safe in a program that forks and takes signals.
 
 use std::cell::Cell;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{io, mem, ptr, thread};
 
+use rustix::io::{FdFlags, fcntl_setfd};
+
 /// Locks a mutex that guards nothing which a panic could leave half done.
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Leaves a descriptor open in the program that `command` starts, and puts its number in that
+/// program's environment as `variable`.
+pub fn pass_descriptor(command: &mut Command, variable: &str, fd: OwnedFd) {
+    command.env(variable, fd.as_raw_fd().to_string());
+    // SAFETY: `fcntl` may be called after a fork.
+    unsafe { command.pre_exec(move || Ok(fcntl_setfd(&fd, FdFlags::empty())?)) };
 }
 
 /// A number that changes in a forked child, so it differs from any ancestor's. It is never zero.

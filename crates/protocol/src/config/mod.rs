@@ -27,6 +27,7 @@ pub use self::ensemble::{Binding, Plan, Step};
 pub use self::state::State;
 use crate::Signature;
 use crate::schema::model_config::SchedulingChoice;
+use crate::schema::model_metrics::metric_control::MetricOptions;
 use crate::schema::model_optimization_policy::PinnedMemoryBuffer;
 use crate::schema::model_version_policy::{Latest, PolicyChoice};
 use crate::schema::{DESCRIPTORS, ModelConfig, ModelDynamicBatching, ModelInstanceGroup};
@@ -185,6 +186,19 @@ impl Config {
             Some(SchedulingChoice::DynamicBatching(batching)) => Some(batching),
             _ => None,
         }
+    }
+
+    /// The buckets that `model_metrics` gives a histogram, rising.
+    pub fn buckets(&self, family: &str) -> Option<Vec<f64>> {
+        let mut controls = self.settings.model_metrics.as_ref()?.metric_control.iter();
+        let control =
+            controls.find(|it| it.metric_identifier.as_ref().is_some_and(|it| it.family == family));
+        let MetricOptions::HistogramOptions(options) = control?.metric_options.as_ref()?;
+        let mut bounds =
+            Vec::from_iter(options.buckets.iter().copied().filter(|it| it.is_finite()));
+        bounds.sort_by(f64::total_cmp);
+        bounds.dedup();
+        Some(bounds)
     }
 
     /// Which of the versions on disk to serve, in rising order.

@@ -42,9 +42,7 @@ impl Config {
         let groups = || it.instance_group.iter();
         let hints = [
             ("optimization", it.optimization.as_ref().is_some_and(tuned)),
-            ("response_cache", it.response_cache.is_some_and(|cache| cache.enable)),
             ("metric_tags", !it.metric_tags.is_empty()),
-            ("model_metrics", it.model_metrics.is_some()),
             ("rate_limiter", groups().any(|group| group.rate_limiter.is_some())),
             ("host_policy", groups().any(|group| !group.host_policy.is_empty())),
             ("profile", groups().any(|group| !group.profile.is_empty())),

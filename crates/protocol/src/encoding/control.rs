@@ -1,5 +1,6 @@
-//! The requests that operate the server: load, unload, and log settings.
+//! The requests that operate the server: load, unload, and the settings of log and trace.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use base64::Engine;
@@ -10,7 +11,8 @@ use crate::schema::log_settings_request::setting_value::ParameterChoice as Setti
 use crate::schema::model_repository_parameter::ParameterChoice as Choice;
 use crate::schema::{LogSettingsRequest, RepositoryModelLoadRequest, RepositoryModelUnloadRequest};
 use crate::types::MOST_ITEMS;
-use crate::types::json::Reader;
+use crate::types::json::{Reader, Scalar};
+use crate::types::message::push_item;
 use crate::{Parameter, Parameters, Result, invalid};
 
 const WITH_STEPS: &str = "unload_dependents";
@@ -137,4 +139,29 @@ pub fn log_changes_grpc(request: LogSettingsRequest) -> Parameters {
     };
     let settings = request.settings.into_iter();
     settings.filter_map(|(key, value)| Some((key, parameter(value.parameter_choice?)))).collect()
+}
+
+/// Trace settings by name. Each is a list of texts, and an empty one clears the setting.
+pub type TraceValues = BTreeMap<String, Vec<String>>;
+
+/// The trace settings that an HTTP request changes.
+pub fn trace_changes_json(json: &[u8], deepest: usize) -> Result<TraceValues> {
+    let mut changes = TraceValues::new();
+    if json.is_empty() {
+        return Ok(changes);
+    }
+    Reader::document(json, deepest, |key, reader| {
+        if changes.len() == MOST_ITEMS {
+            return Err(invalid!("a request may have at most {MOST_ITEMS} settings"));
+        }
+        let values = changes.entry(key.into()).or_default();
+        let mut value = |reader: &mut Reader| match reader.scalar()? {
+            Scalar::Null => Ok(()),
+            Scalar::Bool(_) => Err(invalid!("setting '{key}' must be a string")),
+            Scalar::Number(text) => push_item(values, "values", text.into()),
+            Scalar::Text(text) => push_item(values, "values", text.into()),
+        };
+        if reader.peek() == Some(b'[') { reader.array(value) } else { value(reader) }
+    })?;
+    Ok(changes)
 }

@@ -85,7 +85,7 @@ pub fn encode_event(origin: Origin, outcome: &Result<Response<Bytes>>) -> Bytes 
 }
 
 /// JSON escapes ASCII's line ends. Clients that split lines, as Python does, cut at these too.
-fn escape_line_ends(mut json: String) -> String {
+pub(crate) fn escape_line_ends(mut json: String) -> String {
     for (end, escape) in [('\u{85}', r"\u0085"), ('\u{2028}', r"\u2028"), ('\u{2029}', r"\u2029")] {
         if json.contains(end) {
             json = json.replace(end, escape);

@@ -7,4 +7,5 @@ pub mod footprint;
 pub mod generate;
 pub mod grpc;
 pub mod http;
+pub mod openai;
 pub mod shared_memory;

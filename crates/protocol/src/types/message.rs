@@ -1,5 +1,7 @@
 //! Requests and responses, whatever their encoding.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::types::MOST_ITEMS;
@@ -45,6 +47,9 @@ impl From<u64> for Parameter {
     }
 }
 
+/// The headers of W3C's Trace Context, `traceparent` and `tracestate`. With none, a trace begins.
+pub type TraceContext = HashMap<String, String>;
+
 /// One inference request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request<D> {
@@ -64,6 +69,8 @@ pub struct Request<D> {
     pub inputs: Vec<Tensor<D>>,
     /// The outputs asked for. None means all.
     pub outputs: Vec<String>,
+    /// The span that it is part of, if it is traced.
+    pub trace: Option<Box<TraceContext>>,
     /// `None` for most requests.
     #[serde(skip)]
     pub extras: Option<Box<Extras>>,
@@ -80,6 +87,7 @@ impl<D> Default for Request<D> {
             timeout_microseconds: 0,
             inputs: Vec::new(),
             outputs: Vec::new(),
+            trace: None,
             extras: None,
         }
     }
@@ -97,6 +105,7 @@ impl<D> Request<D> {
             timeout_microseconds: self.timeout_microseconds,
             inputs: Vec::with_capacity(self.inputs.len()),
             outputs: self.outputs,
+            trace: self.trace,
             extras: self.extras,
         };
         (rest, self.inputs)

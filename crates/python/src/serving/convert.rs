@@ -8,7 +8,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyList, PyString};
 use tensorferry_core::{DType, Device, Layout, Tensor};
 use tensorferry_ipc::Flavor;
 use tensorferry_protocol::{
-    self as protocol, Code, DataType, Parameter, Parameters, Request, Response,
+    self as protocol, Code, DataType, Parameter, Parameters, Request, Response, TraceContext,
 };
 use tensorferry_server::{INLINE_BYTES, Payload, datatype_of, dtype_of};
 
@@ -135,6 +135,7 @@ struct OutgoingRequest<'py> {
     correlation_id: Option<Bound<'py, PyAny>>,
     flags: u32,
     timeout_microseconds: u64,
+    trace: Option<TraceContext>,
 }
 
 /// Converts an `OutgoingRequest`.
@@ -146,6 +147,7 @@ pub fn request(request: &Bound<PyAny>) -> PyResult<Request<Payload>> {
         correlation_id: request.correlation_id.as_ref().map(value).transpose()?,
         flags: request.flags,
         timeout_microseconds: request.timeout_microseconds,
+        trace: request.trace.map(Box::new),
         inputs: sent(&request.inputs, &[])?,
         outputs: request.outputs,
         ..Request::default()

@@ -17,7 +17,7 @@ use tensorferry_server::{Call, Embedded, Event, Payload};
 use super::aliases::{AliasTracker, Copies};
 use super::convert;
 use crate::classes::PyArena;
-use crate::support::errors::{OrRaise, exception, invalid};
+use crate::support::errors::{OrRaise, exception};
 
 /// How soon a thread that waits for a response notices Ctrl-C.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -66,8 +66,7 @@ impl Engine {
     /// `options` is JSON.
     #[new]
     fn new(py: Python, options: &str, arena: &PyArena) -> PyResult<Self> {
-        let options = serde_json::from_str(options).map_err(|it| invalid(py, it.to_string()))?;
-        let server = Embedded::new(options, arena.0.clone());
+        let server = Embedded::new(super::parse(py, options)?, arena.0.clone());
         let server = server.map_err(|cause| exception(py, "Error", cause))?;
         let (ready_sender, ready_receiver) = mpsc::channel();
         let aliases = Arc::new(AliasTracker::new(arena.0.clone()));

@@ -8,7 +8,7 @@ mod stub;
 use std::net::SocketAddr;
 
 use pyo3::prelude::*;
-use tensorferry_server::Options;
+use tensorferry_server::{Options, Verdict};
 
 pub use self::engine::{Engine, Inference};
 pub use self::stub::bls_call::PyBlsCall;
@@ -19,11 +19,23 @@ use crate::support::errors::{exception, invalid};
 /// Serves until SIGTERM or SIGINT. `options` is JSON, and `on_ready` gets the HTTP address.
 #[pyfunction]
 pub fn serve(py: Python, options: &str, on_ready: Py<PyAny>) -> PyResult<()> {
-    let mut options: Options =
-        serde_json::from_str(options).map_err(|error| invalid(py, error.to_string()))?;
+    let mut options = parse(py, options)?;
     options.trim_heap = Some(trim_heap);
     let tell = |address: Option<SocketAddr>| call_back(&on_ready, address.map(|it| it.to_string()));
     py.detach(|| tensorferry_server::run(options, tell)).map_err(|it| exception(py, "Error", it))
+}
+
+/// Says for each model whether it would load, and runs none of their code.
+#[pyfunction]
+pub fn check_models(py: Python, options: &str) -> PyResult<Vec<Verdict>> {
+    let options = parse(py, options)?;
+    py.detach(|| tensorferry_server::check_models(options)).map_err(|it| exception(py, "Error", it))
+}
+
+fn parse(py: Python, json: &str) -> PyResult<Options> {
+    // An error in a value says no line and column, which would mean nothing to the user.
+    let options = serde_json::from_str(json).and_then(serde_json::from_value);
+    options.map_err(|error| invalid(py, error.to_string()))
 }
 
 /// glibc keeps freed memory that lies below any that is in use.

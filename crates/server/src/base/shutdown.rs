@@ -11,6 +11,8 @@ use super::sync::locked;
 
 #[derive(Default)]
 pub struct Shutdown {
+    /// Set first, while requests are still served, so that proxies turn to other servers.
+    is_leaving: AtomicBool,
     /// True once no new request is wanted.
     pub draining: watch::Sender<bool>,
     /// Set when the models are to finalize, to the time by which they must have.
@@ -22,6 +24,14 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
+    pub fn leave(&self) {
+        self.is_leaving.store(true, Relaxed);
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Relaxed)
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.deadline.get().is_some()
     }

@@ -13,10 +13,12 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use futures_util::task::AtomicWaker;
+use hyper::Response;
 use hyper::body::{Body, Frame, SizeHint};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::access_log::AccessEntry;
 use crate::base::locked;
 use crate::model::Location;
 
@@ -165,7 +167,18 @@ impl Drop for Busy {
 }
 
 /// A response's body, whose connection is busy until all of it is written.
-pub struct Tracked<B>(pub B, pub Busy);
+pub struct Tracked<B>(B, Busy, Option<Box<AccessEntry>>);
+
+pub fn track<B>(
+    response: Response<B>,
+    busy: Busy,
+    mut entry: Option<Box<AccessEntry>>,
+) -> Response<Tracked<B>> {
+    if let Some(entry) = &mut entry {
+        entry.note_response(&response);
+    }
+    response.map(|body| Tracked(body, busy, entry))
+}
 
 impl<B: Body<Data = Bytes> + Unpin> Body for Tracked<B> {
     type Data = Piece;
@@ -176,6 +189,10 @@ impl<B: Body<Data = Bytes> + Unpin> Body for Tracked<B> {
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Self::Data>, B::Error>>> {
         let frame = Pin::new(&mut self.0).poll_frame(context);
+        if let (Some(entry), Poll::Ready(Some(Ok(frame)))) = (&mut self.2, &frame) {
+            entry.bytes += frame.data_ref().map_or(0, Bytes::len);
+            frame.trailers_ref().inspect(|trailers| entry.note_trailers(trailers));
+        }
         frame.map_ok(|frame| frame.map_data(|piece| Piece::new(piece, self.1.0.clone())))
     }
 

@@ -189,7 +189,8 @@ impl Entry {
 
     fn next_command(&mut self, now: Instant, is_stopping: bool, is_old: bool) -> Option<Command> {
         let quiet = now - self.since;
-        if (is_stopping || is_old) && !self.is_draining {
+        // HTTP/1 cannot warn a client that is about to send. Its next response says to close.
+        if (is_stopping || is_old) && self.protocol == Protocol::Grpc && !self.is_draining {
             (self.is_draining, self.since) = (true, now);
             return Some(Command::Drain);
         }

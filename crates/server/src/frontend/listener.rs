@@ -2,11 +2,13 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use tokio::net::TcpStream;
 use tokio::task;
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -45,12 +47,7 @@ pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
     loop {
         tokio::select! {
             accepted = accept(&mut ports) => match accepted {
-                Ok((stream, protocol, tls)) => {
-                    if let Some(activity) = table.admit(protocol) {
-                        let socket = Socket(stream, activity);
-                        tokio::spawn(serve_connection(service.clone(), socket, protocol, tls));
-                    }
-                }
+                Ok(accepted) => start(&service, &mut table, accepted),
                 Err(error) => {
                     if error_log.is_due() {
                         let message = format_args!("cannot accept a connection: {error}");
@@ -68,6 +65,10 @@ pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
             () = &mut closing => break,
         }
     }
+    // Closing a port resets the connections that wait on it.
+    while let Some(Ok(accepted)) = task::unconstrained(accept(&mut ports)).now_or_never() {
+        start(&service, &mut table, accepted);
+    }
     drop(ports);
     loop {
         table.sweep(true);
@@ -78,14 +79,32 @@ pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
     }
 }
 
-async fn accept(ports: &mut [Port]) -> io::Result<(TcpStream, Protocol, Option<Tls>)> {
+type Accepted = (TcpStream, SocketAddr, Protocol, Option<Tls>);
+
+fn start(
+    service: &Arc<Service>,
+    table: &mut ConnectionTable,
+    (stream, peer, protocol, tls): Accepted,
+) {
+    if let Some(activity) = table.admit(protocol) {
+        tokio::spawn(serve_connection(
+            service.clone(),
+            Socket(stream, activity),
+            peer,
+            protocol,
+            tls,
+        ));
+    }
+}
+
+async fn accept(ports: &mut [Port]) -> io::Result<Accepted> {
     // A flood on one port must not starve the next.
     ports.rotate_left(1);
     poll_fn(|context| {
         for port in &*ports {
-            if let Poll::Ready((stream, _)) = port.listener.poll_accept(context)? {
+            if let Poll::Ready((stream, peer)) = port.listener.poll_accept(context)? {
                 let _ = stream.set_nodelay(true);
-                return Poll::Ready(Ok((stream, port.protocol, port.tls.clone())));
+                return Poll::Ready(Ok((stream, peer, port.protocol, port.tls.clone())));
             }
         }
         Poll::Pending
@@ -96,6 +115,7 @@ async fn accept(ports: &mut [Port]) -> io::Result<(TcpStream, Protocol, Option<T
 async fn serve_connection(
     service: Arc<Service>,
     socket: Socket,
+    peer: SocketAddr,
     protocol: Protocol,
     tls: Option<Tls>,
 ) {
@@ -113,10 +133,11 @@ async fn serve_connection(
         },
     };
     match protocol {
-        Protocol::Http => http::serve(connection, service, activity).await,
-        Protocol::Metrics => http::serve_metrics(connection, service, activity).await,
+        Protocol::Http | Protocol::Metrics => {
+            http::serve(connection, peer, protocol, service, activity).await
+        }
         // Its state is large, and would be in every connection's task.
-        Protocol::Grpc => Box::pin(grpc::serve(connection, service, activity)).await,
+        Protocol::Grpc => Box::pin(grpc::serve(connection, peer, service, activity)).await,
     }
 }
 

@@ -1,4 +1,4 @@
-//! Binding the ports, and opening them.
+//! Opening the ports.
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -16,15 +16,6 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 const KEEPALIVE_PROBES: u32 = 6;
 
-/// A port that is bound, so that one in use fails at once, and takes no connection yet.
-pub struct BoundPort<'a> {
-    name: &'static str,
-    address: &'a (String, u16),
-    socket: TcpSocket,
-    protocol: Protocol,
-    tls: Option<Tls>,
-}
-
 pub struct Port {
     pub name: &'static str,
     pub address: SocketAddr,
@@ -33,30 +24,29 @@ pub struct Port {
     pub tls: Option<Tls>,
 }
 
-/// Binds each port that is on.
-pub fn bind_all(options: &Options) -> Result<Vec<BoundPort<'_>>, String> {
+/// Opens each port that is on.
+pub fn open_all(options: &Options) -> Result<Vec<Port>, String> {
     let tls =
-        |files: &Option<_>, protocol| files.as_ref().map(|it| Tls::new(it, protocol)).transpose();
+        |files: &Option<_>, protocol| files.clone().map(|it| Tls::new(it, protocol)).transpose();
+    let (http_tls, grpc_tls) = (tls(&options.http_tls, "http/1.1")?, tls(&options.grpc_tls, "h2")?);
     let mut ports = Vec::new();
-    for (name, address, tls, protocol) in [
-        ("HTTP", &options.http, tls(&options.http_tls, "http/1.1")?, Protocol::Http),
-        ("gRPC", &options.grpc, tls(&options.grpc_tls, "h2")?, Protocol::Grpc),
-        ("metrics", &options.metrics, None, Protocol::Metrics),
+    for (name, address, tls, protocol, is_shared) in [
+        ("HTTP", &options.http, http_tls, Protocol::Http, options.reuse_http_port),
+        ("gRPC", &options.grpc, grpc_tls, Protocol::Grpc, options.reuse_grpc_port),
+        ("metrics", &options.metrics, None, Protocol::Metrics, false),
     ] {
-        let Some(address) = address else { continue };
-        let socket = bind(&address.0, address.1).map_err(|it| refusal(name, address, it))?;
-        ports.push(BoundPort { name, address, socket, protocol, tls });
+        let Some((host, port)) = address else { continue };
+        let refuse = |error| format!("cannot serve {name} on {host}:{port}: {error}");
+        let listener = listen(host, *port, is_shared).map_err(refuse)?;
+        ports.push(Port {
+            name,
+            address: listener.local_addr().map_err(refuse)?,
+            listener,
+            protocol,
+            tls,
+        });
     }
     Ok(ports)
-}
-
-impl BoundPort<'_> {
-    pub fn listen(self) -> Result<Port, String> {
-        let Self { name, address, socket, protocol, tls } = self;
-        let refuse = |error| refusal(name, address, error);
-        let listener = socket.listen(4096).map_err(refuse)?;
-        Ok(Port { name, address: listener.local_addr().map_err(refuse)?, listener, protocol, tls })
-    }
 }
 
 impl Port {
@@ -70,19 +60,17 @@ impl Port {
     }
 }
 
-fn refusal(name: &str, (host, port): &(String, u16), error: io::Error) -> String {
-    format!("cannot serve {name} on {host}:{port}: {error}")
-}
-
 /// Connections inherit the socket's options.
-fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
+fn listen(host: &str, port: u16, is_shared: bool) -> io::Result<TcpListener> {
     let address = (host.trim_matches(['[', ']']), port).to_socket_addrs()?.min();
     let address = address.ok_or(io::ErrorKind::AddrNotAvailable)?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    socket.set_reuseport(is_shared)?;
     socket.set_keepalive(true)?;
     sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
     sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
     sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
-    socket.bind(address).map(|()| socket)
+    socket.bind(address)?;
+    socket.listen(4096)
 }

@@ -8,12 +8,12 @@ use tensorferry_protocol::config::{Config, Remark};
 use super::files::backend::Backend;
 use super::files::snapshot::Snapshot;
 use super::files::source::Source;
-use super::files::{initial_state, labels, layout};
+use super::files::{initial_state, labels, layout, tokenizer};
 use super::workers::launch::{Launch, WorkerSpec};
-use super::workers::supervisor;
+use super::workers::pool::{Pools, Resize};
 use super::workers::worker::WorkerFactory;
 use crate::base::{Level, TempDir};
-use crate::model::{Labels, Model, ModelParts, Repository, Versions, WorkerPool};
+use crate::model::{Labels, Model, ModelParts, Repository, Unstarted, Versions, WorkerPool};
 use crate::pipeline::{Ensemble, SequenceGate};
 use crate::process::{
     ENV_PATH_PARAMETER, Environments, Instance, LoadError, Wait, Wanted, environment, instances,
@@ -28,6 +28,7 @@ pub struct Loader<'a> {
     pub regions: &'a Arc<Regions>,
     pub environments: &'a Environments,
     pub gate: &'a SequenceGate,
+    pub pools: &'a Pools,
     pub source: &'a Arc<Source>,
     pub wanted: Wanted<'a>,
 }
@@ -54,7 +55,10 @@ impl Loader<'_> {
         config.choose_backend(|file| highest.join(file).exists()).map_err(explain)?;
         let backend = Backend::find(&config, &shared.options).map_err(explain)?;
         self.warn_of_ignored(&config);
-        let instances = instances::place(&mut config, &shared.options).map_err(explain)?;
+        let mut instances = instances::place(&mut config, &shared.options).map_err(explain)?;
+        if shared.options.check_only {
+            instances.truncate(1);
+        }
         if let Some(remark) = config.absent_version(&versions) {
             shared.log.write(Level::Warning, explain(remark));
         }
@@ -79,11 +83,44 @@ impl Loader<'_> {
             };
             self.load_version(spec, config.clone(), &instances)
         };
-        let load = |version| unchanged(version).map_or_else(|| start(version), Ok);
+        let start_with_retries = |version| {
+            for _ in 0..shared.options.model_load_retry_count {
+                match start(version) {
+                    Err(LoadError::Failed(cause)) => {
+                        let name = &config.settings.name;
+                        let warning = format_args!(
+                            "trying again to load '{name}' version {version}: {cause}"
+                        );
+                        shared.log.write(Level::Warning, warning);
+                    }
+                    outcome => return outcome,
+                }
+            }
+            start(version)
+        };
+        let load = |version| unchanged(version).map_or_else(|| start_with_retries(version), Ok);
         Ok(versions
             .into_iter()
             .map(|it| (it, load(it).map_err(|error| error.to_string())))
             .collect())
+    }
+
+    /// Gives the loaded versions the source's numbers of instances, all of them or none. False if
+    /// they need more of a change than that.
+    pub fn resize(&self, models: &[Arc<Model>]) -> Result<bool, LoadError> {
+        let mut config = self.source.config.clone()?;
+        let instances = instances::place(&mut config, &self.factory.shared.options);
+        let instances = instances.map_err(|remark| self.source.explain(remark))?;
+        let mut resizes = Vec::new();
+        for model in models {
+            let Some(pool) = self.pools.of(model) else { return Ok(false) };
+            let Some(resize) = pool.prepare_resize(&config, &instances, self.wanted)? else {
+                return Ok(false);
+            };
+            resizes.push(resize);
+        }
+        resizes.into_iter().try_for_each(Resize::apply)?;
+        Ok(true)
     }
 
     fn warn_of_ignored(&self, config: &Config) {
@@ -113,6 +150,9 @@ impl Loader<'_> {
             version,
             labels: labels.clone(),
             input_backend: None,
+            chat_template: (tokenizer::chat_template(&config, &self.source.folder, version, None))
+                .map(Arc::new)
+                .or_else(|| ensemble.models.iter().find_map(|step| step.chat_template.clone())),
             executor: Box::new(ensemble.clone()),
         };
         Ok(versions.into_iter().map(|it| (it, Ok(self.model(parts(it))))).collect())
@@ -135,11 +175,11 @@ impl Loader<'_> {
         let states = initial_state::read(states, &name, folder, &shared.arena)?;
         spec.initial_state = states.initial.clone();
         let launch = Launch { spec: &spec, name: &name, folder, wanted: self.wanted };
-        launch.prepare(&workers, instances, &config, &signature)?;
+        let tokenizer = launch.prepare(&workers, instances, &config, &signature)?;
         spec.snapshot.exclude_written();
 
-        let scheduler =
-            Arc::new(Scheduler::new(&config, signature.clone(), states, instances.len(), shared));
+        let check_only = shared.options.check_only;
+        let scheduler = Arc::new(Scheduler::new(&config, signature.clone(), states, shared));
         let executor =
             Box::new(WorkerPool { scheduler: scheduler.clone(), has_is_ready: hooks.is_ready });
         let input_backend = match config.parameter("FORCE_CPU_ONLY_INPUT_TENSORS") {
@@ -147,10 +187,23 @@ impl Loader<'_> {
             _ => None,
         };
         let version = spec.version;
-        let model =
-            self.model(ModelParts { config, signature, version, labels, input_backend, executor });
+        let chat_template =
+            tokenizer::chat_template(&config, folder, version, tokenizer.as_deref()).map(Arc::new);
+        let parts = ModelParts {
+            config,
+            signature,
+            version,
+            labels,
+            input_backend,
+            chat_template,
+            executor,
+        };
+        if check_only {
+            return Ok(self.model(ModelParts { executor: Box::new(Unstarted), ..parts }));
+        }
+        let model = self.model(parts);
         let workers = workers.into_iter().zip(instances.iter().cloned());
-        supervisor::start(&model, scheduler, self.repository, Arc::new(spec), workers)?;
+        self.pools.start(&model, scheduler, self.repository.clone(), spec, workers)?;
         Ok(model)
     }
 

@@ -1,10 +1,11 @@
 //! One request as its client sees it: a stream of events, of which exactly one is the last.
 
 use std::marker::PhantomData;
+use std::mem;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
@@ -13,8 +14,11 @@ use tensorferry_protocol::{Code, Origin, Request, Response, Result, invalid};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::Model;
+use super::cached::Lookup;
 use super::delivery::Deliveries;
 use super::executor::{Location, Submitted};
+use super::record::Record;
+use crate::base::cache::Key;
 use crate::base::{Charge, CreditOwed, Mode, locked};
 use crate::scheduler::{Caller, CallerMessage, Event};
 use crate::stats::RequestOutcome;
@@ -38,7 +42,7 @@ impl OutputFormat for Bytes {
         let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
         // Outputs are written in order, so the last large one is the last to leave the arena.
         if let Some(last) = outputs.iter_mut().rfind(|output| output.data.len() > INLINE_BYTES) {
-            last.data = charge.attach(std::mem::take(&mut last.data));
+            last.data = charge.attach(mem::take(&mut last.data));
         }
         Ok(Response { parameters: response.parameters, outputs })
     }
@@ -47,14 +51,18 @@ impl OutputFormat for Bytes {
 /// A request that has been started. Dropping it before its last event cancels the request.
 pub struct Call<D = Bytes> {
     model: Arc<Model>,
-    request_id: String,
+    record: Record,
     submitted: Submitted,
     deliveries: Option<Deliveries>,
-    batch_size: usize,
-    since: Instant,
+    /// How it counts if it succeeds.
+    success: RequestOutcome,
+    /// Where its response goes in the cache, and how long it took to look there.
+    miss: Option<Box<(Key, Duration)>>,
     events: UnboundedReceiver<CallerMessage>,
     owed: CreditOwed,
-    failed: bool,
+    has_responded: bool,
+    /// The first error among its events.
+    error: Option<String>,
     ended: bool,
     form: PhantomData<fn() -> D>,
 }
@@ -66,22 +74,39 @@ impl<D: OutputFormat> Call<D> {
         let deliveries =
             request.extras.take().map(|it| Deliveries::new(it.outputs, &model.regions));
         let deliveries = deliveries.transpose()?;
-        let (caller, events) = Caller::new(request.outputs.is_empty());
-        let (request_id, batch_size) = (request.id.clone(), model.signature.batch_size(&request));
-        let since = Instant::now();
-        let submitted = model.executor.submit(&model, request, caller);
-        let submitted =
-            submitted.inspect_err(|_| model.counters.count(RequestOutcome::Rejected, since))?;
+        let (mut caller, events) = Caller::new(request.outputs.is_empty());
+        let mut record = Record::begin(&model, &mut request, &mut caller);
+        let (mut success, mut miss) =
+            (RequestOutcome::Served(model.signature.batch_size(&request)), None);
+        let submit = || {
+            let lookup =
+                model.cache.as_ref().map(|it| it.look_up(&mut request, &model.shared.arena));
+            match lookup.transpose()?.flatten() {
+                Some(Lookup::Hit(response, took)) => {
+                    model.counters.totals().hits.add(took, record.since);
+                    caller.send(Event { outcome: Some(Ok(response)), last: true, cost: 0 });
+                    success = RequestOutcome::Cached;
+                    return Ok(Submitted::Answered);
+                }
+                Some(Lookup::Miss(key, took)) => miss = Some(Box::new((key, took))),
+                None => {}
+            }
+            model.executor.submit(&model, request, caller)
+        };
+        let submitted = submit().inspect_err(|failure| {
+            record.end(&model, RequestOutcome::Rejected, Some(&failure.message));
+        })?;
         Ok(Self {
+            owed: CreditOwed::new(record.since),
             model,
-            request_id,
+            record,
             submitted,
             deliveries,
-            batch_size,
-            since,
+            success,
+            miss,
             events,
-            owed: CreditOwed::new(since),
-            failed: false,
+            has_responded: false,
+            error: None,
             ended: false,
             form: PhantomData,
         })
@@ -93,6 +118,7 @@ impl<D: OutputFormat> Call<D> {
                 Location::Model(Arc::downgrade(&self.model), *number).into()
             }
             Submitted::Task { location, .. } => location.clone(),
+            Submitted::Answered => Location::Steps(<_>::default()).into(),
         }
     }
 
@@ -102,6 +128,28 @@ impl<D: OutputFormat> Call<D> {
                 _ = self.model.scheduler().inspect(|it| it.credit(*number, cost))
             }
             Submitted::Task { window, .. } => window.credit(cost),
+            Submitted::Answered => {}
+        }
+    }
+
+    /// Takes note of a response as the model gave it.
+    fn note_response(&mut self, response: &mut Response<Payload>) {
+        let Model { shared, counters, cache, signature, .. } = &*self.model;
+        if signature.decoupled && !mem::replace(&mut self.has_responded, true) {
+            counters.responded(self.record.since);
+        }
+        if let (Some(cache), Some(miss)) = (cache, self.miss.take()) {
+            let started = Instant::now();
+            cache.insert(miss.0, response, &shared.arena);
+            counters.totals().misses.add(miss.1 + started.elapsed(), started);
+        }
+    }
+
+    /// Ends the request as a success, though the model may have more to say.
+    pub(crate) fn stop(&mut self) {
+        if !mem::replace(&mut self.ended, true) {
+            self.cancel();
+            self.record.end(&self.model, self.success, None);
         }
     }
 
@@ -111,7 +159,7 @@ impl<D: OutputFormat> Call<D> {
     }
 
     pub(crate) fn origin(&self) -> Origin<'_> {
-        self.model.origin(&self.request_id)
+        self.model.origin(&self.record.request_id)
     }
 
     /// The response of a request that must have exactly one.
@@ -142,7 +190,7 @@ impl<D: OutputFormat> Stream for Call<D> {
             return Poll::Ready(None);
         }
         let end = |failure| Event { outcome: Some(Err(failure)), last: true, cost: 0 };
-        let (Event { outcome, last, cost }, charge, if_failed) =
+        let (Event { mut outcome, last, cost }, charge, if_failed) =
             match ready!(self.events.poll_recv(context)) {
                 Some(CallerMessage::Event(event, charge)) => {
                     (*event, charge, RequestOutcome::Failed)
@@ -156,6 +204,9 @@ impl<D: OutputFormat> Stream for Call<D> {
                     RequestOutcome::Failed,
                 ),
             };
+        if let Some(Ok(response)) = &mut outcome {
+            self.note_response(response);
+        }
         let in_form = |mut response| {
             if let Some(deliveries) = &self.deliveries {
                 response = deliveries.make(response, &self.model)?;
@@ -163,13 +214,14 @@ impl<D: OutputFormat> Stream for Call<D> {
             D::of(response, &self.model.shared.arena, charge)
         };
         let event = Event { outcome: outcome.map(|it| it.and_then(in_form)), last, cost };
-        self.failed |= matches!(event.outcome, Some(Err(_)));
-        self.ended = event.last;
+        let Self { model, record, error, ended, success, .. } = &mut *self;
+        if let Some(Err(failure)) = &event.outcome {
+            error.get_or_insert_with(|| failure.message.clone());
+        }
+        *ended = event.last;
 
         if event.last {
-            let outcome =
-                if self.failed { if_failed } else { RequestOutcome::Served(self.batch_size) };
-            self.model.counters.count(outcome, self.since);
+            record.end(model, if error.is_some() { if_failed } else { *success }, error.as_deref());
         } else {
             let window = self.model.shared.options.stream_buffer_size;
             if let Some(cost) = self.owed.add(event.cost, window, Instant::now()) {
@@ -180,22 +232,30 @@ impl<D: OutputFormat> Stream for Call<D> {
     }
 }
 
+impl<D> Call<D> {
+    fn cancel(&mut self) {
+        // First, so that a request taken back from a dead worker is seen to have been left.
+        self.events.close();
+        let submitted = mem::replace(&mut self.submitted, Submitted::Answered);
+        if let (Submitted::Scheduled(number), Some(scheduler)) = (submitted, self.model.scheduler())
+        {
+            scheduler.cancel(number);
+        }
+    }
+}
+
 impl<D> Drop for Call<D> {
     fn drop(&mut self) {
         if self.model.shared.options.model_control_mode == Mode::OnDemand {
             *locked(&self.model.last_used) = self.model.shared.clock.now();
         }
         if !self.ended {
-            // First, so that a request taken back from a dead worker is seen to have been left.
-            self.events.close();
-            if let (Submitted::Scheduled(number), Some(scheduler)) =
-                (&self.submitted, self.model.scheduler())
-            {
-                scheduler.cancel(*number);
-            }
-            let outcome =
-                if self.failed { RequestOutcome::Failed } else { RequestOutcome::Cancelled };
-            self.model.counters.count(outcome, self.since);
+            self.cancel();
+            let (outcome, error) = match &self.error {
+                Some(error) => (RequestOutcome::Failed, error.as_str()),
+                None => (RequestOutcome::Cancelled, "its client left"),
+            };
+            self.record.end(&self.model, outcome, Some(error));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_task::Task;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use tensorferry_protocol::{Request, Result};
+use tensorferry_protocol::{Code, Request, Result};
 
 use super::Model;
 use crate::base::{Charge, CreditWindow, locked};
@@ -46,6 +46,8 @@ pub trait Executor: Send + Sync {
 pub enum Submitted {
     /// Through the executor's scheduler, which knows it by this number.
     Scheduled(u64),
+    /// The cache has answered it.
+    Answered,
     /// A task runs it, and is cancelled when this is dropped.
     Task { _task: Task<()>, window: Arc<CreditWindow>, location: Arc<Location> },
 }
@@ -118,6 +120,23 @@ impl Executor for WorkerPool {
 
     fn scheduler(&self) -> Option<&Scheduler> {
         Some(&self.scheduler)
+    }
+}
+
+/// Stands in for the workers of a model that is only being checked.
+pub struct Unstarted;
+
+impl Executor for Unstarted {
+    fn submit(&self, _: &Arc<Model>, _: Request<Payload>, _: Caller) -> Result<Submitted> {
+        Err(Code::Unavailable.because("the model is only being checked"))
+    }
+
+    fn has_worker(&self) -> bool {
+        true
+    }
+
+    fn is_ready(&self) -> BoxFuture<'_, bool> {
+        async { true }.boxed()
     }
 }
 

@@ -1,26 +1,32 @@
 //! One version of one model, loaded, and the requests to it.
 
+mod cached;
 pub mod call;
+mod chat_template;
 pub mod delivery;
 pub mod executor;
 pub mod host;
 mod inputs;
 mod outputs;
+mod record;
 pub mod repository;
 pub mod share;
 
 use std::collections::HashSet;
 use std::iter::successors;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use tensorferry_protocol::config::Config;
+use tensorferry_protocol::schema::{ModelConfig, ModelInstanceGroup};
 use tensorferry_protocol::sequence::START;
 use tensorferry_protocol::{Origin, Request, Signature};
 
+use self::cached::ModelCache;
 pub use self::call::Call;
+pub use self::chat_template::ChatTemplate;
 pub use self::delivery::Labels;
-pub use self::executor::{Executor, Location, Submitted, WorkerPool};
+pub use self::executor::{Executor, Location, Submitted, Unstarted, WorkerPool};
 pub use self::host::{Demand, Host};
 pub use self::repository::{InUse, READY, Repository, Versions};
 pub use self::share::Usage;
@@ -32,7 +38,12 @@ use crate::wire::Payload;
 
 pub struct Model {
     pub shared: Arc<Shared>,
+    /// As it was loaded. See [`Self::settings`].
     pub config: Config,
+    pub instance_groups: Mutex<Vec<ModelInstanceGroup>>,
+    pub loaded_at: SystemTime,
+    pub cache: Option<ModelCache>,
+    pub chat_template: Option<Arc<Result<ChatTemplate, String>>>,
     pub signature: Arc<Signature>,
     pub version: String,
     pub executor: Box<dyn Executor>,
@@ -62,6 +73,7 @@ pub struct ModelParts {
     pub version: i64,
     pub labels: Labels,
     pub input_backend: Option<&'static str>,
+    pub chat_template: Option<Arc<Result<ChatTemplate, String>>>,
     pub executor: Box<dyn Executor>,
 }
 
@@ -73,18 +85,35 @@ impl Model {
         regions: &Arc<Regions>,
         parts: ModelParts,
     ) -> Arc<Self> {
-        let ModelParts { config, signature, version, labels, input_backend, executor } = parts;
+        let ModelParts {
+            config,
+            signature,
+            version,
+            labels,
+            input_backend,
+            chat_template,
+            executor,
+        } = parts;
         let version = version.to_string();
         let predecessor = repository.model(&signature.model, &version).ok();
         let can_go_on = |old: &Arc<Self>| {
             let has_sequences = old.config.sequences().is_some() && config.sequences().is_some();
             has_sequences && old.signature == signature
         };
+        let counters = predecessor.as_ref().map(|it| it.counters.clone());
+        let counters = counters.unwrap_or_else(|| Arc::new(Counters::new(&shared.options)));
+        if signature.decoupled && shared.options.histogram_latencies {
+            counters.time_first_responses(&config);
+        }
         Arc::new(Self {
+            instance_groups: Mutex::new(config.settings.instance_group.clone()),
+            loaded_at: SystemTime::now(),
+            cache: ModelCache::new(shared, &config, &signature),
+            chat_template,
             shared: shared.clone(),
             regions: regions.clone(),
             repository: Arc::downgrade(repository),
-            counters: predecessor.as_ref().map(|it| it.counters.clone()).unwrap_or_default(),
+            counters,
             predecessor: Mutex::new(predecessor.filter(can_go_on)),
             share: Meter::default(),
             heap: shared.budget.meter.part(),
@@ -98,6 +127,12 @@ impl Model {
             input_backend,
             executor,
         })
+    }
+
+    /// Its config, with the instances that it has now.
+    pub fn settings(&self) -> ModelConfig {
+        let instance_group = locked(&self.instance_groups).clone();
+        ModelConfig { instance_group, ..self.config.settings.clone() }
     }
 
     pub fn origin<'a>(&'a self, request_id: &'a str) -> Origin<'a> {

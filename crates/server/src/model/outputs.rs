@@ -20,8 +20,8 @@ impl Model {
         progress: Option<Progress>,
     ) {
         let (callers, execution) = scheduler.receive(instance, &mut answers, progress);
-        if let Some(it) = execution {
-            self.counters.executed(it.batch_size, it.requests, it.queued, it.took);
+        if let Some((it, now)) = execution {
+            self.counters.executed(it.batch_size, &it.waits, it.since, now);
         }
         for (answer, caller) in answers.into_iter().zip(callers) {
             let Some(caller) = caller.filter(|caller| !caller.has_left()) else { continue };

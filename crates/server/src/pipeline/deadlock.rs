@@ -99,7 +99,11 @@ fn edges(instances: &HashMap<usize, BlockedInstance>) -> Vec<Edge> {
             Some(instance) => {
                 workers.iter().find(|it| instances[it].instance == instance).map(|it| vec![*it])
             }
-            None => (workers.len() == scheduler.instance_count()).then(|| workers.clone()),
+            None => {
+                let blocked =
+                    |instance| workers.iter().find(|it| instances[it].instance == instance);
+                scheduler.instances().into_iter().map(|it| blocked(it).copied()).collect()
+            }
         }
     };
     let mut edges = Vec::new();

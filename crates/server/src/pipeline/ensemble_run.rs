@@ -127,7 +127,7 @@ impl EnsembleRun {
             Err(failure) => Err(failure),
         };
         if outcome.is_ok() {
-            self.model.counters.executed(batch_size, 1, Duration::ZERO, started.elapsed());
+            self.model.counters.executed(batch_size, &[Duration::ZERO], started, Instant::now());
         }
         let outcome = outcome.map_err(|Failure { code, message }| {
             code.because(format_args!("in ensemble '{}', {message}", self.model.signature.model))

@@ -28,6 +28,9 @@ pub trait Child: Send {
 
     /// Kills it and its own children, unless it has ended.
     fn kill(&self);
+
+    /// Signals it alone, unless it has ended.
+    fn signal(&self, signal: Signal);
 }
 
 struct OsChild {
@@ -70,6 +73,13 @@ impl Child for OsChild {
             let _ = kill_process_group(self.pid, Signal::KILL);
             // The model may have left the group.
             let _ = kill_process(self.pid, Signal::KILL);
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        let exit = locked(&self.exit);
+        if exit.is_none() {
+            let _ = kill_process(self.pid, signal);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! From a config's instance groups to the workers that it needs.
 
+use std::thread;
+
 use tensorferry::{DeviceType, backend, backends};
 use tensorferry_protocol::config::{Config, Remark};
 use tensorferry_protocol::schema::ModelInstanceGroup;
@@ -23,6 +25,15 @@ pub struct Instance {
     pub device: Option<(&'static str, i32)>,
     /// Its group named no kind.
     pub is_device_optional: bool,
+    /// The size for its libraries' thread pools, if they must not take every core that they see.
+    pub threads: Option<usize>,
+}
+
+impl Instance {
+    /// Whether a worker of one could serve as the other.
+    pub fn is_placed_like(&self, other: &Self) -> bool {
+        (self.kind, self.device) == (other.kind, other.device)
+    }
 }
 
 /// Settles each group's kind and devices in `config`, and lists the instances.
@@ -41,6 +52,9 @@ pub fn place(config: &mut Config, options: &Options) -> Result<Vec<Instance>, Re
             None => vec![None],
         };
         let kind = group.kind().as_str_name().trim_start_matches("KIND_");
+        if options.dev {
+            group.count = 1;
+        }
         for index in 0..group.count {
             let name = || format!("{}_{index}", group.name);
             instances.extend(devices.iter().map(|&device| Instance {
@@ -48,11 +62,22 @@ pub fn place(config: &mut Config, options: &Options) -> Result<Vec<Instance>, Re
                 kind,
                 device,
                 is_device_optional,
+                threads: None,
             }));
         }
     }
     config.settings.instance_group = groups;
+    let threads = share_of_cores(instances.len());
+    instances.iter_mut().for_each(|instance| instance.threads = threads);
     Ok(instances)
+}
+
+/// Libraries count the machine's cores, and know neither of a container's quota nor of each other.
+/// `None` if one instance may use them all.
+fn share_of_cores(instances: usize) -> Option<usize> {
+    let allowed = thread::available_parallelism().ok()?.get();
+    let visible = rustix::thread::sched_getaffinity(None).ok()?.count() as usize;
+    Some((allowed / instances.max(1)).max(1)).filter(|&share| share < visible)
 }
 
 /// Returns the backend of a group that is on devices.

@@ -3,13 +3,17 @@
 pub mod child;
 pub mod environment;
 pub mod instances;
+mod stacks;
 pub mod wait;
 
 use std::cell::OnceCell;
+use std::os::fd::AsFd;
 use std::process::Command;
-use std::thread;
+use std::{io, thread};
 
+use rustix::process::Signal;
 use tensorferry::Error;
+use tensorferry_core::process::pass_descriptor;
 
 use self::child::Child;
 pub use self::child::Spawner;
@@ -38,8 +42,15 @@ impl Process {
     pub fn start(
         shared: &Shared,
         spawner: &Spawner,
-        command: Command,
+        name: &str,
+        mut command: Command,
     ) -> tensorferry::Result<Self> {
+        stacks::watch(shared, name, &mut command).map_err(Error::os("make a pipe"))?;
+        if shared.options.dev {
+            let input =
+                io::stdin().as_fd().try_clone_to_owned().map_err(Error::os("pass stdin"))?;
+            pass_descriptor(&mut command, "TENSORFERRY_STDIN_FD", input);
+        }
         let channel = |maxsize| Channel::new(&shared.control_arena, &shared.arena, maxsize);
         let (orders, notices) = (channel(0)?, channel(0)?);
         let (replies, results) = (channel(MAX_REPLIES)?, channel(0)?);
@@ -91,6 +102,12 @@ impl Process {
 
     pub fn lost_no_reply(&self) -> bool {
         self.loss.get().is_none()
+    }
+
+    /// Has it write its stacks and die, even if it is stuck with the GIL. Nothing else uses this
+    /// signal, and it leaves no core file.
+    pub fn kill_with_stacks(&self) {
+        self.child.signal(Signal::STKFLT);
     }
 
     pub fn kill(&self) {

@@ -1,6 +1,7 @@
 //! The way from a request's scheduler to its client.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use tensorferry_protocol::{Failure, Response, Result};
@@ -34,12 +35,14 @@ pub struct Caller {
     pub wants_all_outputs: bool,
     /// Set if its response must not overtake others.
     pub slot: Option<Arc<OrderSlot>>,
+    /// For a traced request, the time at which a worker begins it.
+    pub begun: Option<Arc<OnceLock<SystemTime>>>,
 }
 
 impl Caller {
     pub fn new(wants_all_outputs: bool) -> (Self, UnboundedReceiver<CallerMessage>) {
         let (events, receiver) = mpsc::unbounded_channel();
-        (Self { events, wants_all_outputs, slot: None }, receiver)
+        (Self { events, wants_all_outputs, slot: None, begun: None }, receiver)
     }
 
     pub fn send(&self, event: Event<Payload>) {

@@ -44,7 +44,8 @@ const LOOKAHEAD: usize = 32;
 
 pub struct Scheduler {
     signature: Arc<Signature>,
-    lookahead: usize,
+    /// Whether its config names no way of scheduling.
+    is_plain: bool,
     shared: Arc<Shared>,
     ordering: Option<Arc<ResponseOrder>>,
     state: Mutex<State>,
@@ -56,11 +57,22 @@ struct State {
     waiting: Waiting,
     /// `None` while an instance has no worker.
     workers: Vec<Option<Worker>>,
+    /// One for each of `workers`.
+    roles: Vec<Role>,
     next_instance: usize,
     latest_request: u64,
     latest_batch: u64,
     /// No delay or timeout ends before this.
     due: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Active,
+    /// It finishes the requests and the sequences that it has, and gets no others.
+    Retiring,
+    /// No instance has this number.
+    Vacant,
 }
 
 enum Waiting {
@@ -114,26 +126,23 @@ impl Scheduler {
         config: &Config,
         signature: Arc<Signature>,
         states: States,
-        instances: usize,
         shared: Arc<Shared>,
     ) -> Self {
         let waiting = match config.sequences() {
-            Some(settings) => {
-                Waiting::Sequences(Sequences::new(settings, &signature, states, instances))
-            }
+            Some(settings) => Waiting::Sequences(Sequences::new(settings, &signature, states)),
             None => Waiting::Queue(RequestQueue::new(config, &signature)),
         };
-        let is_plain = config.settings.scheduling_choice.is_none();
         let state = State {
             waiting,
-            workers: (0..instances).map(|_| None).collect(),
+            workers: Vec::new(),
+            roles: Vec::new(),
             next_instance: 0,
             latest_request: 0,
             latest_batch: 0,
             due: None,
         };
         Self {
-            lookahead: if instances == 1 && is_plain { LOOKAHEAD } else { 0 },
+            is_plain: config.settings.scheduling_choice.is_none(),
             // A stream that is read slowly would hold up all those behind it.
             ordering: (config.preserves_ordering() && !signature.decoupled).then(Arc::default),
             state: Mutex::new(state),
@@ -180,19 +189,23 @@ impl Scheduler {
 
     /// Gives work to each worker that has room for it.
     fn dispatch(&self, state: &mut State) {
-        let State { waiting, workers, next_instance, latest_batch, due, .. } = state;
+        let lookahead = if self.is_plain && state.instance_count() == 1 { LOOKAHEAD } else { 0 };
+        let State { waiting, workers, roles, next_instance, latest_batch, due, .. } = state;
+        let takes_new = |workers: &[Option<Worker>], it: usize| {
+            workers[it].is_some() && roles[it] == Role::Active
+        };
         if let Waiting::Sequences(sequences) = waiting {
-            sequences.assign_slots(|instance| workers[instance].is_some());
+            sequences.assign_slots(|instance| takes_new(workers, instance));
         }
         let (mut instance, mut passed) = (*next_instance, 0);
         while passed < workers.len() && waiting.len() > 0 {
             let this = instance % workers.len();
             (instance, passed) = (this + 1, passed + 1);
-            let Some(worker) = workers[this].as_mut().filter(|it| it.has_room(self.lookahead))
-            else {
+            let Some(worker) = workers[this].as_mut().filter(|it| it.has_room(lookahead)) else {
                 continue;
             };
             let next = match waiting {
+                Waiting::Queue(_) if roles[this] != Role::Active => continue,
                 Waiting::Queue(queue) => queue.next(&self.shared.clock),
                 Waiting::Sequences(sequences) => sequences.next(this, &self.shared.clock),
             };
@@ -208,7 +221,7 @@ impl Scheduler {
                         && let Waiting::Sequences(sequences) = waiting
                     {
                         sequences.finish_batch(this, Err(&failure), self.shared.clock.now());
-                        sequences.assign_slots(|instance| workers[instance].is_some());
+                        sequences.assign_slots(|instance| takes_new(workers, instance));
                     }
                 }
                 Next::WaitUntil(time) => self.wake_by(due, Some(time)),
@@ -255,7 +268,7 @@ impl Scheduler {
         instance: usize,
         answers: &mut [Answer],
         progress: Option<Progress>,
-    ) -> (Vec<Option<Caller>>, Option<Execution>) {
+    ) -> (Vec<Option<Caller>>, Option<(Execution, Instant)>) {
         let state = &mut *locked(&self.state);
         let Some(worker) = &mut state.workers[instance] else { return (Vec::new(), None) };
         if let Waiting::Sequences(sequences) = &mut state.waiting {
@@ -309,6 +322,39 @@ impl Scheduler {
         locked(&self.state).workers.iter().flatten().map(|worker| worker.address.pid).collect()
     }
 
+    /// Returns the number of a new instance, which has no worker yet.
+    pub fn add_instance(&self) -> usize {
+        let State { waiting, workers, roles, .. } = &mut *locked(&self.state);
+        let instance = roles.iter().position(|&it| it == Role::Vacant).unwrap_or(roles.len());
+        if instance == roles.len() {
+            roles.push(Role::Vacant);
+            workers.push(None);
+            if let Waiting::Sequences(sequences) = waiting {
+                sequences.add_instance();
+            }
+        }
+        roles[instance] = Role::Active;
+        instance
+    }
+
+    /// Gives an instance no new requests, apart from those of its sequences.
+    pub fn retire(&self, instance: usize) {
+        locked(&self.state).roles[instance] = Role::Retiring;
+    }
+
+    /// Whether an instance is retiring, and has nothing left to do. That does not change again.
+    pub fn is_retired(&self, instance: usize) -> bool {
+        let state = locked(&self.state);
+        state.roles[instance] == Role::Retiring
+            && state.workers[instance].as_ref().is_none_or(Worker::is_idle)
+            && state.sequences().is_none_or(|it| it.has_none_on(instance))
+    }
+
+    /// Frees the number of an instance that has no worker.
+    pub fn remove_instance(&self, instance: usize) {
+        locked(&self.state).roles[instance] = Role::Vacant;
+    }
+
     pub fn add_worker(&self, instance: usize, address: WorkerAddress) {
         let mut state = locked(&self.state);
         state.workers[instance] = Some(Worker::new(address, self.shared.clock.clone()));
@@ -345,8 +391,10 @@ impl Scheduler {
         locked(&self.state).has_worker()
     }
 
-    pub fn instance_count(&self) -> usize {
-        locked(&self.state).workers.len()
+    /// The numbers of the instances that take new requests.
+    pub fn instances(&self) -> Vec<usize> {
+        let roles = &locked(&self.state).roles;
+        (0..roles.len()).filter(|&instance| roles[instance] == Role::Active).collect()
     }
 
     /// How many requests no worker has begun.
@@ -420,6 +468,10 @@ impl Waiting {
 }
 
 impl State {
+    fn instance_count(&self) -> usize {
+        self.roles.iter().filter(|&&role| role == Role::Active).count()
+    }
+
     fn has_worker(&self) -> bool {
         self.workers.iter().any(Option::is_some)
     }

@@ -64,7 +64,6 @@ impl Sequences {
         settings: &ModelSequenceBatching,
         signature: &Arc<Signature>,
         states: States,
-        instances: usize,
     ) -> Self {
         Self {
             strategy: Strategy::new(settings, signature.max_batch_size),
@@ -74,12 +73,20 @@ impl Sequences {
             idle_limit: microseconds(settings.max_sequence_idle_microseconds),
             signature: signature.clone(),
             all: HashMap::new(),
-            slots: vec![Vec::new(); instances],
+            slots: Vec::new(),
             backlog: VecDeque::new(),
             owners: HashMap::new(),
             latest_id: 0,
             latest_padding: FIRST_PADDING,
         }
+    }
+
+    pub fn add_instance(&mut self) {
+        self.slots.push(Vec::new());
+    }
+
+    pub fn has_none_on(&self, instance: usize) -> bool {
+        self.slots[instance].iter().all(Option::is_none)
     }
 
     pub fn waiting(&self) -> usize {

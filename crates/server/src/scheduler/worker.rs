@@ -2,8 +2,9 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use smallvec::SmallVec;
 use tensorferry_protocol::{Failure, Request, Result, Signature};
 use tokio::sync::oneshot;
 
@@ -46,20 +47,17 @@ pub(super) struct OpenRequest {
 
 pub(super) struct Batch {
     pub number: u64,
-    /// When it was begun, or until then when it was given.
-    since: Instant,
     pub quiet_since: Option<Instant>,
     execution: Execution,
 }
 
 /// One call of `execute`, for the statistics.
-#[derive(Clone, Copy, Default)]
 pub struct Execution {
     pub batch_size: usize,
-    pub requests: usize,
-    /// The sum of the requests' waits.
-    pub queued: Duration,
-    pub took: Duration,
+    /// One for each request.
+    pub waits: SmallVec<[Duration; 1]>,
+    /// When it was begun, or until then when it was given.
+    pub since: Instant,
 }
 
 impl Worker {
@@ -81,6 +79,10 @@ impl Worker {
         self.current.is_none() || self.ahead.len() < lookahead
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.open.is_empty() && self.current.is_none() && self.detached.is_empty()
+    }
+
     pub fn unbegun(&self) -> usize {
         self.ahead.len()
     }
@@ -97,7 +99,8 @@ impl Worker {
         jobs: Vec<Job>,
         signature: &Signature,
     ) -> Result<()> {
-        let (since, mut execution) = (self.clock.now(), Execution::default());
+        let since = self.clock.now();
+        let mut execution = Execution { batch_size: 0, waits: SmallVec::new(), since };
         let open = |caller| OpenRequest {
             batch: number,
             caller,
@@ -112,16 +115,19 @@ impl Worker {
             charges.extend(job.charges.into_iter().filter(|charge| !charge.is_empty()));
             if self.open.contains_key(&job.number) {
                 execution.batch_size += signature.batch_size(&job.request);
-                execution.requests += 1;
-                execution.queued += since - job.since;
+                execution.waits.push(since - job.since);
             }
             (job.number, job.request)
         });
-        let order = Order::Execute(number, requests.collect());
+        let requests = Vec::from_iter(requests);
+        if self.current.is_none() {
+            self.note_begun(&requests);
+        }
+        let order = Order::Execute(number, requests);
         // This may be a network thread, and it has the scheduler's lock.
         let sent = self.address.orders.send(&order, Some(Duration::ZERO)).map_err(payload::failure);
         let (Order::Execute(_, requests), batch) =
-            (order, Batch { number, since, quiet_since: Some(since), execution })
+            (order, Batch { number, quiet_since: Some(since), execution })
         else {
             return sent;
         };
@@ -189,8 +195,8 @@ impl Worker {
         }
     }
 
-    /// Returns the call that has ended, if one has.
-    pub fn advance(&mut self, progress: Progress) -> Option<Execution> {
+    /// Returns the call that has ended, if one has, and the time.
+    pub fn advance(&mut self, progress: Progress) -> Option<(Execution, Instant)> {
         let now = self.clock.now();
         let ended = match progress {
             Progress::Finished(batch) => self.detached.remove(&batch),
@@ -203,16 +209,26 @@ impl Worker {
             }
         }?;
         self.has_worked = true;
-        Some(Execution { took: now - ended.since, ..ended.execution })
+        Some((ended.execution, now))
     }
 
     /// Returns the batch that it was working on.
     fn begin_next(&mut self, now: Instant) -> Option<Batch> {
-        let next = self.ahead.pop_front().map(|(mut batch, ..)| {
-            batch.execution.queued += (now - batch.since) * batch.execution.requests as u32;
-            Batch { since: now, quiet_since: Some(now), ..batch }
+        let next = self.ahead.pop_front().map(|(mut batch, requests, _)| {
+            self.note_begun(&requests);
+            let Execution { waits, since, .. } = &mut batch.execution;
+            waits.iter_mut().for_each(|wait| *wait += now - *since);
+            (*since, batch.quiet_since) = (now, Some(now));
+            batch
         });
         std::mem::replace(&mut self.current, next)
+    }
+
+    fn note_begun(&self, requests: &[Numbered]) {
+        for (number, _) in requests.iter().filter(|(_, request)| request.trace.is_some()) {
+            let begun = self.open.get(number).and_then(|open| open.caller.begun.as_ref());
+            begun.map(|begun| begun.get_or_init(SystemTime::now));
+        }
     }
 
     /// Fails the requests that it had begun, and returns the others if it `lost_no_reply`.
@@ -226,7 +242,7 @@ impl Worker {
             for (number, request) in requests {
                 let caller = self.open.remove(&number).map(|open| open.caller);
                 if caller.as_ref().is_some_and(|caller| !caller.has_left()) {
-                    unbegun.push(Job::new(number, request, caller, batch.since));
+                    unbegun.push(Job::new(number, request, caller, batch.execution.since));
                 }
             }
         }

@@ -4,15 +4,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use prometheus::proto::{Bucket, Histogram};
 use tensorferry_protocol::{Code, Result, invalid};
 
+use super::latency::Histogram;
 use super::page::{Page, Sample};
 use crate::base::locked;
 use crate::wire::{MetricKind, MetricLabels, MetricOp, SeriesDefinition};
 
 /// The server's own metrics start so.
-const RESERVED: [&str; 3] = ["nv_inference_", "nv_cpu_", "tensorferry_"];
+const RESERVED: [&str; 6] =
+    ["nv_inference_", "nv_cache_", "nv_cpu_", "nv_energy_", "nv_gpu_", "tensorferry_"];
 
 #[derive(Default)]
 pub struct CustomMetrics(Mutex<BTreeMap<String, Family>>);
@@ -25,14 +26,10 @@ struct Family {
     series: BTreeMap<MetricLabels, Series>,
 }
 
-#[derive(Default)]
 struct Series {
     holders: usize,
-    /// For a histogram, the sum of what it has observed.
-    value: f64,
-    count: u64,
-    /// Each upper bound, and how many observations were at most that.
-    buckets: Vec<(f64, u64)>,
+    /// The value of a counter or a gauge is its sum.
+    values: Histogram,
 }
 
 impl CustomMetrics {
@@ -47,29 +44,11 @@ impl CustomMetrics {
 }
 
 impl Series {
-    fn add(&mut self, value: f64) {
-        self.value += value;
-        self.count += 1;
-        self.buckets.iter_mut().filter(|it| value <= it.0).for_each(|it| it.1 += 1);
-    }
-
-    fn sample(&self, kind: MetricKind) -> Sample {
-        let bucket = |&(bound, count): &(f64, u64)| {
-            let mut bucket = Bucket::default();
-            bucket.set_upper_bound(bound);
-            bucket.set_cumulative_count(count);
-            bucket
-        };
+    fn sample(&self, kind: MetricKind) -> Sample<'_> {
         match kind {
-            MetricKind::Counter => Sample::Counter(self.value),
-            MetricKind::Gauge => Sample::Gauge(self.value),
-            MetricKind::Histogram => {
-                let mut histogram = Histogram::default();
-                histogram.set_sample_sum(self.value);
-                histogram.set_sample_count(self.count);
-                histogram.set_bucket(self.buckets.iter().map(bucket).collect());
-                Sample::Histogram(histogram)
-            }
+            MetricKind::Counter => Sample::Counter(self.values.sum),
+            MetricKind::Gauge => Sample::Gauge(self.values.sum),
+            MetricKind::Histogram => Sample::Histogram(&self.values),
         }
     }
 }
@@ -93,10 +72,14 @@ impl MetricHandles {
             }
             MetricOp::Hold(number, definition) => self.hold(number, definition)?,
             MetricOp::Release(number) => self.release(number),
-            MetricOp::Add(number, it) => self.with(number, |series| series.add(it.into()))?,
-            MetricOp::Set(number, it) => self.with(number, |series| series.value = it.into())?,
+            MetricOp::Add(number, it) => {
+                self.with(number, |series| series.values.add(it.into()))?
+            }
+            MetricOp::Set(number, it) => {
+                self.with(number, |series| series.values.sum = it.into())?
+            }
             MetricOp::Read(number) => {
-                return self.with(number, |series| series.value.to_bits());
+                return self.with(number, |series| series.values.sum.to_bits());
             }
         }
         Ok(0)
@@ -117,12 +100,12 @@ impl MetricHandles {
         let deleted = || Code::NotFound.because("the metric family has been deleted");
         let family = families.get_mut(&name).ok_or_else(deleted)?;
         family.holders += 1;
-        let series = family.series.entry(labels.clone()).or_default();
-        let bounds = || bounds.iter().map(|&bound| f64::from(bound));
+        let values = Histogram::new(bounds.into_iter().map(f64::from).collect());
+        let new = Series { holders: 0, values: values.clone() };
+        let series = family.series.entry(labels.clone()).or_insert(new);
         // A reloaded model may bring other buckets, which the old counts do not fit.
-        if !series.buckets.iter().map(|it| it.0).eq(bounds()) {
-            let buckets = bounds().map(|bound| (bound, 0)).collect();
-            *series = Series { holders: series.holders, buckets, ..<_>::default() };
+        if series.values.bounds != values.bounds {
+            series.values = values;
         }
         series.holders += 1;
         self.held.insert(number, (name, Some(labels)));

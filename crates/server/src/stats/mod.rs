@@ -4,14 +4,16 @@
 
 pub mod counters;
 pub mod custom;
+pub mod latency;
 pub mod machine;
 pub mod page;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-pub use self::counters::{Counters, RequestOutcome};
+pub use self::counters::{Counters, RequestOutcome, Totals};
 pub use self::custom::{CustomMetrics, MetricHandles};
+pub use self::latency::Latency;
 use self::machine::Machine;
 pub use self::page::Page;
 

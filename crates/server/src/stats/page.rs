@@ -3,12 +3,17 @@
 use std::collections::BTreeMap;
 
 use prometheus::TextEncoder;
-use prometheus::proto::{Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{
+    self, Bucket, Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType, Quantile, Summary,
+};
 
-pub enum Sample {
+use super::latency::Histogram;
+
+pub enum Sample<'a> {
     Counter(f64),
     Gauge(f64),
-    Histogram(Histogram),
+    Histogram(&'a Histogram),
+    Summary { count: u64, sum: f64, quantiles: Vec<(f64, f64)> },
 }
 
 #[derive(Default)]
@@ -38,8 +43,22 @@ impl Page {
                 MetricType::GAUGE
             }
             Sample::Histogram(histogram) => {
-                metric.set_histogram(histogram);
+                metric.set_histogram(cumulative(histogram));
                 MetricType::HISTOGRAM
+            }
+            Sample::Summary { count, sum, quantiles } => {
+                let quantile = |(share, value)| {
+                    let mut quantile = Quantile::default();
+                    quantile.set_quantile(share);
+                    quantile.set_value(value);
+                    quantile
+                };
+                let mut summary = Summary::default();
+                summary.set_sample_count(count);
+                summary.set_sample_sum(sum);
+                summary.set_quantile(quantiles.into_iter().map(quantile).collect());
+                metric.set_summary(summary);
+                MetricType::SUMMARY
             }
         };
         let family = self.0.entry(name.into()).or_insert_with(|| {
@@ -55,4 +74,19 @@ impl Page {
     pub fn into_text(self) -> prometheus::Result<String> {
         TextEncoder::new().encode_to_string(&Vec::from_iter(self.0.into_values()))
     }
+}
+
+fn cumulative(Histogram { bounds, counts, sum }: &Histogram) -> proto::Histogram {
+    let bucket = |so_far: &mut u64, (&bound, count): (&f64, &u64)| {
+        *so_far += count;
+        let mut bucket = Bucket::default();
+        bucket.set_upper_bound(bound);
+        bucket.set_cumulative_count(*so_far);
+        Some(bucket)
+    };
+    let mut histogram = proto::Histogram::default();
+    histogram.set_sample_sum(*sum);
+    histogram.set_sample_count(counts.iter().sum());
+    histogram.set_bucket(bounds.iter().zip(counts).scan(0, bucket).collect());
+    histogram
 }

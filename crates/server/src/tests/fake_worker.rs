@@ -46,6 +46,10 @@ impl Child for FakeChild {
     fn kill(&self) {
         let _ = self.0.set("was killed");
     }
+
+    fn signal(&self, _: rustix::process::Signal) {
+        self.kill();
+    }
 }
 
 impl FakeWorkers {

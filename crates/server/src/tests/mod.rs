@@ -52,14 +52,10 @@ impl Base {
             "model_control_mode": "explicit", "repository_poll_secs": 0,
             "model_load_thread_count": 2, "allow_model_upload": false, "allow_client_shm": false,
             "auto_complete": true, "exit_on_error": true, "strict_readiness": true,
-            "exit_timeout_secs": 30, "http_thread_count": 1, "http_keys": [], "grpc_keys": [],
-            "allow_cpu_metrics": false, "max_connections": 1, "grpc_keepalive_time": 0,
-            "grpc_keepalive_timeout": 0, "grpc_max_connection_age": 0,
-            "grpc_max_connection_age_grace": 0, "http_max_input_size": 1024,
+            "exit_timeout_secs": 30, "http_max_input_size": 1024,
             "grpc_max_input_size": 1024, "max_json_depth": 8, "max_queued_requests": 100,
             "max_open_requests": 200, "stream_buffer_size": WINDOW,
         });
-        (options["backend_directory"], options["backend_config"]) = (json!("unused"), json!([]));
         options["log"] = json!({
             "log_info": true, "log_warning": true, "log_error": true, "log_verbose_level": 0,
             "log_format": "default",
@@ -69,7 +65,8 @@ impl Base {
         let log = Log::open(options.log, Some(&folder.path().join("log"))).unwrap();
         let arenas = [16 << 20, CONTROL_BYTES].map(|limit| Arena::with_limit(limit).unwrap());
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let shared = Arc::new(Shared::new(options, arenas, log, runtime.handle().clone()));
+        let shared = Shared::new(options, arenas, Arc::new(log), runtime.handle().clone());
+        let shared = Arc::new(shared.unwrap());
         Self { shared, runtime, folder }
     }
 

@@ -36,10 +36,10 @@ impl Rig {
         let base = Base::new(options);
         let config = Config::parse("m", &format!("{PORTS} {config}")).unwrap();
         let signature = Arc::new(config.signature().unwrap());
-        let scheduler =
-            Scheduler::new(&config, signature, <_>::default(), instances, base.shared.clone());
+        let scheduler = Scheduler::new(&config, signature, <_>::default(), base.shared.clone());
         let mut rig = Self { base, scheduler, workers: Vec::new(), clients: HashMap::new() };
-        rig.workers = (0..instances).map(|instance| rig.add_worker(instance)).collect();
+        rig.workers =
+            (0..instances).map(|_| rig.add_worker(rig.scheduler.add_instance())).collect();
         rig
     }
 

@@ -33,6 +33,8 @@ pub struct ImportArguments {
     /// The device backend's name and the device's number.
     pub device: Option<(String, i32)>,
     pub is_device_optional: bool,
+    /// Whether the code is only to be read, and not run.
+    pub check_only: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,6 +42,8 @@ pub enum HookOutput {
     Imported(OptionalHooks),
     /// The completed config, in Triton's JSON form.
     Config(String),
+    /// The settings of the model's `tokenizer`, in the form of `tokenizer_config.json`.
+    Tokenizer(String),
     Done,
 }
 
@@ -79,6 +83,7 @@ impl HookOutput {
         match name {
             "load" => serde_json::from_str(&json).map(Self::Imported).map_err(|it| it.to_string()),
             "complete" => Ok(Self::Config(json)),
+            "loaded" if json != "null" => Ok(Self::Tokenizer(json)),
             _ => Ok(Self::Done),
         }
     }

@@ -1,7 +1,7 @@
 //! A tensor's elements on their way between a socket and a worker.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use bytes::Bytes;
 use tensorferry::{Arena, DType, Device, Error, Exclusive};
@@ -113,31 +113,60 @@ impl Payload {
         block_if_large(work, copy).map(Self::Tensor).map_err(failure)
     }
 
-    /// The elements in row-major order on the host: in place if nobody else can change them, and
-    /// otherwise a snapshot.
-    pub(crate) fn into_bytes(self, arena: &Arena) -> Result<Bytes> {
-        let mut tensor = match self {
-            Self::Inline(bytes) => return Ok(bytes),
-            Self::Tensor(tensor) => tensor,
-        };
-        // The worker lets go just after its `put`. Wait no longer for that than a copy takes.
-        let timeout = Duration::from_nanos(tensor.nbytes() as u64 / 8);
-        let started = Instant::now();
-        while tensor.device() == Device::cpu() {
-            match Exclusive::try_from(tensor) {
-                Ok(ours) => return Ok(Bytes::from_owner(ours)),
-                Err(shared) => tensor = shared,
-            }
-            if started.elapsed() > timeout {
-                break;
-            }
-            thread::yield_now();
-        }
-        let snapshot = || arena.snapshot(&tensor, Device::cpu());
-        // A device may keep us waiting, however few the bytes.
-        let work = if tensor.device() == Device::cpu() { tensor.nbytes() / 32 } else { usize::MAX };
-        block_if_large(work, || exclusive(snapshot)).map(Bytes::from_owner)
+    pub(crate) fn is_on_host(&self) -> bool {
+        !matches!(self, Self::Tensor(tensor) if !tensor.device().is_host())
     }
+
+    /// The elements in row-major order on the host.
+    pub(crate) fn into_bytes(self, arena: &Arena) -> Result<Bytes> {
+        match self {
+            Self::Inline(bytes) => Ok(bytes),
+            Self::Tensor(tensor) => {
+                to_host(tensor, arena).map(Bytes::from_owner).map_err(|it| it.0)
+            }
+        }
+    }
+
+    /// Shows `look` the elements in row-major order. If they are on the host, nobody else can
+    /// change them from here on.
+    pub(crate) fn read<T>(&mut self, arena: &Arena, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        if matches!(self, Self::Inline(_)) || !self.is_on_host() {
+            return self.clone().into_bytes(arena).map(|bytes| look(&bytes));
+        }
+        let Self::Tensor(tensor) = mem::replace(self, Self::Inline(Bytes::new())) else {
+            unreachable!("it is not inline")
+        };
+        let (seen, tensor) = match to_host(tensor, arena) {
+            Ok(ours) => (Ok(look(ours.as_ref())), ours.into_tensor()),
+            Err(failed) => (Err(failed.0), failed.1),
+        };
+        *self = Self::Tensor(tensor);
+        seen
+    }
+}
+
+/// The tensor itself if nobody else can change it, and otherwise a snapshot. A failure gives it back.
+fn to_host(
+    mut tensor: tensorferry::Tensor,
+    arena: &Arena,
+) -> Result<Exclusive, Box<(Failure, tensorferry::Tensor)>> {
+    // The worker lets go just after its `put`. Wait no longer for that than a copy takes.
+    let timeout = Duration::from_nanos(tensor.nbytes() as u64 / 8);
+    let started = Instant::now();
+    while tensor.device() == Device::cpu() {
+        match Exclusive::try_from(tensor) {
+            Ok(ours) => return Ok(ours),
+            Err(shared) => tensor = shared,
+        }
+        if started.elapsed() > timeout {
+            break;
+        }
+        thread::yield_now();
+    }
+    let snapshot = || arena.snapshot(&tensor, Device::cpu());
+    // A device may keep us waiting, however few the bytes.
+    let work = if tensor.device() == Device::cpu() { tensor.nbytes() / 32 } else { usize::MAX };
+    block_if_large(work, || exclusive(snapshot)).map_err(|failure| Box::new((failure, tensor)))
 }
 
 /// What these tensors take of the arena's host memory.

@@ -8,7 +8,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use tensorferry_core::process::{generation, locked};
-use tensorferry_protocol::Request;
+use tensorferry_protocol::{Request, TraceContext};
 use tensorferry_server::{Answer, BlsRequest, Level, Link, Order, Payload, Progress, Reply};
 
 use super::bls_call::PyBlsCall;
@@ -47,6 +47,7 @@ pub struct IncomingRequest {
     correlation_id: Option<Py<PyAny>>,
     flags: u32,
     timeout_microseconds: u64,
+    trace: Option<TraceContext>,
 }
 
 impl Connection {
@@ -84,6 +85,7 @@ impl Connection {
             correlation_id: correlation_id.transpose()?.map(Bound::unbind),
             flags: request.flags,
             timeout_microseconds: request.timeout_microseconds,
+            trace: request.trace.map(|it| *it),
         })
     }
 }

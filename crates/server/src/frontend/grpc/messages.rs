@@ -4,6 +4,7 @@
 use bytes::{Buf, Bytes};
 use futures_util::{FutureExt, stream};
 use http_body_util::{BodyExt, StreamBody};
+use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming};
 use tonic::Status;
 
@@ -23,14 +24,14 @@ pub struct Messages<B = Incoming> {
 }
 
 impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Messages<B> {
-    pub fn new(request: hyper::Request<B>) -> Result<Self, Status> {
-        let name = request.headers().get("grpc-encoding").filter(|name| *name != "identity");
+    pub fn new(headers: &HeaderMap, body: B) -> Result<Self, Status> {
+        let name = headers.get("grpc-encoding").filter(|name| *name != "identity");
         let name = name.map(|name| String::from_utf8_lossy(name.as_bytes()));
         let encoding = name.map(|name| {
             let cause = || format!("grpc-encoding '{name}' is not supported; use gzip or deflate");
             Encoding::named(&name).ok_or_else(|| Status::unimplemented(cause()))
         });
-        Ok(Self { encoding: encoding.transpose()?, body: request.into_body(), chunk: Bytes::new() })
+        Ok(Self { encoding: encoding.transpose()?, body, chunk: Bytes::new() })
     }
 
     /// The message of a call that has exactly one.
@@ -103,11 +104,11 @@ pub fn read_grpc_body<'a>(
     limit: usize,
 ) -> (Vec<Bytes>, Result<(), Status>) {
     let frames = chunks.map(|chunk| Ok(Frame::data(Bytes::copy_from_slice(chunk))));
-    let request = hyper::Request::builder().header("grpc-encoding", encoding);
-    let request = request.body(StreamBody::new(stream::iter(frames))).expect("a plain header");
+    let mut headers = HeaderMap::new();
+    headers.insert("grpc-encoding", encoding.parse().expect("a plain header"));
     let (budget, mut found) = (Budget::new(usize::MAX), Vec::new());
     let reading = async {
-        let mut messages = Messages::new(request)?;
+        let mut messages = Messages::new(&headers, StreamBody::new(stream::iter(frames)))?;
         while let Some(message) = messages.next(limit, &budget).await? {
             found.push(message);
         }

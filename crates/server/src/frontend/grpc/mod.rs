@@ -7,6 +7,7 @@ mod regions;
 mod stream;
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::Stream;
 use http_body_util::BodyExt;
+use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http2;
@@ -25,14 +27,17 @@ use tensorferry_protocol::{Code, Failure, Response, Result, schema};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codec::EncodeBody;
+use tonic::codegen::Service as _;
 
 use self::codec::{Codec, Outgoing};
 use self::messages::Messages;
 pub use self::messages::read_grpc_body;
 use self::stream::InferStream;
-use super::connection::{Activity, Busy, Command, Tracked};
+use super::access_log::AccessEntry;
+use super::connection::{Activity, Busy, Command, Protocol, track};
+use super::headers;
 use super::tls::Connection;
-use crate::base::{Charge, block_if_large, run_blocking};
+use crate::base::{Charge, Missing, block_if_large, run_blocking};
 use crate::service::Service;
 
 /// Clients drop a status whose trailers are over 8 KiB, and a byte can take three there.
@@ -43,12 +48,18 @@ const MAX_STREAMS: u32 = 4096;
 const SERVING: u32 = 1;
 const NOT_SERVING: u32 = 2;
 
-pub async fn serve(connection: Connection, service: Arc<Service>, activity: Arc<Activity>) {
+pub async fn serve(
+    connection: Connection,
+    peer: SocketAddr,
+    service: Arc<Service>,
+    activity: Arc<Activity>,
+) {
     let handler = service_fn(|request| {
         let (service, busy) = (service.clone(), activity.begin_request());
         async move {
+            let entry = AccessEntry::new(&service.shared, peer, &request);
             let response = route(service, request, &busy).await.unwrap_or_else(Status::into_http);
-            Ok::<_, Infallible>(response.map(|body| Tracked(body, busy)))
+            Ok::<_, Infallible>(track(response, busy, entry))
         }
     });
     let options = &service.shared.options;
@@ -82,28 +93,45 @@ async fn route(
     request: hyper::Request<Incoming>,
     busy: &Busy,
 ) -> Result<hyper::Response<Body>, Status> {
-    let method = Method { service, uri: request.uri().clone() };
-    let keys = &method.service.shared.options.grpc_keys;
-    if let Some(header) =
-        operations::api(method.name()).and_then(|it| keys.missing_key(it, request.headers()))
-    {
-        let cause = format!("This protocol is restricted, expecting header '{header}'");
-        return Err(Status::unavailable(cause));
+    let (head, body) = request.into_parts();
+    let method = Method { service, uri: head.uri, headers: head.headers };
+    let (options, budget) = (&method.service.shared.options, &method.service.shared.budget);
+    match operations::api(method.name()).map(|api| options.grpc_keys.check(api, &method.headers)) {
+        Some(Err(Missing::Header(header))) => {
+            let cause = format!("This protocol is restricted, expecting header '{header}'");
+            return Err(Status::unavailable(cause));
+        }
+        Some(Err(Missing::Bearer)) => {
+            return Err(Status::unauthenticated("The API key is missing or wrong"));
+        }
+        _ => {}
     }
+    if method.name().starts_with(operations::REFLECTION) {
+        let mut request = hyper::Request::new(body);
+        (*request.uri_mut(), *request.headers_mut()) = (method.uri, method.headers);
+        return reflect(request).await.map_err(|error| Status::from_error(error.into()));
+    }
+    let messages = Messages::new(&method.headers, body)?;
     if method.name() == "ModelStreamInfer" {
-        let ends_on_error =
-            request.headers().get("triton_grpc_error").is_some_and(|it| it == "true");
-        return Ok(respond(InferStream::new(
-            method.service,
-            Messages::new(request)?,
-            ends_on_error,
-        )));
+        return Ok(respond(InferStream::new(method.service, messages, method.headers)));
     }
-    let (limit, budget) =
-        (method.service.shared.options.grpc_max_input_size, &method.service.shared.budget);
-    let message = busy.await_body(Messages::new(request)?.only(limit, budget)).await?;
+    let message = busy.await_body(messages.only(options.grpc_max_input_size, budget)).await?;
     let answer = method.answer(message).await.map_err(status)?;
     Ok(respond(futures_util::stream::iter([Ok(answer)])))
+}
+
+/// Describes the service to clients such as `grpcurl`, in either version of the protocol.
+async fn reflect(
+    request: hyper::Request<Incoming>,
+) -> Result<hyper::Response<Body>, tonic_reflection::server::Error> {
+    let builder = tonic_reflection::server::Builder::configure();
+    let builder = builder.register_encoded_file_descriptor_set(schema::DESCRIPTORS);
+    let Ok(response) = match request.uri().path().contains(".v1alpha.") {
+        true => builder.build_v1alpha()?.call(request),
+        false => builder.build_v1()?.call(request),
+    }
+    .await;
+    Ok(response)
 }
 
 fn respond(
@@ -120,6 +148,7 @@ fn respond(
 struct Method {
     service: Arc<Service>,
     uri: hyper::Uri,
+    headers: HeaderMap,
 }
 
 impl Method {
@@ -152,10 +181,13 @@ impl Method {
             }
             "ModelConfig" => {
                 let schema::ModelConfigRequest { name, version } = parse(bytes)?;
-                let config = Some(service.resolve(&name, &version).await?.config.settings.clone());
+                let config = Some(service.resolve(&name, &version).await?.settings());
                 schema::ModelConfigResponse { config }.encode_to_vec()
             }
             other => {
+                if !matches!(other, "RepositoryIndex" | "LogSettings") {
+                    service.started().await;
+                }
                 let (service, name) = (service.clone(), other.to_owned());
                 run_blocking(move || operations::operate(&service, &name, bytes)).await?
             }
@@ -172,7 +204,9 @@ impl Method {
                  ModelStreamInfer",
             ));
         }
-        let mut call = model.call(grpc::decode(message)?.0)?;
+        let (mut request, _) = grpc::decode(message)?;
+        headers::apply(&model, &mut request, &self.headers, Protocol::Grpc);
+        let mut call = model.call(request)?;
         drop(charge);
         let response = call.only_response().await?;
         let charge = call.charge_heap(output_bytes(&response));

@@ -1,4 +1,4 @@
-//! The methods that operate the server: the repository, statistics and log settings.
+//! The methods that operate the server: the repository, statistics, and the settings of log and trace.
 
 use bytes::Bytes;
 use prost::Message;
@@ -7,6 +7,7 @@ use tensorferry_protocol::control::{Overrides, log_changes_grpc, unloads_steps_g
 use tensorferry_protocol::grpc::parse;
 use tensorferry_protocol::schema::log_settings_response::SettingValue;
 use tensorferry_protocol::schema::log_settings_response::setting_value::ParameterChoice;
+use tensorferry_protocol::schema::trace_setting_response;
 use tensorferry_protocol::{Code, Result, invalid, schema};
 
 use super::regions;
@@ -15,6 +16,8 @@ use crate::service::Service;
 
 /// A message of many small entries takes many times its size once it is decoded.
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
+
+pub const REFLECTION: &str = "/grpc.reflection.";
 
 /// The group of a method, for its key. An unknown method is in none, and does nothing.
 pub fn api(method: &str) -> Option<Api> {
@@ -26,6 +29,7 @@ pub fn api(method: &str) -> Option<Api> {
         "ModelStatistics" => Api::Statistics,
         "TraceSetting" => Api::Trace,
         "LogSettings" => Api::Logging,
+        _ if method.starts_with(REFLECTION) => Api::Metadata,
         _ if method.starts_with("Repository") => Api::ModelRepository,
         _ if method.contains("SharedMemory") => Api::SharedMemory,
         _ => return None,
@@ -65,6 +69,14 @@ pub fn operate(service: &Service, method: &str, bytes: Bytes) -> Result<Vec<u8>>
             let settings = service.shared.log.change(log_changes_grpc(parse(bytes)?))?;
             let settings = settings.into_iter().map(|(key, value)| (key, setting(value))).collect();
             schema::LogSettingsResponse { settings }.encode_to_vec()
+        }
+        "TraceSetting" => {
+            let schema::TraceSettingRequest { settings, model_name } = parse(bytes)?;
+            let changes = settings.into_iter().map(|(key, it)| (key, it.value)).collect();
+            let settings = service.trace_settings(&model_name, &changes)?.into_iter();
+            let settings =
+                settings.map(|(key, value)| (key, trace_setting_response::SettingValue { value }));
+            schema::TraceSettingResponse { settings: settings.collect() }.encode_to_vec()
         }
         _ if api(method) == Some(Api::SharedMemory) => {
             regions::answer(&service.regions, method, bytes)?

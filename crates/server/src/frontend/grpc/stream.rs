@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, Stream, StreamExt};
+use hyper::HeaderMap;
 use tensorferry_protocol::schema::ModelStreamInferResponse;
 use tensorferry_protocol::{Failure, Origin, grpc};
 use tonic::Status;
@@ -20,6 +21,8 @@ use super::codec::Outgoing;
 use super::messages::Messages;
 use super::{output_bytes, parse_inference, status};
 use crate::base::Charge;
+use crate::frontend::connection::Protocol;
+use crate::frontend::headers;
 use crate::model::Call;
 use crate::service::Service;
 
@@ -31,6 +34,7 @@ type StreamItem = (Outgoing, Option<Failure>);
 
 pub struct InferStream {
     service: Arc<Service>,
+    headers: Arc<HeaderMap>,
     /// `None` once no more requests are taken.
     requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
     /// The request that waits for its model to load. Later ones must not overtake it.
@@ -52,14 +56,19 @@ struct Responses {
 }
 
 /// Starts a request, or gives the message that refuses it.
-async fn start(service: Arc<Service>, bytes: Bytes) -> Result<Responses, ModelStreamInferResponse> {
+async fn start(
+    service: Arc<Service>,
+    headers: Arc<HeaderMap>,
+    bytes: Bytes,
+) -> Result<Responses, ModelStreamInferResponse> {
     let (mut name, mut id) = <(String, String)>::default();
     let started = async {
         let (message, _charge) = parse_inference(bytes, &service)?;
         (name, id) = (message.model_name.clone(), message.id.clone());
         let model = service.resolve(&name, &message.model_version).await?;
-        let ((request, wants_empty_final), is_decoupled) =
+        let ((mut request, wants_empty_final), is_decoupled) =
             (grpc::decode(message)?, model.signature.decoupled);
+        headers::apply(&model, &mut request, &headers, Protocol::Grpc);
         Ok(Responses { call: model.call(request)?, is_decoupled, wants_empty_final })
     };
     let started = started.await;
@@ -84,7 +93,7 @@ impl Stream for Responses {
 }
 
 impl InferStream {
-    pub fn new(service: Arc<Service>, messages: Messages, ends_on_error: bool) -> Self {
+    pub fn new(service: Arc<Service>, messages: Messages, headers: HeaderMap) -> Self {
         let mut draining = service.shared.shutdown.draining.subscribe();
         let requests =
             stream::unfold((messages, service.clone()), |(mut messages, service)| async {
@@ -99,7 +108,8 @@ impl InferStream {
             draining: Box::pin(async move { drop(draining.wait_for(|&it| it).await) }),
             in_order: VecDeque::new(),
             decoupled: SelectAll::new(),
-            ends_on_error,
+            ends_on_error: headers.get("triton_grpc_error").is_some_and(|it| it == "true"),
+            headers: Arc::new(headers),
             ending: None,
         }
     }
@@ -118,7 +128,8 @@ impl InferStream {
             }
             match self.requests.as_mut()?.poll_next_unpin(context) {
                 Poll::Ready(Some(Ok(bytes))) => {
-                    self.starting = Some(start(self.service.clone(), bytes).boxed());
+                    self.starting =
+                        Some(start(self.service.clone(), self.headers.clone(), bytes).boxed());
                 }
                 Poll::Ready(Some(Err(status))) => self.abandon(status),
                 Poll::Ready(None) => self.requests = None,

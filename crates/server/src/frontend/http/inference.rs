@@ -6,13 +6,15 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, HeaderName, HeaderValue};
-use tensorferry_protocol::http::{self, Format, Source};
+use tensorferry_protocol::http::{self, Elements, Format, Source};
 use tensorferry_protocol::{Code, DataType, Failure, Request, Result, Tensor, generate, invalid};
 
 use super::compression::Encoding;
 use super::request_body::{RequestBody, too_large};
-use super::response_body::{JSON, Response, ResponseBody, append_event, error, respond};
+use super::response_body::{EVENTS, JSON, Response, ResponseBody, append_event, error, respond};
 use crate::base::{Charge, block_if_large};
+use crate::frontend::connection::Protocol;
+use crate::frontend::headers;
 use crate::model::{Call, Model};
 use crate::wire::{INLINE_BYTES, Payload, payload};
 
@@ -61,7 +63,8 @@ async fn start(
     let json = match json_length(headers)? {
         None => upload.rest().await?,
         Some(0) => {
-            let (request, format) = http::decode_raw(&model.signature, upload.rest().await?)?;
+            let (mut request, format) = http::decode_raw(&model.signature, upload.rest().await?)?;
+            headers::apply(&model, &mut request, headers, Protocol::Http);
             return Ok((model.call(request)?, format));
         }
         Some(len) => {
@@ -96,6 +99,7 @@ async fn start(
     if !upload.take(1).await?.is_empty() {
         return Err(extra_bytes(name));
     }
+    headers::apply(&model, &mut request, headers, Protocol::Http);
     Ok((Call::start(model, request)?, format))
 }
 
@@ -185,15 +189,25 @@ async fn start_generating(
 ) -> Result<Call> {
     let json = upload.decoded(headers).await?.rest().await?;
     let max_depth = model.shared.options.max_json_depth;
-    let request = block_if_large(json.len(), || {
-        let mut request = generate::decode(&model.signature, &json, max_depth)?;
-        model.signature.admit(&mut request)?;
-        let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
-        for input in inputs {
-            request.inputs.push(model.read_json(&mut charge, input)?);
-        }
-        Result::<_>::Ok(request)
-    })?;
+    block_if_large(json.len(), || {
+        let request = generate::decode(&model.signature, &json, max_depth)?;
+        start_from_json(model, headers, request)
+    })
+}
+
+/// Starts a request whose elements are all still JSON.
+pub fn start_from_json(
+    model: Arc<Model>,
+    headers: &HeaderMap,
+    mut request: Request<Elements>,
+) -> Result<Call> {
+    model.signature.admit(&mut request)?;
+    let ((mut request, inputs), mut charge) = (request.take_inputs(), Charge::default());
+    for input in inputs {
+        request.inputs.push(model.read_json(&mut charge, input)?);
+    }
+    drop(charge);
+    headers::apply(&model, &mut request, headers, Protocol::Http);
     Call::start(model, request)
 }
 
@@ -233,5 +247,5 @@ pub async fn generate_stream(
             status = generating_status(failure);
         }
     }
-    Ok(respond(status, "text/event-stream; charset=utf-8", ResponseBody::Events(text, call)))
+    Ok(respond(status, EVENTS, ResponseBody::Events(text, call)))
 }

@@ -1,4 +1,4 @@
-//! The routes that operate the server: the repository, statistics and log settings.
+//! The routes that operate the server: the repository, statistics, and the settings of log and trace.
 
 use std::sync::Arc;
 
@@ -7,7 +7,9 @@ use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tensorferry_protocol::config::to_json;
-use tensorferry_protocol::control::{Overrides, log_changes_json, unloads_steps_json};
+use tensorferry_protocol::control::{
+    Overrides, log_changes_json, trace_changes_json, unloads_steps_json,
+};
 use tensorferry_protocol::{Result, http};
 
 use super::request_body::RequestBody;
@@ -20,6 +22,8 @@ pub enum Operation {
     Load(String),
     Unload(String),
     LogSettings,
+    /// Those of a model, or with no name those of the server.
+    TraceSettings(String),
 }
 
 impl Operation {
@@ -44,6 +48,9 @@ pub async fn operate(
     if matches!(operation, Operation::Load(_) | Operation::Unload(_)) {
         service.permit_control()?;
     }
+    if !matches!(operation, Operation::Index | Operation::LogSettings) {
+        service.started().await;
+    }
     let mut body = upload.decoded(&head.headers).await?.rest().await?;
     if head.method == Method::GET {
         body.clear();
@@ -63,6 +70,15 @@ pub async fn operate(
         Operation::LogSettings => {
             Ok(json!(service.shared.log.change(log_changes_json(&body, max_depth)?)?).to_string())
         }
+        Operation::TraceSettings(model) => {
+            let settings =
+                service.trace_settings(&model, &trace_changes_json(&body, max_depth)?)?;
+            let member = |(key, values): (String, Vec<_>)| {
+                let value = if key == "trace_level" { json!(values) } else { json!(values[0]) };
+                (key, value)
+            };
+            Ok(settings.into_iter().map(member).collect::<Value>().to_string())
+        }
     };
     Ok(respond(200, JSON, run_blocking(work).await?))
 }
@@ -80,7 +96,8 @@ fn index(service: &Service, only_ready: bool) -> String {
     rows.collect::<Value>().to_string()
 }
 
-pub fn statistics(service: &Service, name: &str, version: &str) -> Result<Response> {
+pub async fn statistics(service: &Service, name: &str, version: &str) -> Result<Response> {
+    service.started().await;
     let statistics = service.statistics(name, version)?;
     Ok(respond(200, JSON, to_json("ModelStatisticsResponse", &statistics)))
 }

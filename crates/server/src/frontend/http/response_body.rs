@@ -7,6 +7,7 @@ use std::vec;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use hyper::StatusCode;
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -17,6 +18,7 @@ use crate::model::Call;
 use crate::scheduler::Event;
 
 pub const JSON: &str = "application/json";
+pub const EVENTS: &str = "text/event-stream; charset=utf-8";
 
 /// Events that are ready together are written together, up to about this size.
 const COALESCE_BYTES: usize = 32 << 10;
@@ -27,6 +29,7 @@ pub enum ResponseBody {
     Pieces(vec::IntoIter<Bytes>),
     /// What is still to be written, and where more comes from.
     Events(Vec<u8>, Call),
+    Stream(BoxStream<'static, Bytes>),
 }
 
 impl From<Vec<Bytes>> for ResponseBody {
@@ -75,6 +78,9 @@ impl Body for ResponseBody {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let (text, call) = match self.get_mut() {
             Self::Pieces(pieces) => return Poll::Ready(pieces.next().map(Frame::data).map(Ok)),
+            Self::Stream(stream) => {
+                return stream.poll_next_unpin(context).map(|it| it.map(Frame::data).map(Ok));
+            }
             Self::Events(text, call) => (text, call),
         };
         while text.len() < COALESCE_BYTES {
@@ -94,7 +100,7 @@ impl Body for ResponseBody {
             Self::Pieces(pieces) => {
                 SizeHint::with_exact(pieces.as_slice().iter().map(|it| it.len() as u64).sum())
             }
-            Self::Events(..) => SizeHint::new(),
+            Self::Events(..) | Self::Stream(_) => SizeHint::new(),
         }
     }
 }

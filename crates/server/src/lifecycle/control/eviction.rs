@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use tensorferry_core::size;
 
@@ -16,6 +16,7 @@ use crate::base::{Level, POLL_INTERVAL, locked};
 use crate::model::Model;
 use crate::process::HANG_THRESHOLD;
 use crate::scheduler::Scheduler;
+use crate::stats::machine::memory_of;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 
@@ -118,11 +119,4 @@ fn measure(manager: &ModelManager) -> HashMap<String, u64> {
     }
     locked(&manager.on_demand.sizes).extend(sizes.clone());
     sizes
-}
-
-/// Its proportional set size, in which a page that processes share counts once in all.
-fn memory_of(pid: u32) -> Option<u64> {
-    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("Pss:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }

@@ -17,7 +17,7 @@ pub fn is_hung(model: &Arc<Model>) -> bool {
     let Some(scheduler) = model.scheduler() else { return false };
     let Shared { clock, runtime, .. } = &*model.shared;
     let started = clock.now();
-    for instance in 0..scheduler.instance_count() {
+    for instance in scheduler.instances() {
         loop {
             match scheduler.check_stalls(instance) {
                 silence if silence >= HANG_THRESHOLD => return true,

@@ -153,6 +153,13 @@ impl LoadOp<'_> {
         }
         if refusal.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
             repository.note_reload(name, None);
+            repository.models(Some(name)).iter().flat_map(|it| &it.cache).for_each(|it| it.clear());
+            return Ok(());
+        }
+        if refusal.is_none()
+            && old.as_ref().is_some_and(|old| old.source.differs_only_in_instances(source))
+            && self.resize(load)?
+        {
             return Ok(());
         }
         let unchanged = |version: i64| {
@@ -179,6 +186,29 @@ impl LoadOp<'_> {
             return Err(cause.into());
         }
         self.install(name, source.clone(), versions, step_generations, is_named)
+    }
+
+    /// Adds or removes workers, and leaves the others running. False if that would not be enough.
+    fn resize(self, load: &PendingLoad) -> Result<bool, LoadError> {
+        let (manager, name) = (self.manager, &*load.name);
+        let models = manager.repository.models(Some(name));
+        if !manager.repository.serves(name, None) {
+            return Ok(false);
+        }
+        match manager.loader(&load.source, &|| load.check()).resize(&models) {
+            Ok(true) => {}
+            Err(LoadError::Failed(cause)) => {
+                self.report_reload(name, &format!("{cause}; what was loaded goes on serving"));
+                return Err(cause.into());
+            }
+            outcome => return outcome,
+        }
+        if let Some(record) = locked(&manager.records).get_mut(name) {
+            record.source = load.source.clone();
+        }
+        manager.repository.note_reload(name, None);
+        manager.shared.log.write(Level::Info, format_args!("changed the instances of '{name}'"));
+        Ok(true)
     }
 
     /// Starts over with new workers if the load is slow and the same is asked for again. Each

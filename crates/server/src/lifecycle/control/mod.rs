@@ -28,6 +28,7 @@ use self::on_demand::OnDemand;
 use super::files::layout;
 use super::files::source::{Source, discover};
 use super::loader::Loader;
+use super::workers::pool::Pools;
 use super::workers::worker::WorkerFactory;
 use crate::base::{Charge, Level, Mode, Shared, locked};
 use crate::model::{Demand, Host, Model, READY, Repository, repository};
@@ -48,6 +49,7 @@ pub struct ModelManager {
     spawner: Arc<Spawner>,
     deadlocks: Arc<DeadlockDetector>,
     gate: SequenceGate,
+    pools: Pools,
     environments: Environments,
     records: Mutex<BTreeMap<String, ModelRecord>>,
     names: KeyedLock,
@@ -72,6 +74,7 @@ impl ModelManager {
             spawner: Arc::new(spawner),
             deadlocks: Arc::default(),
             gate: SequenceGate::default(),
+            pools: Pools::default(),
             environments: Environments::default(),
             records: Mutex::default(),
             names: KeyedLock::default(),
@@ -160,6 +163,17 @@ impl ModelManager {
         rows
     }
 
+    /// How many models have had their turn to load, and which have yet to finish theirs.
+    pub fn progress(&self) -> (usize, BTreeSet<String>) {
+        (locked(&self.records).len(), self.names.busy())
+    }
+
+    /// The models that a model in the repository has as its steps.
+    pub fn steps_of(&self, name: &str) -> Vec<String> {
+        let source = locked(&self.records).get(name).map(|it| it.source.clone());
+        source.iter().flat_map(|it| it.steps()).map(String::from).collect()
+    }
+
     /// Forgets the models, and removes the files that load requests brought. The program that the
     /// server is a part of may keep the manager long after the server has stopped.
     pub fn close(&self) {
@@ -175,8 +189,8 @@ impl ModelManager {
             deadlocks: self.deadlocks.clone(),
             metrics: self.metrics.custom.clone(),
         };
-        let Self { repository, regions, environments, gate, .. } = &**self;
-        Loader { factory, repository, regions, environments, gate, source, wanted }
+        let Self { repository, regions, environments, gate, pools, .. } = &**self;
+        Loader { factory, repository, regions, environments, gate, pools, source, wanted }
     }
 
     pub fn is_on_demand(&self) -> bool {

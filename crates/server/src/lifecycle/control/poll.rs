@@ -42,7 +42,12 @@ fn pause(manager: &ModelManager, time: Duration) -> bool {
 }
 
 fn scan(manager: &ModelManager) -> Result<(Folders, Seen), String> {
-    let folders = discover(&manager.shared.options)?;
+    let mut folders = discover(&manager.shared.options)?;
+    if let Some(named) = &manager.shared.options.load_model {
+        let records = locked(&manager.records);
+        let is_step = |name: &str| records.values().any(|it| it.source.steps().contains(&name));
+        folders.retain(|name, _| named.contains(name) || is_step(name));
+    }
     let fingerprints =
         folders.iter().map(|(name, it)| (name.clone(), it.clone().map(|it| Fingerprint::of(&it))));
     let fingerprints = fingerprints.collect();

@@ -8,6 +8,9 @@ use tensorferry_protocol::config::model_files;
 
 pub const CONFIG: &str = "config.pbtxt";
 
+/// Where in a model's folder its configs can be.
+pub const CONFIGS: [&str; 2] = [CONFIG, "configs"];
+
 /// What file systems, desktops, storage appliances, archivers and Python leave about.
 const JUNK: [&str; 12] = [
     "#recycle",

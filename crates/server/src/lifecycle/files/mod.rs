@@ -6,3 +6,4 @@ pub mod labels;
 pub mod layout;
 pub mod snapshot;
 pub mod source;
+pub mod tokenizer;

@@ -32,7 +32,7 @@ pub struct Snapshot {
 struct Scope {
     folder: PathBuf,
     version: i64,
-    /// A Python environment that lies in the folder, and what the model writes itself.
+    /// The config, a Python environment that lies in the folder, and what the model writes itself.
     excluded: BTreeSet<PathBuf>,
 }
 
@@ -60,8 +60,9 @@ struct Copies {
 
 impl Snapshot {
     pub fn take(folder: &Path, version: i64, environment: Option<PathBuf>) -> Self {
-        let scope =
-            Scope { folder: folder.into(), version, excluded: environment.into_iter().collect() };
+        // A worker gets the config that was loaded from the server, and not from its file.
+        let excluded = environment.into_iter().chain([folder.join(layout::CONFIG)]).collect();
+        let scope = Scope { folder: folder.into(), version, excluded };
         let entries = scope.list().entries;
         // With no room for copies, as in a read-only container, every file counts as large.
         let copies = Copies::make(folder, &entries).unwrap_or_default().into();

@@ -9,11 +9,12 @@ use std::{fs, io};
 use bytes::Bytes;
 use tensorferry_protocol::config::{Config, Remark};
 use tensorferry_protocol::control::Overrides;
+use tensorferry_protocol::schema::ModelConfig;
 use tensorferry_protocol::schema::model_config::SchedulingChoice;
 use tensorferry_protocol::{Code, Result, invalid};
 use walkdir::WalkDir;
 
-use super::layout::{self, is_junk};
+use super::layout::{self, CONFIGS, is_junk};
 use crate::base::{Options, TempDir};
 use crate::process::environment;
 
@@ -46,7 +47,9 @@ pub fn discover(options: &Options) -> Result<Folders, String> {
 /// Changes whenever a file of a model does. It reads none of them.
 #[derive(Clone, Default, PartialEq)]
 pub struct Fingerprint {
-    /// Of the files outside the versions' folders.
+    /// Of `config.pbtxt` and of `configs/`.
+    configs: u64,
+    /// Of the other files outside the versions' folders.
     shared: u64,
     versions: BTreeMap<i64, u64>,
 }
@@ -66,6 +69,9 @@ impl Fingerprint {
             let top = entry.path().iter().nth_back(entry.depth() - 1);
             *match top.and_then(layout::version) {
                 Some(version) => fingerprint.versions.entry(version).or_default(),
+                None if top.is_some_and(|it| CONFIGS.iter().any(|name| it == *name)) => {
+                    &mut fingerprint.configs
+                }
                 None => &mut fingerprint.shared,
             } ^= hasher.finish();
         }
@@ -200,9 +206,22 @@ impl Source {
     pub fn matches(&self, other: &Self, version: Option<i64>) -> bool {
         let (ours, theirs) = (&self.fingerprint, &other.fingerprint);
         self.config.as_ref().map(|it| &it.settings) == other.config.as_ref().map(|it| &it.settings)
-            && (&self.folder, ours.shared) == (&other.folder, theirs.shared)
+            && (&self.folder, ours.shared, ours.configs)
+                == (&other.folder, theirs.shared, theirs.configs)
             && version
                 .map_or(ours == theirs, |it| ours.versions.get(&it) == theirs.versions.get(&it))
+    }
+
+    /// Whether the two differ in their instance groups, and in nothing else.
+    pub fn differs_only_in_instances(&self, other: &Self) -> bool {
+        let (Ok(ours), Ok(theirs)) = (&self.config, &other.config) else { return false };
+        let (ours, theirs) = (&ours.settings, &theirs.settings);
+        let files =
+            |it: &Self| (it.folder.clone(), Fingerprint { configs: 0, ..it.fingerprint.clone() });
+        ours.instance_group != theirs.instance_group
+            && *ours
+                == ModelConfig { instance_group: ours.instance_group.clone(), ..theirs.clone() }
+            && files(self) == files(other)
     }
 
     /// A remark on the config, with its file and line.

@@ -1,8 +1,8 @@
 //! The steps that take a worker from its start to its first request.
 
+use std::mem;
 use std::path::Path;
 use std::sync::Arc;
-use std::{mem, slice};
 
 use tensorferry_protocol::config::Config;
 use tensorferry_protocol::{Signature, Tensor};
@@ -31,29 +31,27 @@ pub struct WorkerSpec {
 }
 
 impl WorkerSpec {
-    /// Starts another worker for a loaded model, from the files that it was loaded from.
-    pub fn respawn(
+    /// Starts more workers for a loaded model, from the files that it was loaded from.
+    pub fn spawn(
         &self,
-        instance: &Instance,
+        instances: &[Instance],
         config: &Config,
         signature: &Signature,
         wanted: Wanted,
-    ) -> Result<Worker, LoadError> {
+    ) -> Result<Vec<Worker>, LoadError> {
         let (name, original) = (&config.settings.name, &self.source.folder);
         self.snapshot.start(|folder| {
             if folder != original {
                 let (original, copy) = (original.display(), folder.display());
                 let message = format_args!(
                     "{original} has changed, so '{}' restarts from what was loaded, in {copy}",
-                    instance.name
+                    instances[0].name
                 );
                 self.factory.shared.log.write(Level::Warning, message);
             }
             let launch = Launch { spec: self, name, folder, wanted };
-            let worker = launch.spawn(instance, config)?;
-            launch.imported(&worker)?;
-            let (workers, instances) = (slice::from_ref(&worker), slice::from_ref(instance));
-            launch.prepare(workers, instances, config, signature).map(|()| worker)
+            let (workers, _) = launch.start(instances, config)?;
+            launch.prepare(&workers, instances, config, signature).map(|_| workers)
         })
     }
 }
@@ -76,9 +74,7 @@ impl Launch<'_> {
         instances: &[Instance],
         config: &mut Config,
     ) -> Result<(Vec<Worker>, OptionalHooks), LoadError> {
-        let workers = instances.iter().map(|instance| self.spawn(instance, config));
-        let mut workers = workers.collect::<Result<Vec<_>, _>>()?;
-        let hooks = workers.iter().map(|it| self.imported(it)).collect::<Result<Vec<_>, _>>()?[0];
+        let (mut workers, hooks) = self.start(instances, config)?;
         if hooks.auto_complete_config && self.spec.factory.shared.options.auto_complete {
             if let Backend::BuiltIn(_) = self.spec.backend {
                 self.complete(&workers[0], config)?;
@@ -89,6 +85,17 @@ impl Launch<'_> {
                 self.imported(&workers[0])?;
             }
         }
+        Ok((workers, hooks))
+    }
+
+    fn start(
+        &self,
+        instances: &[Instance],
+        config: &Config,
+    ) -> Result<(Vec<Worker>, OptionalHooks), LoadError> {
+        let workers = instances.iter().map(|instance| self.spawn(instance, config));
+        let workers = workers.collect::<Result<Vec<_>, _>>()?;
+        let hooks = workers.iter().map(|it| self.imported(it)).collect::<Result<Vec<_>, _>>()?[0];
         Ok((workers, hooks))
     }
 
@@ -118,7 +125,7 @@ impl Launch<'_> {
             Backend::Python => &file,
             Backend::BuiltIn(code) | Backend::Custom(code) => code,
         };
-        let worker = self.spec.factory.start(&self.spec.environment, self.name, &instance.name)?;
+        let worker = self.spec.factory.start(&self.spec.environment, self.name, instance)?;
         // A backend's own settings come last, so that they win.
         let settings = self.spec.factory.shared.options.backend_config.iter();
         let settings = ["", backend].map(|name| settings.clone().filter(move |it| it.0 == name));
@@ -135,6 +142,7 @@ impl Launch<'_> {
             model_name: self.name.into(),
             device: instance.device.map(|(backend, index)| (backend.into(), index)),
             is_device_optional: instance.is_device_optional,
+            check_only: self.spec.factory.shared.options.check_only,
         };
         worker.start_hook(Hook::Load(arguments)).map(|()| worker)
     }
@@ -146,14 +154,15 @@ impl Launch<'_> {
         }
     }
 
-    /// Initializes the workers side by side, then warms each up.
+    /// Initializes the workers side by side, then warms each up. Returns the settings of the
+    /// model's tokenizer, if it has one.
     pub fn prepare(
         &self,
         workers: &[Worker],
         instances: &[Instance],
         config: &Config,
         signature: &Signature,
-    ) -> Result<(), LoadError> {
+    ) -> Result<Option<String>, LoadError> {
         for (worker, instance) in workers.iter().zip(instances) {
             let device = instance.device.as_ref().map_or(0, |it| it.1);
             let arguments = [
@@ -171,15 +180,18 @@ impl Launch<'_> {
         for worker in workers {
             self.finish_hook(worker, "initialize")?;
         }
+        let mut tokenizer = None;
         for worker in workers {
             let (shared, folder) = (&*self.spec.factory.shared, self.folder);
             let wait = &self.wait(worker, "its warm-up");
             let initial_state = &self.spec.initial_state;
             Warmup { shared, config, signature, initial_state, folder, worker, wait }.run()?;
             worker.start_hook(Hook::Loaded)?;
-            self.finish_hook(worker, "the end of its warm-up")?;
+            if let HookOutput::Tokenizer(it) = self.finish_hook(worker, "the end of its warm-up")? {
+                tokenizer = Some(it);
+            }
         }
-        Ok(())
+        Ok(tokenizer)
     }
 
     fn wait(&self, worker: &Worker, step: &str) -> Wait<'_> {

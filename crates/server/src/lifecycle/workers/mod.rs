@@ -1,6 +1,7 @@
 //! A model's workers, from their start to their last reply.
 
 pub mod launch;
-pub mod supervisor;
+pub mod pool;
+mod supervisor;
 pub mod warmup;
 pub mod worker;

@@ -44,6 +44,9 @@ impl Warmup<'_> {
                 let requests = numbers.by_ref().take(sample.batch_size as usize);
                 let requests = requests.map(|number| Ok((number, self.request(sample)?)));
                 let requests = requests.collect::<Result<_>>().map_err(|it| failed(it.message))?;
+                if self.shared.options.check_only {
+                    break;
+                }
                 self.execute(requests).map_err(failed)?;
             }
         }

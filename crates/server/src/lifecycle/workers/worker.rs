@@ -1,6 +1,7 @@
 //! A worker process together with what the server keeps for it: its calls and its metrics.
 
 use std::cell::RefCell;
+use std::env;
 use std::sync::Arc;
 
 use tensorferry_protocol::Code;
@@ -9,9 +10,13 @@ use tensorferry_protocol::control::Overrides;
 use crate::base::Shared;
 use crate::model::{Host, host};
 use crate::pipeline::{BlsServer, DeadlockDetector};
-use crate::process::{Environment, Process, Spawner};
+use crate::process::{Environment, Instance, Process, Spawner};
 use crate::stats::{CustomMetrics, MetricHandles};
 use crate::wire::{Channel, Hook, HookOutput, Notice, Order, Question, QuestionResult, Reply};
+
+/// The sizes of thread pools. torch, MKL, OpenBLAS and our ONNX backend follow the first.
+const THREAD_VARIABLES: [&str; 4] =
+    ["OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"];
 
 /// Starts workers, and gives each its way back into the server.
 #[derive(Clone)]
@@ -39,12 +44,19 @@ impl WorkerFactory {
         &self,
         environment: &Environment,
         model: &str,
-        name: &str,
+        instance: &Instance,
     ) -> Result<Worker, String> {
+        let name = &*instance.name;
         let Self { shared, host, spawner, deadlocks, metrics } = self.clone();
         let mut command = environment.command();
         command.args([std::process::id().to_string().as_str(), name]);
-        let process = Process::start(&shared, &spawner, command)
+        if let Some(threads) =
+            instance.threads.filter(|_| env::var_os(THREAD_VARIABLES[0]).is_none())
+        {
+            let unset = THREAD_VARIABLES.iter().filter(|name| env::var_os(name).is_none());
+            command.envs(unset.map(|name| (name, threads.to_string())));
+        }
+        let process = Process::start(&shared, &spawner, name, command)
             .map_err(|error| format!("the worker of '{name}' did not start: {error}"))?;
         let calls =
             BlsServer::new(shared.clone(), host.clone(), deadlocks, model, process.results.clone());

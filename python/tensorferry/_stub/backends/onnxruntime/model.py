@@ -1,6 +1,7 @@
 """Runs a model.onnx with ONNX Runtime."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,12 @@ def _port(node: Any, is_optional: bool = False) -> Port:
     )
 
 
+def _allowed_threads() -> int:
+    """The runtime does not read this variable itself. Zero leaves the choice to it."""
+    text = os.getenv("OMP_NUM_THREADS", "")
+    return int(text) if text.isdecimal() else 0
+
+
 class OnnxRunner(Runner):
     def __init__(self, file: Path, config: Config) -> None:
         super().__init__(file / "model.onnx" if file.is_dir() else file, config)
@@ -68,7 +75,7 @@ class OnnxRunner(Runner):
 
     def _options(self) -> Any:
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self.number("intra_op_thread_count", 0)
+        options.intra_op_num_threads = self.number("intra_op_thread_count", _allowed_threads())
         options.inter_op_num_threads = self.number("inter_op_thread_count", 0)
         if self.switch("execution_mode", False):
             options.execution_mode = ort.ExecutionMode.ORT_PARALLEL

@@ -13,7 +13,7 @@ from tensorferry._stub.backends.pytorch.runner import TorchRunner
 from tensorferry._stub.execution import PlainError
 
 
-def _runner_class(file: Path) -> type[TorchRunner]:
+def runner_class(file: Path) -> type[TorchRunner]:
     if file.suffix == ".py":
         return ModuleRunner
     try:
@@ -44,13 +44,13 @@ def _check_sums(archive: zipfile.ZipFile) -> None:
 class TritonPythonModel(FrameworkModel):
     @staticmethod
     def open(file: Path, config: Config) -> TorchRunner:
-        runner_class = _runner_class(file)
-        if runner_class is not ExportedRunner:
+        kind = runner_class(file)
+        if kind is not ExportedRunner:
             if not is_complete(config):
                 raise PlainError(
                     "this kind of file does not describe its inputs and outputs, so config.pbtxt "
                     "must give the name, data_type and dims of each"
                 )
             # On a runner of its own, since the model may write its buffers.
-            cache.check_once("trial", lambda: runner_class(file, config).try_out())
-        return runner_class(file, config)
+            cache.check_once("trial", lambda: kind(file, config).try_out())
+        return kind(file, config)
