@@ -77,9 +77,11 @@ nav:
           - how-to/batch-requests.md
           - how-to/chain-models.md
           - how-to/call-a-model.md
+          - how-to/serve-openai-clients.md
           - how-to/update-models.md
           - how-to/monitor-the-server.md
           - how-to/secure-the-server.md
+          - how-to/deploy-the-server.md
   - Reference:
       - reference/queues.md
       - reference/store.md
