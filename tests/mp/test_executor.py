@@ -463,3 +463,47 @@ def test_a_map_of_more_than_the_arena_holds_waits_for_a_slow_consumer():
         results = pool.map(np.ones, [MIB] * 40)
         pool.submit(int).result(TIMEOUT)
         assert [it.sum() for it in results] == [MIB] * 40
+
+
+def sleep_until_terminated(events):
+    signal.signal(signal.SIGTERM, lambda *_: events.put("cleaned up") or os._exit(0))
+    events.put(os.getpid())
+    time.sleep(10 * TIMEOUT)
+
+
+@pytest.mark.parametrize("how", ["terminate_workers", "kill_workers"])
+def test_the_workers_can_be_ended_in_the_middle_of_their_tasks(method, how):
+    events, pool = ferry.Queue(), ferry.Executor(1, ferry.get_context(method))
+    running, waiting = (pool.submit(sleep_until_terminated, events) for _ in range(2))
+    pid = events.get(timeout=TIMEOUT)
+    getattr(pool, how)()
+    assert isinstance(running.exception(TIMEOUT), BrokenProcessPool) and waiting.cancelled()
+    with pytest.raises(RuntimeError):
+        pool.submit(abs, 1)
+    pool.shutdown()
+    assert not is_alive(pid) and not multiprocessing.active_children()
+    assert events.qsize() == (how == "terminate_workers")
+
+
+@pytest.mark.parametrize("how", ["terminate_workers", "kill_workers"])
+def test_idle_workers_and_those_in_their_initializer_are_ended_too(how):
+    context = ferry.get_context("fork")
+    idle, starting = ferry.Executor(2, context), ferry.Executor(1, context, time.sleep, (999,))
+    assert idle.submit(abs, -1).result() == 1
+    waiting = starting.submit(abs, 1)
+    for pool in (idle, starting, ferry.Executor()):
+        getattr(pool, how)()
+        pool.shutdown()
+    assert waiting.cancelled() and not multiprocessing.active_children()
+
+
+def test_the_default_sizes_are_the_standard_ones():
+    program = """
+        import multiprocessing as mp, os, tensorferry as ferry
+        from concurrent.futures import ProcessPoolExecutor
+        with ferry.get_context("fork").Pool() as ours, mp.get_context("fork").Pool() as theirs:
+            assert ours._processes == theirs._processes
+        if hasattr(os, "process_cpu_count"):
+            assert ferry.Executor()._max_workers == ProcessPoolExecutor()._max_workers == 3
+    """
+    run_python(program, env={"PYTHON_CPU_COUNT": "3"})

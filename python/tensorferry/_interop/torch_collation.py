@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
 from tensorferry._errors import ArenaFullError, InvalidError
-from tensorferry._native import Arena, empty_implicit
+from tensorferry._native import Arena, as_tensor, empty_implicit, to_framework
 
 _NUMBERS = (
     torch_collate.collate_int_fn,
@@ -62,10 +62,16 @@ def _ours(fn: Callable[..., Any], arena: Arena | None) -> Callable[..., Any]:
     return functools.partial(_gather, arena, fn) if fn in _NUMBERS else fn
 
 
+@functools.cache
+def _torch_flavor() -> int:
+    """For `to_framework`, which is several times quicker than `torch.from_dlpack`."""
+    return as_tensor(torch.empty(0, device="cpu"))[1]  # type: ignore[index]
+
+
 def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None, is_private: bool = False) -> Any:
     """`None` if the arena has no room, or does not know the type of element."""
     try:
-        return torch.from_dlpack(empty_implicit(shape, dtype, arena, is_private))
+        return to_framework(empty_implicit(shape, dtype, arena, is_private), _torch_flavor())
     except (ArenaFullError, InvalidError):
         return None
 

@@ -31,7 +31,7 @@ _SAMPLE_SIZE = 256
 # After this many references, so is one that is longer than that. Many short ones add up.
 _UNHURRIED_REFERENCES, _HURRIED_SIZE = 2000, 16
 
-# From 3.14 on a frame may borrow its references, so counting them would prove too much.
+# From 3.14 on a frame may borrow a reference from a caller's, so only one of them is sure to count.
 _FRAMES_OWN_THEIR_LOCALS = sys.version_info < (3, 14)
 
 # These lead to local variables, which must not be counted twice.
@@ -51,14 +51,17 @@ def mark_parent_only(obj: object) -> None:
 def release_unreachable() -> None:
     """For a `multiprocessing` child that has just been forked, and has one thread."""
     counts = _ReferenceCounts()
-    if _FRAMES_OWN_THEIR_LOCALS:
-        for frame in _abandoned_frames():
-            counts.count(_locals_of(frame))
+    counts.count(_abandoned_references())
     _kept_from_the_collector.extend(counts.unreachable(list(_parent_only)))
     for obj in _kept_from_the_collector:
         _release(obj)
     # Last, since a torch tensor may have shared a block with these.
     abandon_blocks([obj for obj in _kept_from_the_collector if type(obj) is Tensor])
+
+
+def _abandoned_references() -> Iterable[object]:
+    references = [obj for frame in _abandoned_frames() for obj in _locals_of(frame)]
+    return references if _FRAMES_OWN_THEIR_LOCALS else {id(it): it for it in references}.values()
 
 
 def _abandoned_frames() -> Iterator[FrameType]:
@@ -72,7 +75,7 @@ def _abandoned_frames() -> Iterator[FrameType]:
 
 
 def _locals_of(frame: FrameType) -> list[object]:
-    """One item for each reference that a function's frame owns. A closure may share its cells."""
+    """One item for each reference that a function's frame has. A closure may share its cells."""
     code, variables = frame.f_code, frame.f_locals
     names = set(code.co_varnames).difference(code.co_cellvars).intersection(variables)
     # Before Python 3.13, asking made the frame keep a dict of them too.

@@ -8,6 +8,7 @@ import functools
 import multiprocessing.pool
 import os
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from tensorferry._mp.executor.dispatcher import EXIT_PRIORITY, Dispatcher
 from tensorferry._mp.executor.task import Call, TaskFuture, as_call, from_queue
 from tensorferry._mp.executor.worker import WorkerConfig, positive
 from tensorferry._mp.inheritance import mark_parent_only
+from tensorferry._mp.workers import cpu_count
 from tensorferry._native import Arena, Queue, mark_background_thread
 
 # Bytes of tasks that are read before a worker is free. A standard pool's pipe holds 64 KiB.
@@ -44,7 +46,9 @@ class Pool(multiprocessing.pool.Pool):
         arena: Arena | None,
     ) -> None:
         self._state = INIT
-        size = (os.cpu_count() or 1) if processes is None else processes
+        # The standard pool counts all the machine's CPUs before Python 3.13.
+        default = cpu_count() if sys.version_info >= (3, 13) else os.cpu_count() or 1
+        size = default if processes is None else processes
         self._processes = positive("processes", size)
         if maxtasksperchild is not None:
             positive("maxtasksperchild", maxtasksperchild)

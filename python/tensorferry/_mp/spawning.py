@@ -7,7 +7,6 @@ arguments go into a file in memory, and only its descriptor goes through the pip
 
 import contextlib
 import multiprocessing
-import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO
 from tensorferry._errors import ArenaFullError
 from tensorferry._interop.pickling import attached
 from tensorferry._interop.torch_parts import bytes_of
+from tensorferry._mp.memfd import memory_file
 from tensorferry._mp.torch_worker import with_arena
 from tensorferry._native import Arena, Queue, arena_of
 
@@ -137,7 +137,7 @@ def _load_process(fd: Any, has_more: bool) -> Any:
 
 def _launch(standard: Any, process: BaseProcess) -> Any:
     with (
-        open(os.memfd_create("tensorferry-arguments"), "w+b") as file,
+        memory_file("tensorferry-arguments") as file,
         _standard_default(standard._start_method),
     ):
         return standard._Popen(_StandIn(process, file))

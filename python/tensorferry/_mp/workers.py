@@ -25,6 +25,12 @@ class WorkerDiedError(PeerDiedError, BrokenProcessPool):
     """Also what `ProcessPoolExecutor` and torch's loader raise, so that `except` still works."""
 
 
+def cpu_count() -> int:
+    """The CPUs that this process may use. Since Python 3.13, `PYTHON_CPU_COUNT` overrides it."""
+    count = getattr(os, "process_cpu_count", None)
+    return (count() or 1) if count else len(os.sched_getaffinity(0))
+
+
 def describe_exit(code: int | None) -> str:
     if code is None:
         return "ended"

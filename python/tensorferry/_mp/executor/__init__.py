@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
-import os
+import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from multiprocessing.util import Finalize
@@ -19,6 +19,7 @@ from tensorferry._mp.context import unwrap
 from tensorferry._mp.executor.dispatcher import Dispatcher
 from tensorferry._mp.executor.task import TaskFuture, as_call
 from tensorferry._mp.executor.worker import WorkerConfig, positive
+from tensorferry._mp.workers import cpu_count
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Executor(concurrent.futures.Executor):
         if max_tasks_per_child is not None:
             positive("max_tasks_per_child", max_tasks_per_child)
             mp_context = mp_context or multiprocessing.get_context("spawn")
-        size = len(os.sched_getaffinity(0)) if max_workers is None else max_workers
+        size = cpu_count() if max_workers is None else max_workers
         # Libraries that take an executor look here for its size.
         self._max_workers = positive("max_workers", size)
         config = WorkerConfig(initializer, tuple(initargs), max_tasks_per_child)
@@ -111,3 +112,15 @@ class Executor(concurrent.futures.Executor):
         self._dispatcher.shutdown(cancel=cancel_futures)
         if wait:
             self._dispatcher.join()
+
+    def terminate_workers(self) -> None:
+        """Shuts the executor down and sends SIGTERM to its workers, without waiting for them.
+
+        Waiting tasks are cancelled, and running ones fail with `BrokenProcessPool`. A worker that
+        is still alive after 10 s is killed.
+        """
+        self._dispatcher.abort(signal.SIGTERM)
+
+    def kill_workers(self) -> None:
+        """Works like `terminate_workers`, but sends SIGKILL."""
+        self._dispatcher.abort(signal.SIGKILL)

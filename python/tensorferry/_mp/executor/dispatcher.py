@@ -107,11 +107,13 @@ class Dispatcher:
             task.future.cancel()
             task.future.set_running_or_notify_cancel()
 
-    def abort(self) -> None:
-        """Ends the workers in the middle of their tasks."""
+    def abort(self, signal: int | None = None) -> None:
+        """Ends the workers in the middle of their tasks, beginning with `signal` if it is given."""
+        if os.getpid() != self._owner:
+            return
         self.shutdown(cancel=True)
         for worker in self._workers:
-            worker.abort()
+            worker.abort(signal)
 
     def processes(self) -> list[BaseProcess]:
         return [worker.process for worker in self._workers]

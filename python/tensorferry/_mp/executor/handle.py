@@ -77,9 +77,16 @@ class WorkerHandle:
             self._check_not_aborted(_ABORT_TIMEOUT if kinds == ("ended",) else 0)
         return notice
 
-    def abort(self) -> None:
-        """Makes the thread that uses this handle stop waiting. Any thread may call it."""
-        self._aborted_at = time.monotonic()
+    def abort(self, number: int | None = None) -> None:
+        """Makes the thread that uses this handle stop waiting. Any thread may call it.
+
+        With a signal's number, a worker that is ready gets that signal, and time to handle it.
+        """
+        pid = self._pid if number else None
+        self._aborted_at = time.monotonic() + (_TERMINATE_TIMEOUT if pid else 0)
+        if pid and number and not self._notices.closed:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
     def _check_not_aborted(self, delay: float = 0) -> None:
         if time.monotonic() > self._aborted_at + delay:
@@ -95,8 +102,9 @@ class WorkerHandle:
 
     def _replace(self) -> None:
         """For a worker that has ended. The next one is not ready yet."""
-        self._check_not_aborted()
         self._pid, self._task_count = None, 0
+        if self._aborted_at < math.inf:
+            raise BrokenProcessPool("the pool was terminated")
         if not self._tell_template(True):
             self.process.join()
             try:
