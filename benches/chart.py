@@ -6,7 +6,17 @@ from pathlib import Path
 from harness import Row
 
 MET, MISSED, NO_TARGET = "#2a7ab0", "#c8553d", "#9aa5ad"
-SUITES = "handoff", "store", "loader", "executor", "serving", "pipelines", "ray_actors", "runtime"
+SUITES = (
+    "handoff",
+    "channels",
+    "store",
+    "loader",
+    "executor",
+    "serving",
+    "pipelines",
+    "ray_actors",
+    "runtime",
+)
 
 
 def draw(suites: Mapping[str, Sequence[Row]], path: Path) -> None:
