@@ -10,11 +10,13 @@ export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
 .PHONY: demo test test-quick test-rust test-python test-cuda test-vulkan test-parity
-.PHONY: test-ray test-wheel test-release fake-driver
-.PHONY: docs soak fuzz lint check-layers check-licences bench build wheel gpu-bundle header clean
+.PHONY: test-ray test-wheel test-release test-aarch64 fake-driver
+.PHONY: docs soak fuzz lint check-layers check-licences bench build wheel wheels gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
-demo: build
+# It installs the package without its server, which `make build` adds.
+demo: $(VENV)/has-build
+	$(BIN)/maturin develop --locked --profile demo --no-default-features
 	$(BIN)/tensorferry demo
 
 test: test-rust test-python test-cuda test-vulkan
@@ -86,10 +88,18 @@ test-wheel: build $(VENV)/has-test
 test-release: build $(VENV)/has-test
 	$(BIN)/pytest tests/release
 
+# The arena's tests under emulation. It needs qemu-user, gcc-aarch64-linux-gnu, and
+# `rustup target add aarch64-unknown-linux-gnu`.
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64:
+	cargo test --locked --target aarch64-unknown-linux-gnu --package tensorferry-core --package tensorferry-ipc --lib
+
 lint: check-layers check-licences $(VENV)/has-build $(VENV)/has-lint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 benches/rust/src/main.rs
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --package tensorferry-python --no-default-features -- --deny warnings
 	cd plugins/vulkan && cargo fmt --check && cargo clippy --locked --all-targets -- --deny warnings
 	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --no-deps --package tensorferry --package tensorferry-abi --package tensorferry-core --package tensorferry-cuda --package tensorferry-ipc
 	$(BIN)/ruff check
@@ -119,6 +129,15 @@ build: $(VENV)/has-build
 
 wheel: $(VENV)/has-build
 	$(BIN)/maturin build --locked --release --out dist
+
+# What a release publishes, for glibc 2.28 and later. zig links against that version. Each
+# architecture needs `rustup target add`.
+ARCHITECTURES ?= x86_64 aarch64
+wheels: $(ARCHITECTURES:%=wheel-for-%)
+
+wheel-for-%: $(VENV)/has-release
+	PATH="$(BIN):$$PATH" maturin build --locked --release --zig --target $*-unknown-linux-gnu --compatibility manylinux_2_28 --out dist/wheels
+	$(BIN)/auditwheel show --json dist/wheels/*_$*.whl | grep -E '"overall_tag": "manylinux_2_(1[0-9]|2[0-8])_'
 
 header:
 	WRITE_HEADER=1 cargo test --locked --package tensorferry-abi

@@ -90,6 +90,7 @@ nav:
       - reference/devices.md
       - reference/cuda.md
       - Vulkan: repository/plugins/vulkan/README.md
+      - reference/hosts.md
       - reference/server.md
       - reference/model-backends.md
       - reference/triton.md

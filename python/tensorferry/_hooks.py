@@ -15,10 +15,13 @@ from tensorferry._interop.streams import (
     all_torch_streams,
     cuda_stream,
     current_streams,
+    enter_torch_device,
     has_cupy,
     is_called_by_torch,
     record_torch_streams,
+    set_torch_device,
     switch_streams,
+    torch_device,
     torch_has_devices,
 )
 from tensorferry._interop.torch_parts import (

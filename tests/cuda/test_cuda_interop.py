@@ -1,10 +1,15 @@
 """Pointers, streams and tensors that other CUDA libraries give and take."""
 
+import contextlib
+import sys
 import threading
+import time
+import types
+from ctypes import byref, c_int
 
 import cuda_driver as cu
 import pytest
-from support import eventually
+from support import eventually, finish, start
 
 import tensorferry as ferry
 
@@ -99,3 +104,65 @@ def test_a_producer_is_told_the_current_stream_and_one_for_the_default(cuda):
     with ferry.Stream("cuda:0") as stream:
         ferry.from_dlpack(Producer())
     assert told == [1, stream.handle]
+
+
+def check_the_current_device():
+    """In a process of its own, with a stand-in that switches devices as late as torch does."""
+    cuda, pending = ferry.backend("cuda"), []
+
+    def has_context(index):
+        cu.call("cuDevicePrimaryCtxGetState", index, byref(c_int()), byref(is_active := c_int()))
+        return is_active.value
+
+    def current_device():
+        return pending[0] if pending else cu.ask("cuCtxGetDevice")
+
+    def set_device(index):
+        pending.clear()
+        cu.start(index)
+
+    @contextlib.contextmanager
+    def device(index):
+        previous = current_device()
+        set_device(index)
+        yield
+        set_device(previous) if has_context(previous) else pending.append(previous)
+
+    def agreed():
+        assert ferry.Device("cuda").index == cuda.current_device() == current_device()
+        return current_device()
+
+    calls = {"current_device": current_device, "set_device": set_device, "device": device}
+    sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(**calls))
+    # As after `torch.ones(1, device="cuda:1")`.
+    cu.start(1)
+    pending.append(0)
+    assert agreed() == 0
+    for guard in (cuda.device(1), ferry.Stream("cuda:1")):
+        with guard:
+            assert agreed() == 1
+        assert agreed() == 0 and not has_context(0)
+    cuda.set_device(1)
+    assert agreed() == 1
+
+
+def test_once_torch_has_started_both_mean_the_same_gpu_by_cuda(two_gpus):
+    finish(start("spawn", check_the_current_device))
+
+
+def test_waiting_for_the_gpu_takes_no_core(cuda):
+    stream, spent = cu.new_stream(), []
+
+    def wait():
+        cuda.synchronize(0)
+        spent.append(time.thread_time())
+
+    cuda.synchronize(0)
+    waits = cu.is_fake() and cu.calls("cuCtxSynchronize")
+    with cu.held(stream):
+        (waiter := threading.Thread(target=wait)).start()
+        waiter.join(0.5)
+        # The fake does not spin in that call, as the real driver does.
+        assert waiter.is_alive() and waits == (cu.is_fake() and cu.calls("cuCtxSynchronize"))
+    waiter.join()
+    assert spent[0] < 0.1

@@ -293,3 +293,38 @@ def test_a_child_forked_after_torch_started_cuda_is_told_to_spawn():
         os.wait()
     """
     assert "spawn" in run_python(program, env={"PYTHONWARNINGS": "ignore"})
+
+
+def test_cuda_means_torchs_gpu_after_it_has_only_worked_on_another(two_gpus):
+    program = """
+        import torch, tensorferry as ferry
+        torch.ones(1, device="cuda:1")
+        print(ferry.Device("cuda"))
+        with ferry.backend("cuda").device(1):
+            print(torch.empty(1, device="cuda").device)
+        print(torch.cuda.current_device())
+    """
+    assert run_python(program).split() == ["cuda:0", "cuda:1", "0"]
+
+
+def test_an_arena_tensor_moves_to_another_gpu(two_gpus):
+    """torch's own move is known to work only between peers. A failure may last, so it is last."""
+    program = """
+        import torch, tensorferry as ferry
+        tensor = ferry.share(torch.arange(1000, device="cuda:0"))
+        moves = {
+            "ours": lambda: torch.from_dlpack(ferry.from_dlpack(tensor).to("cuda:1")),
+            "clone": lambda: tensor.clone().to("cuda:1"),
+            "plain": lambda: tensor.to("cuda:1"),
+        }
+        for name, move in moves.items():
+            try:
+                print(name if move().tolist() == list(range(1000)) else "wrong")
+            except RuntimeError:
+                print("refused")
+    """
+    *safe, plain = run_python(program).split()
+    assert safe == ["ours", "clone"] and plain != "wrong"
+    if plain == "refused":
+        assert not torch.cuda.can_device_access_peer(1, 0)
+        pytest.xfail("torch cannot move virtual memory between these GPUs")

@@ -1,4 +1,4 @@
-//! The part of `cuda.h` that is used. Every function is in drivers from 470 (CUDA 11.4) on.
+//! The part of `cuda.h` that is used. Every function of [`Api`] is in drivers from 470 (CUDA 11.4) on.
 //!
 //! Names are those of the symbols, which the header hides behind macros. None has the `_ptsz`
 //! suffix, so stream 0 is the legacy default stream. A `CUdevice` is the device's ordinal.
@@ -208,6 +208,10 @@ functions!(Api {
     fn cuIpcCloseMemHandle(address: Address);
 });
 
+functions!(ContextEvents {
+    fn cuCtxRecordEvent(context: Context, event: RawEvent);
+});
+
 /// Plain `libcuda.so` is for linking, and is often the toolkit's stub.
 const FILE: &str = "libcuda.so.1";
 
@@ -221,6 +225,13 @@ static API: LazyLock<Result<Api, String>> = LazyLock::new(|| {
 /// The driver's functions, or why there are none. This does not start the driver.
 pub fn api() -> Result<&'static Api> {
     API.as_ref().map_err(|reason| Error::Device(reason.clone()))
+}
+
+/// What drivers have from 555 (CUDA 12.5) on.
+pub fn context_events() -> Option<&'static ContextEvents> {
+    static BOUND: LazyLock<Option<ContextEvents>> =
+        LazyLock::new(|| ContextEvents::bind(library::open(FILE).ok()?).ok());
+    BOUND.as_ref()
 }
 
 /// Like [`api`] without the reason, for paths that are hot on machines with no driver.

@@ -6,11 +6,12 @@ use std::sync::OnceLock;
 
 use tensorferry_core::{Error, Properties, Result};
 
-use crate::api::{AllocationProperties, Api, Context, DeviceAttribute, api};
+use crate::api::{AllocationProperties, Api, Context, DeviceAttribute, api, context_events};
 use crate::library::{Failure, output};
 
 const CAPTURE_MODE_RELAXED: u32 = 2;
 const GRANULARITY_MINIMUM: u32 = 0;
+const EVENT_BLOCKING_WITHOUT_TIMING: u32 = 3;
 
 pub struct Driver {
     api: &'static Api,
@@ -50,6 +51,23 @@ where
         let _ = api.cuCtxPopCurrent_v2(&mut 0);
         Ok(outcome?)
     }
+}
+
+/// Waits for all of a device's work. The driver's own call spins meanwhile, and the context's flags
+/// that would stop that are not ours to set. So the thread first sleeps on an event, if it can.
+pub fn synchronize(device: u32) -> Result<()> {
+    let context = start()?.context(device)?;
+    // SAFETY: the context is current, and the event is ours until it is destroyed.
+    within(device, |api| unsafe {
+        if let Some(events) = context_events() {
+            let event = output(|it| api.cuEventCreate(it, EVENT_BLOCKING_WITHOUT_TIMING))?;
+            // The call below reports whatever is wrong with the device.
+            let _ = (events.cuCtxRecordEvent(context, event))
+                .and_then(|()| api.cuEventSynchronize(event));
+            let _ = api.cuEventDestroy_v2(event);
+        }
+        api.cuCtxSynchronize()
+    })
 }
 
 impl Driver {

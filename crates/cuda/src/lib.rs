@@ -162,8 +162,7 @@ impl Backend for Cuda {
     }
 
     fn synchronize(&self, device: u32) -> Result<()> {
-        // SAFETY: a context is current.
-        within(device, |api| unsafe { api.cuCtxSynchronize() })
+        context::synchronize(device)
     }
 
     // Its successor, cuLaunchHostFunc, is skipped once the device has failed.

@@ -20,6 +20,7 @@ mod codec;
 mod devices;
 mod interop;
 mod ipc;
+#[cfg(feature = "server")]
 mod serving;
 mod support;
 
@@ -37,6 +38,18 @@ fn initialize(py: Python) -> PyResult<()> {
     py.import("atexit")?.call_method1("register", (at_exit,))?;
     tensorferry_ipc::set_keeper_command(hook(py, "keeper_command")?.call0()?.extract()?);
     Ok(())
+}
+
+/// Stands in for the server's names in the module that `make demo` builds.
+#[cfg(not(feature = "server"))]
+#[pyfunction(name = "__getattr__")]
+fn missing(py: Python, name: &str) -> PyResult<()> {
+    // The import system asks for these.
+    if name.starts_with('_') {
+        return Err(pyo3::exceptions::PyAttributeError::new_err(name.to_owned()));
+    }
+    let text = "`make demo` built tensorferry without its server; run `make build` to add it";
+    Err(support::errors::exception(py, "Error", text))
 }
 
 #[pymodule(gil_used = true)]
@@ -62,11 +75,18 @@ mod _native {
         ipc::ticket::{PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, upgrade},
         ipc::topic::restore_channel,
         ipc::workers::{abandon_blocks, keeps_arena_memory, mark_background_thread},
-        serving::{
-            Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, check_models, serve,
-            serving_schema,
-        },
     };
+
+    #[cfg(feature = "server")]
+    #[pymodule_export]
+    use crate::serving::{
+        Engine, IncomingRequest, Inference, PyBlsCall, PyLink, Responder, check_models, serve,
+        serving_schema,
+    };
+
+    #[cfg(not(feature = "server"))]
+    #[pymodule_export]
+    use crate::missing;
 
     #[pymodule_export]
     #[expect(non_upper_case_globals)]

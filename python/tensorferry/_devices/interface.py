@@ -158,12 +158,15 @@ class DeviceInterface:
     @contextlib.contextmanager
     def device(self, device: object) -> Iterator[None]:
         """Makes a device this thread's current one for the length of a `with` block."""
-        previous = self._device(None)
-        self.set_device(device)
-        try:
-            yield
-        finally:
-            previous._set_current()
+        chosen = self._device(device)
+        # Unlike `set_device`, torch's guard makes no context on the device that it goes back to.
+        with chosen._enter_in_torch() or contextlib.nullcontext():
+            previous = self._device(None)
+            chosen._set_current()
+            try:
+                yield
+            finally:
+                previous._set_current()
 
     def _own(self, stream: object) -> Stream:
         wrapped = Stream.wrap(stream)

@@ -35,6 +35,31 @@ def torch_has_devices() -> bool:
     return any(map(_torch_module, ("cuda", "xpu", "mtia", vendors)))
 
 
+def _torch_with_current_device(name: str | None) -> Any:
+    module = _torch_module(name)
+    return module if all(hasattr(module, it) for it in ("device", "current_device")) else None
+
+
+def torch_device(torch_name: str | None) -> int | None:
+    """torch's current device, once it has started. The driver's may be another: torch switches
+    back from a device only when it next has work for the one before."""
+    module = _torch_with_current_device(torch_name)
+    return module and module.current_device()  # type: ignore[no-any-return]
+
+
+def set_torch_device(torch_name: str | None, index: int) -> None:
+    if module := _torch_with_current_device(torch_name):
+        module.set_device(index)
+
+
+def enter_torch_device(torch_name: str | None, index: int) -> ExitStack:
+    """Makes a device torch's current one, until the result is closed."""
+    undo = ExitStack()
+    if module := _torch_with_current_device(torch_name):
+        undo.enter_context(module.device(index))
+    return undo
+
+
 def current_streams(torch_name: str | None, dlpack_type: int, index: int) -> list[tuple[int, Any]]:
     """The handle of each library's current stream on a device, and what keeps it valid."""
     streams = []

@@ -15,13 +15,14 @@ use crate::calls::{
     ILLEGAL_ADDRESS, IN_CALLBACK, INVALID_HANDLE, INVALID_VALUE, NOT_READY, NOT_SUPPORTED, Outcome,
     exports, give, require, undefined,
 };
-use crate::contexts::current;
+use crate::contexts::{current, device_of};
 use crate::devices::Device;
 use crate::{captures, pins};
 
 const LEGACY: usize = 1;
 const PER_THREAD: usize = 2;
 const NON_BLOCKING: u32 = 1;
+const BLOCKING_SYNC: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 
 struct Stream {
@@ -80,13 +81,17 @@ pub fn wait(mark: &Mark) -> Outcome {
     mark.wait().map_err(|_| ILLEGAL_ADDRESS)
 }
 
-/// Waits for all the work that a device has now.
-pub fn drain(device: &Device) -> Outcome {
-    let marks: Vec<_> = (locked(&STREAMS).iter())
+/// The place after the work of each stream that is busy.
+fn marks(device: &Device) -> Vec<Mark> {
+    (locked(&STREAMS).iter())
         .filter(|(key, it)| key.0 == device.ordinal && !it.lane.is_idle().unwrap_or(false))
         .map(|(_, it)| it.lane.mark())
-        .collect();
-    marks.iter().try_for_each(wait)
+        .collect()
+}
+
+/// Waits for all the work that a device has now.
+pub fn drain(device: &Device) -> Outcome {
+    marks(device).iter().try_for_each(wait)
 }
 
 exports!(
@@ -160,10 +165,10 @@ exports!(
 
     fn cuEventCreate(handle: &mut usize, flags: u32) {
         let device = current()?.ordinal;
-        require(flags & !DISABLE_TIMING == 0, NOT_SUPPORTED)?;
+        require(flags & !(BLOCKING_SYNC | DISABLE_TIMING) == 0, NOT_SUPPORTED)?;
         *handle = new_handle();
-        locked(&EVENTS)
-            .insert(*handle, Event { device, has_timing: flags == 0, mark: None, capture: None });
+        let has_timing = flags & DISABLE_TIMING == 0;
+        locked(&EVENTS).insert(*handle, Event { device, has_timing, mark: None, capture: None });
         Ok(())
     }
 
@@ -178,6 +183,20 @@ exports!(
         require(event.device == current()?.ordinal, INVALID_HANDLE)?;
         let mark = Some(lane(stream)?.mark());
         locked(&EVENTS).insert(handle, Event { mark, capture: captures::of(stream)?, ..event });
+        Ok(())
+    }
+
+    fn cuCtxRecordEvent(context: usize, handle: usize) {
+        let (device, event) = (device_of(context)?, event(handle)?);
+        require(event.device == device.ordinal, INVALID_HANDLE)?;
+        captures::check_none_on(None)?;
+        let marks = marks(device);
+        let mark = (!marks.is_empty()).then(|| {
+            let after_all = Lane::new(device.failure.clone());
+            after_all.run(move || marks.iter().try_for_each(Mark::wait));
+            after_all.mark()
+        });
+        locked(&EVENTS).insert(handle, Event { mark, capture: None, ..event });
         Ok(())
     }
 

@@ -165,8 +165,10 @@ impl Device {
             HAS_PARKED.store(true, Relaxed);
             return state.parked.push(kept);
         }
-        let (number, is_expected) =
-            (state.numbered, state.is_collecting && matches!(after, After::Library));
+        // Waking is a system call, and a dropped message may bring hundreds of jobs.
+        let is_expected =
+            matches!(after, After::Library) && (state.is_collecting || !state.arrivals.is_empty());
+        let number = state.numbered;
         state.numbered += 1;
         state.arrivals.push(Job { number, after, _kept: kept });
         // With no thread to be had, the jobs wait for a later call to find one.

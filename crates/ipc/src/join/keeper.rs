@@ -16,7 +16,7 @@ use rustix::net::{SocketFlags, accept_with};
 use tensorferry_core::{Error, Result, Wait};
 
 use super::{RedeemedTicket, Ticket, answer_client};
-use crate::heap::{Label, Space};
+use crate::heap::Label;
 use crate::layout::{Kind, Role};
 use crate::member::Member;
 use crate::sys::{Futex, poll_readable, yield_to_other_members};
@@ -90,7 +90,7 @@ fn has_contents(member: &Member) -> Result<bool> {
     let guard = member.lock(Wait::FOREVER)?;
     guard.reap()?;
     for entry in member.region.listed() {
-        if Label::of(entry?)?.key.space == Space::Store {
+        if Label::of(entry?)?.key.space.has_data() {
             return Ok(true);
         }
     }

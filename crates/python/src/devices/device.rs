@@ -7,6 +7,7 @@ use tensorferry_core::{Properties, Tensor, release_parked};
 use crate::classes::{PyDevice, PyTensor};
 use crate::devices::stream::PyStream;
 use crate::interop::arguments;
+use crate::interop::current_device::{enter_torch_device, set_torch_device};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
 use crate::support::lazy::hook;
@@ -46,7 +47,12 @@ impl PyDevice {
     }
 
     fn _set_current(&self, py: Python) -> PyResult<()> {
-        py.detach(|| self.0.set_current()).or_raise(py)
+        py.detach(|| self.0.set_current()).or_raise(py)?;
+        set_torch_device(py, self.0)
+    }
+
+    fn _enter_in_torch(&self, py: Python) -> PyResult<Option<Py<PyAny>>> {
+        enter_torch_device(py, self.0)
     }
 
     fn _current_stream(&self) -> PyStream {

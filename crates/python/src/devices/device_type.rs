@@ -8,6 +8,7 @@ use tensorferry_core::{Abilities, DeviceType};
 use crate::classes::PyDevice;
 use crate::devices::adapter::Adapter;
 use crate::devices::device::properties_object;
+use crate::interop::current_device::current_device;
 use crate::support::attach::with_python;
 use crate::support::errors::OrRaise;
 use crate::support::lazy::hook;
@@ -62,10 +63,11 @@ impl PyDeviceType {
     }
 
     fn device(&self, py: Python, index: Option<u32>) -> PyResult<PyDevice> {
-        index
-            .map_or_else(|| self.0.current_device(), |it| self.0.device(it))
-            .map(PyDevice)
-            .or_raise(py)
+        match index {
+            Some(index) => self.0.device(index).or_raise(py),
+            None => current_device(py, self.0),
+        }
+        .map(PyDevice)
     }
 
     fn worker_set_device(&self, py: Python, index: u32) -> PyResult<()> {

@@ -9,6 +9,7 @@ use tensorferry_core::{Device, Stream, StreamGuard};
 
 use crate::classes::PyDevice;
 use crate::devices::event::PyEvent;
+use crate::interop::current_device::{current_device, enter_torch_device, set_torch_device};
 use crate::interop::dlpack_device::foreign_stream;
 use crate::interop::{arguments, dlpack_device};
 use crate::support::errors::{OrRaise, exception, invalid};
@@ -28,7 +29,8 @@ use crate::support::lazy::hook;
 pub struct PyStream(pub Stream);
 
 thread_local! {
-    static ENTERED: RefCell<Vec<StreamGuard>> = const { RefCell::new(Vec::new()) };
+    /// With each guard, what puts torch's device back.
+    static ENTERED: RefCell<Vec<(StreamGuard, Option<Py<PyAny>>)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// One of ours, or an object with `__cuda_stream__`, which is then kept alive.
@@ -47,11 +49,15 @@ pub fn stream_of(object: &Bound<PyAny>, device: Option<Device>) -> PyResult<Stre
     };
     let stated = device.filter(|it| it.device_type() == kind);
     let found = match index {
-        Some(index) => kind.device(index),
-        None => stated.map_or_else(|| kind.current_device(), Ok),
+        Some(index) => kind.device(index).or_raise(py),
+        None => stated.map_or_else(|| current_device(py, kind), Ok),
     };
     // SAFETY: the protocol promises a live stream for as long as the object lives.
-    Ok(unsafe { foreign_stream(found.or_raise(py)?, raw, object.clone().unbind()) })
+    Ok(unsafe { foreign_stream(found?, raw, object.clone().unbind()) })
+}
+
+fn close(py: Python, in_torch: Option<Py<PyAny>>) -> PyResult<()> {
+    in_torch.map_or(Ok(()), |it| it.call_method0(py, "close").map(drop))
 }
 
 #[pymethods]
@@ -131,7 +137,8 @@ impl PyStream {
     }
 
     fn _set_current(&self, py: Python) -> PyResult<()> {
-        py.detach(|| self.0.set_current()).or_raise(py)
+        py.detach(|| self.0.set_current()).or_raise(py)?;
+        set_torch_device(py, self.0.device())
     }
 
     /// For checks and tests: work that takes this long, on any backend.
@@ -150,14 +157,21 @@ impl PyStream {
     }
 
     fn __enter__(this: Bound<Self>) -> PyResult<Bound<Self>> {
-        let guard = this.get().0.guard().or_raise(this.py())?;
-        ENTERED.with_borrow_mut(|entered| entered.push(guard));
+        let (py, stream) = (this.py(), &this.get().0);
+        // torch first, since only it knows which device it is to go back to.
+        let in_torch = enter_torch_device(py, stream.device())?;
+        match stream.guard() {
+            Ok(guard) => ENTERED.with_borrow_mut(|entered| entered.push((guard, in_torch))),
+            Err(error) => return close(py, in_torch).and(Err(error).or_raise(py)),
+        }
         Ok(this)
     }
 
     #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<PyTuple>) {
-        ENTERED.with_borrow_mut(Vec::pop);
+    fn __exit__(&self, py: Python, _exception: &Bound<PyTuple>) -> PyResult<()> {
+        let Some((guard, in_torch)) = ENTERED.with_borrow_mut(Vec::pop) else { return Ok(()) };
+        drop(guard);
+        close(py, in_torch)
     }
 
     fn __repr__(&self) -> String {

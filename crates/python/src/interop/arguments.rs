@@ -5,10 +5,11 @@ use std::time::Duration;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyString};
-use tensorferry_core::{DType, Device, Dims};
+use tensorferry_core::{DType, Device, Dims, backend};
 use tensorferry_ipc::Copying;
 
 use crate::classes::PyDevice;
+use crate::interop::current_device::current_device;
 use crate::support::errors::{OrRaise, invalid};
 use crate::support::lazy::hook;
 
@@ -68,9 +69,13 @@ pub fn dtype(value: Option<&Bound<PyAny>>) -> PyResult<DType> {
 /// Anything that prints as a device's name, such as a `torch.device`. The host if there is none.
 pub fn device(value: Option<&Bound<PyAny>>) -> PyResult<Device> {
     let Some(value) = value else { return Ok(Device::cpu()) };
-    match value.cast::<PyDevice>() {
-        Ok(device) => Ok(device.get().0),
-        Err(_) => value.str()?.to_str()?.parse().or_raise(value.py()),
+    if let Ok(device) = value.cast::<PyDevice>() {
+        return Ok(device.get().0);
+    }
+    let (py, text) = (value.py(), value.str()?);
+    match text.to_str()? {
+        name if name.contains(':') => name.parse().or_raise(py),
+        name => current_device(py, backend(name).or_raise(py)?),
     }
 }
 

@@ -46,6 +46,11 @@ pub fn resolve(device: DLDevice, address: Address) -> Result<Device> {
     if device.device_type == DLDeviceType::CPU {
         return Ok(Device::cpu());
     }
+    // A message may have thousands of tensors, so the usual case makes no list.
+    let mut declared = registered().filter(|&it| type_of(it) == device.device_type);
+    if let (Some(only), None) = (declared.next(), declared.next()) {
+        return only.device(device.device_id as u32);
+    }
     match declaring(device.device_type)?[..] {
         [only] if only.is_host() => Ok(Device::cpu()),
         [only] => only.device(device.device_id as u32),

@@ -4,6 +4,7 @@ pub mod arguments;
 pub mod buffer;
 pub mod contents;
 pub mod cupy;
+pub mod current_device;
 pub mod dlpack;
 pub mod dlpack_device;
 pub mod framework;
