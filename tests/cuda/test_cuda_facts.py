@@ -19,6 +19,11 @@ MEMORY_TYPE, IS_MANAGED, ORDINAL, IS_IPC_CAPABLE = 2, 8, 9, 10
 HERE = {"PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), os.getenv("PYTHONPATH", "")])}
 
 
+def memfd(name):
+    """conda's Pythons lack `os.memfd_create`."""
+    return ctypes.CDLL(None).memfd_create(name.encode(), 0)
+
+
 @pytest.fixture
 def line():
     ends = socket.socketpair()
@@ -89,7 +94,7 @@ def write_then_signal(line):
 
 
 def test_another_process_sees_the_work_that_came_before_a_callback(line):
-    segment, page = cu.create_segment(cu.granularity()), os.memfd_create("fence")
+    segment, page = cu.create_segment(cu.granularity()), memfd("fence")
     os.ftruncate(page, mmap.PAGESIZE)
     address, fence = cu.map_segment(segment, cu.granularity()), mmap.mmap(page, 1)
     writer = start("spawn", write_then_signal, line[1])
@@ -120,7 +125,7 @@ def upload_from_sent_memfd(line):
 
 
 def test_pages_of_a_memfd_are_registered_by_each_mapping_and_uploaded_in_stream_order(line):
-    os.ftruncate(descriptor := os.memfd_create("arena"), 1 << 30)
+    os.ftruncate(descriptor := memfd("arena"), 1 << 30)
     mappings = [upload_from_memfd(descriptor) for _ in range(2)]
     socket.send_fds(line[0], [b"x"], [descriptor])
     finish(start("spawn", upload_from_sent_memfd, line[1]))
