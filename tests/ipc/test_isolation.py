@@ -1,7 +1,6 @@
 """What was asked to be shared is written through. Any other array behaves as if it was pickled."""
 
 import multiprocessing
-import os
 import pickle
 import random
 import zlib
@@ -11,6 +10,7 @@ import pytest
 from support import MIB, TIMEOUT, finish, run_python, start
 
 import tensorferry as ferry
+from tensorferry._mp.memfd import memory_file
 
 # On either side of the size from which an array is sent on with no copy.
 SIZES = [600, 120_000]
@@ -207,8 +207,8 @@ def test_a_forked_child_that_has_closed_our_descriptors_has_its_own_arrays():
 
 
 def test_far_apart_elements_cost_what_the_elements_do(ferried, tmp_path):
-    os.ftruncate(file := os.memfd_create("sparse"), 1 << 40)
-    with open(file, "r+b") as opened:
+    with memory_file("sparse") as opened:
+        opened.truncate(1 << 40)
         sparse = np.memmap(opened, "uint8").view(np.ndarray)
     pair = (sparse[:: 1 << 34], sparse[1 :: 1 << 34])
     pair[1][:] = 5

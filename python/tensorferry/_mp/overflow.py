@@ -6,7 +6,6 @@ out of that pickle, and goes beside it in the usual way.
 
 import copyreg
 import io
-import os
 import pickle
 import socket
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 from tensorferry._errors import ArenaFullError
 from tensorferry._interop.pickling import has_registered_reducer
+from tensorferry._mp.memfd import memory_file
 from tensorferry._native import Arena, File, Queue, Subscription, Topic, arena_of
 
 
@@ -33,7 +33,7 @@ def send_in_a_file(
     put: Callable[[Any], None], message: object, arena: Arena, full_error: ArenaFullError
 ) -> None:
     """For a message that `put` has refused with `full_error`."""
-    with open(os.memfd_create("tensorferry-overflow"), "w+b") as file:
+    with memory_file("tensorferry-overflow") as file:
         pickler = _Pickler(file, arena.limit, full_error)
         pickler.dump(message)
         file.flush()
