@@ -84,6 +84,7 @@ nav:
           - how-to/deploy-the-server.md
   - Reference:
       - reference/queues.md
+      - reference/channels.md
       - reference/store.md
       - reference/pools.md
       - reference/loader.md
