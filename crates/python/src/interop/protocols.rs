@@ -12,6 +12,7 @@ use crate::classes::PyTensor;
 use crate::interop::dlpack::{self, Owned};
 use crate::interop::dlpack_device::{self, numbers_streams, stream_number};
 use crate::interop::framework::framework_streams;
+use crate::interop::ndarray::NumPy;
 use crate::interop::torch::{Torch, record_use_by_torch};
 use crate::support::blocking::blocking;
 use crate::support::errors::OrRaise;
@@ -177,7 +178,14 @@ pub fn from_dlpack(x: &Bound<PyAny>) -> PyResult<PyTensor> {
         return Ok(PyTensor(tensor));
     }
     let stream = consumer_stream(x)?;
-    let capsule = ask_for_capsule(x, stream.as_ref().map(|it| stream_number(it) as i64))?;
+    let capsule = match ask_for_capsule(x, stream.as_ref().map(|it| stream_number(it) as i64)) {
+        Ok(capsule) => capsule,
+        // Before 2.1, NumPy exports no read-only array.
+        Err(error) => {
+            let view = NumPy::if_imported(py).and_then(|numpy| numpy.view(x));
+            return view.filter(Tensor::is_read_only).map(PyTensor).ok_or(error);
+        }
+    };
     let tensor = dlpack::consume(&capsule, None)?.or_raise(py)?;
     if stream.is_none() && !tensor.device().is_host() {
         py.detach(|| tensor.device().synchronize()).or_raise(py)?;

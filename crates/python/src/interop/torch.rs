@@ -122,8 +122,15 @@ impl Torch {
         let Some(export) = self.exchange.and_then(|it| it.0.managed_tensor_from_py_object_no_sync)
         else {
             let alias = object.call_method0("detach")?;
-            let capsule = self.module.bind(py).call_method1("to_dlpack", (alias,))?;
-            return dlpack::consume(&capsule, Some(storage));
+            let capsule = self.module.bind(py).call_method1("to_dlpack", (&alias,))?;
+            return match dlpack::consume(&capsule, Some(storage))? {
+                // Older releases give such a dimension a stride of 1, which can change the format.
+                Ok(tensor) if tensor.shape().iter().any(|&len| len < 2) => {
+                    let strides: Vec<isize> = alias.call_method0("stride")?.extract()?;
+                    Ok(tensor.view(tensor.shape(), &strides, 0))
+                }
+                outcome => Ok(outcome),
+            };
         };
         let mut managed = ptr::null_mut();
         // SAFETY: the object is of the table's type, and on success the result is ours to delete.
