@@ -67,6 +67,7 @@ nav:
           - how-to/share-weights.md
           - how-to/use-rust.md
           - how-to/run-on-ray.md
+          - how-to/check-a-machine.md
       - Devices:
           - how-to/send-gpu-tensors.md
           - how-to/use-streams-and-futures.md

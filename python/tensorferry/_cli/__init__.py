@@ -18,6 +18,8 @@ def main() -> int:
     commands.add_parser("serve", help="serve a Triton model repository", add_help=False)
     models = commands.add_parser("check-models", help="say which models would load, and why not")
     models.add_argument("repository", help="a folder of models; the flags of serve may follow")
+    doctor = commands.add_parser("doctor", help="check this machine, and say what to mend")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
     devices = commands.add_parser("devices", help="list backends, their abilities and devices")
     devices.add_argument("--json", action="store_true", help="print JSON")
     check = commands.add_parser("check-plugin", help="run the conformance suite on a backend")
@@ -40,6 +42,10 @@ def main() -> int:
 
             return check_models(arguments.repository, for_the_server)
         parser.parse_args()
+        if arguments.command == "doctor":
+            from tensorferry._cli.doctor import examine
+
+            return examine(arguments.json)
         if arguments.command == "devices":
             from tensorferry._cli.devices import list_devices
 
