@@ -10,7 +10,7 @@ export PYO3_PYTHON := $(BIN)/python
 unexport CONDA_PREFIX
 
 .PHONY: demo test test-quick test-rust test-python test-cuda test-vulkan test-parity
-.PHONY: test-ray test-wheel test-release test-aarch64 fake-driver
+.PHONY: test-ray test-wheel test-release test-versions test-aarch64 fake-driver
 .PHONY: docs soak fuzz lint check-layers check-licences bench build wheel wheels gpu-bundle header clean
 .PRECIOUS: $(VENV)/has-%
 
@@ -87,6 +87,12 @@ test-wheel: build $(VENV)/has-test
 
 test-release: build $(VENV)/has-test
 	$(BIN)/pytest tests/release
+
+# One wheel under each Python from 3.11 up, or under those in VERSIONS. It needs micromamba.
+VERSIONS ?= newest oldest 3.12 3.13 3.14
+test-versions: wheel
+	cargo build --locked --package tensorferry-sim
+	testing/versions "$$(ls -t dist/*.whl | head -1)" $(VERSIONS)
 
 # The arena's tests under emulation. It needs qemu-user, gcc-aarch64-linux-gnu, and
 # `rustup target add aarch64-unknown-linux-gnu`.

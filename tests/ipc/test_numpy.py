@@ -52,7 +52,8 @@ def test_every_dtype_and_layout_arrives_intact_then_travels_with_no_copy(ferried
         again = ferried(first, copy=False)
         for got in (first, again):
             assert (type(got), got.shape, got.dtype) == (np.ndarray, sent.shape, sent.dtype), name
-            assert got.dtype.metadata == sent.dtype.metadata
+            # NumPy 1's pickle gives a date's type an empty dict.
+            assert (got.dtype.metadata or None) == sent.dtype.metadata
             assert np.array_equal(got, sent) and got.flags.aligned, name
         assert (first.ctypes.data % 64, arena.stats().copied_bytes) == (0, copied)
 
@@ -123,7 +124,8 @@ def test_views_share_after_the_trip_exactly_what_they_shared_before(indices):
 
 
 def test_arrays_of_objects_go_by_pickle(ferried):
-    for sent in (np.array([{"a": 1}, None]), np.array(["x", "yy"], np.dtypes.StringDType())):
+    text = getattr(np.dtypes, "StringDType", np.dtypes.ObjectDType)()
+    for sent in (np.array([{"a": 1}, None]), np.array(["x", "yy"], text)):
         received = ferried(sent)
         assert (received.dtype, received.tolist()) == (sent.dtype, sent.tolist())
 

@@ -57,7 +57,10 @@ def test_every_protocol_shows_the_same_memory(ferried, arena):
     received = ferried(tensor, copy=False)
     assert type(received) is ferry.Tensor
     tensor.numpy()[:] = [[1, 2, 3], [4, 5, 6]]
-    for way in (np.asarray, np.from_dlpack, torch.from_dlpack, memoryview, ferry.Tensor.numpy):
+    # In older versions, what NumPy takes by DLPack is always read-only.
+    is_writable = np.from_dlpack(np.ones(1)).flags.writeable
+    by_numpy = np.from_dlpack if is_writable else np.asarray
+    for way in (np.asarray, by_numpy, torch.from_dlpack, memoryview, ferry.Tensor.numpy):
         view = way(received)
         view[1, 2] += 1
         assert view.tolist() == tensor.numpy().tolist()
@@ -94,11 +97,14 @@ def test_from_dlpack_refuses_what_is_not_dlpack():
 
 def test_read_only_is_kept_by_every_protocol():
     tensor = ferry.from_dlpack(np.frombuffer(bytes(16)))
-    assert not tensor.numpy().flags.writeable and not np.from_dlpack(tensor).flags.writeable
+    assert not tensor.numpy().flags.writeable
     assert memoryview(tensor).readonly
     with pytest.raises(BufferError, match="read-only"):
         tensor.__dlpack__()
-    assert np.from_dlpack(tensor, copy=True).flags.writeable
+    # Older versions do not take the flag from DLPack.
+    if np.lib.NumpyVersion(np.__version__) >= "2.3.0":
+        assert not np.from_dlpack(tensor).flags.writeable
+        assert np.from_dlpack(tensor, copy=True).flags.writeable
 
 
 def test_a_buffer_that_must_be_contiguous_is_refused_rather_than_wrong():

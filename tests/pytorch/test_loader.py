@@ -201,6 +201,7 @@ def test_a_batch_is_pinned_where_it_lies(workers, collate_fn, monkeypatch):
     monkeypatch.setattr("tensorferry.torch._pinning._accelerator", lambda: "sim:0")
     samples = torch.arange(4.0).unsqueeze(1).repeat(1, MIB // 16)
     options = {"num_workers": workers, "collate_fn": collate_fn, "pin_memory": True}
+    options["multiprocessing_context"] = "fork" if workers else None
     arena, made = ferry.default_arena(), []
     monkeypatch.setattr(
         "tensorferry.torch._pinning.from_dlpack",
@@ -323,6 +324,14 @@ def test_collate_refuses_what_torchs_does(samples):
     with pytest.raises(theirs.type) as ours:
         collate(samples)
     assert str(ours.value) == str(theirs.value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_8_bit_floats_are_collated_into_the_arena(dtype, shape, arena, ferried):
+    samples = [torch.full(shape, value).to(dtype) for value in (1.0, 2.0)]
+    batch = ferried(collate(samples, arena), copy=False)
+    assert batch.dtype == dtype and torch.equal(batch.float(), torch.stack(samples).float())
 
 
 def test_a_collated_batch_is_sent_with_no_copy(arena, ferried):

@@ -25,7 +25,8 @@ MODES = {
 
 def saved(loader):
     torch.save(loader.state_dict(), file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    # From torch 2.6 on, this refuses anything but plain data.
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=torch.__version__ >= "2.6")
 
 
 class Cursor(data.Sampler):

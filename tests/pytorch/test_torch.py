@@ -157,3 +157,11 @@ def test_a_torch_without_the_exchange_table_works_by_capsules():
             received = ferry.share(sent)
             assert torch.equal(received, sent) and received.stride() == sent.stride()
     """)
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 2, 2), (4, 3, 1, 1), (1, 3, 4, 4)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_dimensions_of_length_1_keep_their_strides(shape, layout, ferried):
+    """They decide which layout torch takes a tensor to have, and so which kernels it runs."""
+    tensor = torch.empty(shape, memory_format=layout)
+    assert ferried(tensor).stride() == ferry.share(tensor).stride() == tensor.stride()

@@ -3,6 +3,7 @@
 import copy
 import io
 import multiprocessing
+import os
 import socket
 import time
 from multiprocessing.reduction import ForkingPickler
@@ -28,11 +29,15 @@ def add_one_to_next(get):
 
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_what_torch_shared_is_written_through_our_queue(strategy):
+    manager = f"{torch.__path__[0]}/bin/torch_shm_manager"
+    if strategy == "file_system" and not os.access(manager, os.X_OK):
+        pytest.skip("this build of torch cannot run its manager of shared files")
     program = f"""
         import multiprocessing, torch, tensorferry as ferry
         torch.multiprocessing.set_sharing_strategy("{strategy}")
         q = ferry.Queue()
-        (child := multiprocessing.Process(target=lambda: q.get().add_(1))).start()
+        child = multiprocessing.get_context("fork").Process(target=lambda: q.get().add_(1))
+        child.start()
         weights = torch.zeros(4).share_memory_()
         q.put(weights[1:], copy=False)
         child.join()
@@ -219,7 +224,10 @@ def test_no_reader_can_spoil_a_stored_version(arena, ferried, size):
     arena.store.put("w", [np.zeros(size), ferry.from_dlpack(np.zeros(size))])
     for array, tensor in (arena.store.get("w"), ferried(arena.store.get("w"))):
         assert torch.from_numpy(array).add_(1).sum() == size
-        assert torch.from_dlpack(tensor).add_(1).sum() == size
+        # Before 2.9, torch's DLPack has no way to take what is read-only.
+        is_new = torch.__version__ >= "2.9"
+        view = torch.from_dlpack(tensor) if is_new else torch.from_numpy(tensor.numpy())
+        assert view.add_(1).sum() == size
     assert [np.asarray(it).sum() for it in arena.store.get("w")] == [0, 0]
 
 

@@ -70,10 +70,18 @@ def _torch_flavor() -> int:
 
 def _empty(shape: Sequence[int], dtype: Any, arena: Arena | None, is_private: bool = False) -> Any:
     """`None` if the arena has no room, or does not know the type of element."""
+    carrier = _carrier(dtype)
     try:
-        return to_framework(empty_implicit(shape, dtype, arena, is_private), _torch_flavor())
+        tensor = to_framework(empty_implicit(shape, carrier, arena, is_private), _torch_flavor())
     except (ArenaFullError, InvalidError):
         return None
+    return tensor if carrier is dtype else tensor.view(dtype)
+
+
+@functools.cache
+def _carrier(dtype: Any) -> Any:
+    """Older versions of torch take no 8-bit floats through DLPack, but can view bytes as those."""
+    return torch.uint8 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
 
 
 def _gather(arena: Arena | None, fn: Callable[..., Any], numbers: Any, **_: Any) -> Any:

@@ -1,10 +1,10 @@
 """Anonymous files in memory."""
 
+import io
 import os
-from typing import BinaryIO
 
 
-def memory_file(name: str) -> BinaryIO:
+def memory_file(name: str) -> io.BufferedRandom:
     """A new one, open for reading and writing."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create(name), "w+b")
