@@ -95,9 +95,10 @@ test-versions: wheel
 	testing/versions "$$(ls -t dist/*.whl | head -1)" $(VERSIONS)
 
 # The arena's tests under emulation. It needs qemu-user, gcc-aarch64-linux-gnu, and
-# `rustup target add aarch64-unknown-linux-gnu`.
+# `rustup target add aarch64-unknown-linux-gnu`. The limit on files keeps arenas small, since qemu
+# keeps a record for each page of them.
 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER := aarch64-linux-gnu-gcc
-test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER := prlimit --fsize=1073741824 qemu-aarch64 -L /usr/aarch64-linux-gnu
 test-aarch64:
 	cargo test --locked --target aarch64-unknown-linux-gnu --package tensorferry-core --package tensorferry-ipc --lib
 

@@ -13,13 +13,16 @@ import zipfile
 from pathlib import Path
 
 PYTEST = ["-m", "pytest", "-p", "pytest_timeout", "--device=cuda", "--timeout=90", "--tb=short"]
+# A part that runs out of time or crashes has then still named each test and its outcome.
+PYTEST += ["-v", "-ra", "--continue-on-collection-errors"]
 FACTS, TORCH = "tests/cuda/test_cuda_facts.py", "tests/cuda/test_cuda_torch.py"
 SERVING, MODELS = "tests/cuda/test_cuda_torch_serving.py", "tests/cuda/test_cuda_model_backends.py"
 
 # Each part's share of the time, and the arguments of its interpreter.
 PARTS = {
     "devices": (1, ["-m", "tensorferry", "devices"]),
-    "facts": (4, [*PYTEST, "-v", FACTS]),
+    "doctor": (2, ["-m", "tensorferry", "doctor"]),
+    "facts": (4, [*PYTEST, FACTS]),
     "conformance": (2, ["-m", "tensorferry", "check-plugin", "cuda"]),
     "cuda": (
         8,

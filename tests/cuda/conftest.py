@@ -18,7 +18,7 @@ collect_ignore_glob = [] if DRIVER else ["*"]
 WITH_TORCH = ["test_cuda_torch.py", "test_cuda_torch_serving.py", "test_cuda_model_backends.py"]
 collect_ignore = [] if DRIVER == "real" else WITH_TORCH
 # The GPU bundle does not bring Triton's client.
-if DRIVER == "real" and not importlib.util.find_spec("tritonclient"):
+if not importlib.util.find_spec("tritonclient"):
     collect_ignore.append("test_cuda_client_memory.py")
 
 
