@@ -92,9 +92,9 @@ def rows() -> Iterator[Row]:
     real_triton.install()
     figures = medians(measure, OURS, TRITON)
     for case, key, times in [
-        ("call between models, 16 MiB", "large", 6),
+        ("call between models, 16 MiB", "large", 8),
         ("call between models, 16 B", "tiny", 4),
-        ("three-step ensemble, 16 MiB by shared memory", "ensemble", 6),
+        ("three-step ensemble, 16 MiB by shared memory", "ensemble", 8),
     ]:
         yield Row(case, figures[OURS][key], figures[TRITON][key], TRITON, faster(times))
     copied = figures[OURS]["copied"]

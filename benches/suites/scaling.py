@@ -1,7 +1,8 @@
-"""Ten times the models, or the concurrent streams, beside the same server with a tenth of them."""
+"""Many models, streams, sequences or tensors, beside the same server with few of them."""
 
 import http.client
 import json
+import re
 import resource
 import shutil
 import statistics
@@ -13,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from harness import Row, median_time, within
-from suites.serving import BENCHES, TINY, Running, medians
+from harness import Row, at_most, median_time, within
+from suites.serving import BENCHES, TINY, Running, load, medians
 
 MODELS = 4
 STREAMS = 200
@@ -22,11 +23,14 @@ RESPONSES = 50
 
 
 @contextmanager
-def serving(model: str, copies: int) -> Iterator[tuple[Running, int]]:
-    """A server of copies of a model, called 0, 1 and so on, and its metrics port."""
+def serving(model: str, copies: int, more: str = "") -> Iterator[tuple[Running, int]]:
+    """A server of copies of a model, called 0, 1 and so on, and its metrics port. `more` goes
+    at the end of each config."""
     with tempfile.TemporaryDirectory() as folder:
         for number in range(copies):
             shutil.copytree(BENCHES / "models" / model, Path(folder, str(number)))
+            with Path(folder, str(number), "config.pbtxt").open("a") as config:
+                config.write(more)
         command = [sys.executable, "-m", "tensorferry", "serve", f"--model-repository={folder}"]
         command += ["--http-port=0", "--metrics-port=0", "--allow-grpc=false", "--log-info=false"]
         started = time.perf_counter()
@@ -95,6 +99,56 @@ def with_streams(count: str) -> dict[str, float]:
         return {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
 
 
+def idle_wakeups() -> float:
+    """For each worker: its own threads', and those of the server's threads that wait for it."""
+
+    def count(server: Running) -> int:
+        threads = [it for process in server.family() for it in process.glob("task/*/status")]
+        return sum(
+            int(re.findall(r"\bvoluntary_ctxt\w+:\s+(\d+)", it.read_text())[0]) for it in threads
+        )
+
+    def rate(models: int) -> float:
+        with serving("identity", models) as (server, _):
+            time.sleep(1)
+            before = count(server)
+            time.sleep(4)
+            return (count(server) - before) / 4
+
+    return (rate(1 + MODELS) - rate(1)) / MODELS
+
+
+def with_sequences(count: str) -> dict[str, float]:
+    more = f"""sequence_batching {{ max_sequence_idle_microseconds: 600000000
+        oldest {{ max_candidate_sequences: {count} }} }}"""
+
+    def step(number: int, **flags: bool) -> bytes:
+        return json.dumps(
+            json.loads(TINY) | {"parameters": {"sequence_id": number, **flags}}
+        ).encode()
+
+    with serving("identity", 1, more) as (server, _):
+        with closing(http.client.HTTPConnection("127.0.0.1", server.http_port)) as connection:
+            for number in range(1, int(count) + 1):
+                connection.request("POST", server.path, step(number, sequence_start=True))
+                assert b"outputs" in connection.getresponse().read()
+        steps = [step(number) for number in range(1, int(count) + 1)]
+        before, started = server.cpu_seconds(), time.perf_counter()
+        rate, _ = load(server, 4, steps)
+        return {"CPU": (server.cpu_seconds() - before) / (time.perf_counter() - started) / rate}
+
+
+def with_tensors(count: str) -> dict[str, float]:
+    numbers = range(int(count))
+    inputs = [{"name": f"x{it}", "datatype": "FP32", "shape": [1], "data": [it]} for it in numbers]
+    body = json.dumps({"inputs": inputs, "outputs": [{"name": f"y{it}"} for it in numbers]})
+    more = f'parameters {{ key: "count" value {{ string_value: "{count}" }} }}'
+    with serving("wide", 1, more) as (server, _):
+        outputs = json.loads(server.post(body.encode(), {}))["outputs"]
+        assert {it["name"]: it["data"] for it in outputs} == {f"y{it}": [it] for it in numbers}
+        return {"time": exchange(server.http_port, server.path, body)}
+
+
 def tenfold(what: str, few: int, measure: Callable[[str], dict[str, float]]) -> Iterator[Row]:
     small, large = medians(measure, str(few), str(10 * few)).values()
     for key in small:
@@ -108,3 +162,8 @@ def rows() -> Iterator[Row]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     yield from tenfold("models", MODELS, with_models)
     yield from tenfold("streams", STREAMS, with_streams)
+    yield Row("wake-ups of an idle worker, each second", idle_wakeups(), target=at_most(3), unit="")
+    few, many = (it["CPU"] for it in medians(with_sequences, "100", "10000").values())
+    yield Row("10,000 open sequences: a request's CPU", many, few, "100 sequences", within(1.3))
+    few, many = (it["time"] for it in medians(with_tensors, "400", "4000").values())
+    yield Row("4,000 inputs and outputs: a request, median", many, few, "400 of each", within(12))

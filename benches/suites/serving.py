@@ -1,6 +1,7 @@
 """`tensorferry serve` beside the real Triton and mosec, with one worker each. The load is wrk's."""
 
 import http.client
+import http.server
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -142,6 +144,7 @@ def load(
     server: Running,
     connections: int,
     body: bytes | list[bytes],
+    timed_seconds: int = SECONDS,
     **headers: str,
 ) -> tuple[float, float]:
     """Requests a second and the median latency, after a warm-up. Several bodies, each of one line,
@@ -151,7 +154,7 @@ def load(
         Path(folder, "body").write_bytes(b"\n".join(body) if isinstance(body, list) else body)
         command = ["wrk", "-t1", f"-c{connections}", "-sscript.lua"]
         command += [f"-H{name}: {value}" for name, value in headers.items()]
-        for seconds in (1, SECONDS):
+        for seconds in (1, timed_seconds):
             rest = [f"-d{seconds}", f"http://127.0.0.1:{server.http_port}{server.path}", "body"]
             output = subprocess.check_output(command + rest, cwd=folder, text=True)
     failed, rate, latency = map(float, output.splitlines()[-1].split())
@@ -203,6 +206,38 @@ def over_a_stream(name: str) -> dict[str, float]:
         }
 
 
+class Collector(http.server.BaseHTTPRequestHandler):
+    received = 0
+
+    def do_POST(self) -> None:
+        Collector.received += len(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response_only(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+def observed_row() -> Row:
+    """The difference is small beside this machine's drift, so the two take many short turns."""
+    with http.server.HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        url = f"opentelemetry,url=127.0.0.1:{collector.server_port}/v1/traces"
+        flags = ["mode=opentelemetry", "level=TIMESTAMPS", "rate=100", url]
+        flags = [
+            "--metrics-config=histogram_latencies=true",
+            *(f"--trace-config={it}" for it in flags),
+        ]
+        with running(OURS, flags=flags) as observed, running(OURS) as plain:
+            turns = [
+                [load(it, 16, TINY.encode(), 1)[0] for it in (observed, plain)] for _ in range(7)
+            ]
+        collector.shutdown()
+    assert Collector.received
+    observed, plain = sorted(turns, key=lambda rates: rates[0] / rates[1])[len(turns) // 2]
+    return Row(
+        "tiny JSON with histograms, and 1% traced", observed, plain, "neither", within(1.05), "/s"
+    )
+
+
 def medians(measure: Callable[[str], dict[str, float]], *names: str) -> dict[str, dict[str, float]]:
     """The servers take turns, so that drift hits all alike."""
     rounds = [{name: measure(name) for name in names} for _ in range(ROUNDS)]
@@ -221,13 +256,14 @@ def rows() -> Iterator[Row]:
     def row(case: str, key: str, peer: str, *rest: Any) -> Row:
         return Row(case, figures[OURS][key], figures[peer][key], peer, *rest)
 
-    yield row("tiny JSON, concurrency 16", "rate", TRITON, faster(3), "/s")
+    yield row("tiny JSON, concurrency 16", "rate", TRITON, faster(4), "/s")
     yield row("tiny JSON, concurrency 16", "rate", MOSEC, faster(1), "/s")
     yield row("tiny JSON, concurrency 1, median", "latency", TRITON, faster(2))
     yield row("tiny JSON, concurrency 1, median", "latency", MOSEC)
     yield row("4 MiB binary over HTTP, median", "large", TRITON, faster(2.5))
     yield row("cold start to the first answer", "cold start", TRITON, within(1))
     yield row("idle memory (PSS), all processes", "memory", TRITON, within(1), "MiB")
+    yield observed_row()
     figures = medians(over_a_stream, OURS, TRITON)
     yield row("gRPC stream, server + worker CPU a response", "burst", TRITON, faster(5))
     yield row("the same, with 1 ms between responses", "paced", TRITON)

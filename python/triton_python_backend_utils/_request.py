@@ -14,7 +14,13 @@ from tensorferry._native import BlsCall, IncomingRequest, Responder
 from . import _calls, _host
 from ._calls import OutgoingRequest, ResponseIterator
 from ._errors import TritonModelException, instance, integer, items, member, text
-from ._response import InferenceResponse, Parameter, checked_parameters, checked_tensors
+from ._response import (
+    InferenceResponse,
+    Parameter,
+    checked_parameters,
+    checked_tensors,
+    find_tensor,
+)
 from ._sender import InferenceResponseSender
 from ._tensor import Tensor
 
@@ -96,6 +102,7 @@ class InferenceRequest:
 
     __slots__ = (
         "__weakref__",
+        "_by_name",
         "_context",
         "_correlation_id",
         "_flags",
@@ -288,7 +295,6 @@ class InferenceRequest:
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
     """None for an optional input that was left out."""
-    for tensor in inference_request.inputs():
-        if tensor.name() == name:
-            return tensor
-    return None
+    if type(inference_request) is InferenceRequest:
+        return find_tensor(inference_request._inputs, name, inference_request)
+    return find_tensor(inference_request.inputs(), name)

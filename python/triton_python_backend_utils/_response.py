@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ._errors import TritonError, TritonModelException, items
 from ._tensor import Tensor
@@ -12,7 +13,7 @@ Parameter = bool | int | float | str
 class InferenceResponse:
     """Outputs, or an error, which overrides them."""
 
-    __slots__ = ("__weakref__", "_error", "_outputs", "_parameters")
+    __slots__ = ("__weakref__", "_by_name", "_error", "_outputs", "_parameters")
 
     def __init__(
         self,
@@ -78,7 +79,19 @@ def checked_parameters(parameters: Mapping[str, Parameter]) -> dict[str, Paramet
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
     """None if the response has no such output."""
-    for tensor in inference_response.output_tensors():
+    if type(inference_response) is InferenceResponse:
+        return find_tensor(inference_response._outputs, name, inference_response)
+    return find_tensor(inference_response.output_tensors(), name)
+
+
+def find_tensor(tensors: list[Tensor], name: str, owner: Any = None) -> Tensor | None:
+    """A long list gets an index, which its `owner` keeps."""
+    if owner is not None and len(tensors) > 16:
+        if not hasattr(owner, "_by_name"):
+            owner._by_name = {tensor.name(): tensor for tensor in reversed(tensors)}
+        found: Tensor | None = owner._by_name.get(name)
+        return found
+    for tensor in tensors:
         if tensor.name() == name:
             return tensor
     return None

@@ -1,5 +1,11 @@
 //! Which requests a model takes, and what it says it gives.
 
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+use std::mem;
+
+use smallvec::{SmallVec, smallvec};
+
 use crate::schema::model_metadata_response::TensorMetadata;
 use crate::schema::{ModelConfig, ModelMetadataResponse, ModelTensorReshape};
 use crate::types::tensor::show;
@@ -36,6 +42,8 @@ pub struct Signature {
     pub platform: String,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// The indices of the inputs and of the outputs, in the order of their names.
+    by_name: [Vec<usize>; 2],
 }
 
 impl Signature {
@@ -57,45 +65,52 @@ impl Signature {
         });
         let outputs =
             config.output.iter().map(|it| port(&it.name, it.data_type, &it.dims, &it.reshape));
+        let (inputs, outputs) = (Vec::from_iter(inputs), Vec::from_iter(outputs));
+        let order = |ports: &Vec<Port>| {
+            let mut order = Vec::from_iter(0..ports.len());
+            order.sort_by_key(|&index| &ports[index].name);
+            order
+        };
         Self {
+            by_name: [&inputs, &outputs].map(order),
             model: config.name.clone(),
             max_batch_size: config.max_batch_size as usize,
             decoupled: config.model_transaction_policy.is_some_and(|it| it.decoupled),
             platform: if config.platform.is_empty() { &config.backend } else { &config.platform }
                 .clone(),
-            inputs: inputs.collect(),
-            outputs: outputs.collect(),
+            inputs,
+            outputs,
         }
     }
 
     /// The input of that name.
     pub fn input(&self, name: &str) -> Option<&Port> {
-        self.inputs.iter().find(|port| port.name == name)
+        find(&self.inputs, &self.by_name[0], name).map(|index| &self.inputs[index])
     }
 
     /// The output of that name.
     pub fn output(&self, name: &str) -> Option<&Port> {
-        self.outputs.iter().find(|port| port.name == name)
+        find(&self.outputs, &self.by_name[1], name).map(|index| &self.outputs[index])
     }
 
     /// Checks a request's names, types and shapes, and reshapes its inputs for the model.
     pub fn admit<D>(&self, request: &mut Request<D>) -> Result<()> {
         let model = &self.model;
-        let declared = |name: &&String| self.outputs.iter().any(|port| port.name == **name);
-        if let Some(name) = request.outputs.iter().find(|name| !declared(name)) {
+        if let Some(name) = request.outputs.iter().find(|name| self.output(name).is_none()) {
             return Err(invalid!("unexpected inference output '{name}' for model '{model}'"));
         }
-        for (index, input) in request.inputs.iter().enumerate() {
+        let mut is_given: SmallVec<[bool; 16]> = smallvec![false; self.inputs.len()];
+        for input in &request.inputs {
             let name = &input.name;
-            let port = (self.input(name)).ok_or_else(|| {
+            let index = find(&self.inputs, &self.by_name[0], name).ok_or_else(|| {
                 invalid!("unexpected inference input '{name}' for model '{model}'")
             })?;
-            if request.inputs[..index].iter().any(|other| other.name == *name) {
+            if mem::replace(&mut is_given[index], true) {
                 return Err(invalid!("input '{name}' already exists in request"));
             }
-            self.check_input(port, input, &request.inputs[0])?;
+            self.check_input(&self.inputs[index], input, &request.inputs[0])?;
         }
-        self.check_complete(&request.inputs)?;
+        self.check_complete(&request.inputs, &is_given)?;
         for input in &mut request.inputs {
             if let Some(Port { outer, inner: Some(inner), .. }) = self.input(&input.name) {
                 input.shape = translate(&input.shape, outer, inner);
@@ -142,11 +157,11 @@ impl Signature {
         }
     }
 
-    fn check_complete<D>(&self, given: &[Tensor<D>]) -> Result<()> {
+    fn check_complete<D>(&self, given: &[Tensor<D>], is_given: &[bool]) -> Result<()> {
         let required = || self.inputs.iter().filter(|port| !port.optional);
-        let missing: Vec<_> = required()
-            .filter(|port| given.iter().all(|input| input.name != port.name))
-            .map(|port| format!("'{}'", port.name))
+        let missing: Vec<_> = (self.inputs.iter().zip(is_given))
+            .filter(|&(port, &is_given)| !(is_given || port.optional))
+            .map(|(port, _)| format!("'{}'", port.name))
             .collect();
         if missing.is_empty() {
             return Ok(());
@@ -173,13 +188,20 @@ impl Signature {
 
     /// Whether two admitted requests may share a batch: models concatenate their inputs.
     pub fn batchable<D>(&self, one: &Request<D>, other: &Request<D>) -> bool {
-        let matches = |input: &Tensor<D>| {
-            other.inputs.iter().find(|it| it.name == input.name).is_some_and(|peer| {
+        let by_name =
+            LazyCell::new(|| BTreeMap::from_iter(other.inputs.iter().map(|it| (&it.name, it))));
+        let matches = |(input, peer): (&Tensor<D>, &Tensor<D>)| {
+            let peer = if peer.name == input.name {
+                Some(peer)
+            } else {
+                by_name.get(&input.name).copied()
+            };
+            peer.is_some_and(|peer| {
                 peer.shape.get(1..) == input.shape.get(1..)
                     || self.input(&input.name).is_some_and(|port| port.ragged)
             })
         };
-        one.inputs.len() == other.inputs.len() && one.inputs.iter().all(matches)
+        one.inputs.len() == other.inputs.len() && one.inputs.iter().zip(&other.inputs).all(matches)
     }
 
     /// The answer to a request for the model's metadata.
@@ -258,6 +280,11 @@ impl Port {
         }
         Ok(input)
     }
+}
+
+/// The index of the port with this name. `order` has the indices in the order of the names.
+fn find(ports: &[Port], order: &[usize], name: &str) -> Option<usize> {
+    order.binary_search_by(|&index| ports[index].name.as_str().cmp(name)).ok().map(|at| order[at])
 }
 
 pub(crate) fn fits(shape: &[usize], dims: &[i64]) -> bool {

@@ -227,6 +227,7 @@ impl Server {
     /// Ends what is still in flight, and finalizes the models.
     async fn stop(&self, grace: Duration) {
         let threads = self.service.shared.shutdown.stop(grace.max(MIN_GRACE));
+        self.manager.pools.wake_all();
         let _ = task::spawn_blocking(|| threads.into_iter().for_each(|it| drop(it.join()))).await;
         self.manager.close();
     }

@@ -65,6 +65,10 @@ impl Service {
         }
     }
 
+    pub fn loaded_model(&self, name: &str, version: &str) -> Option<Arc<Model>> {
+        self.manager.resolve(name, version).ok()
+    }
+
     pub fn loaded_models(&self) -> Vec<Arc<Model>> {
         self.manager.repository.models(None)
     }

@@ -61,7 +61,10 @@ fn each_leaf<'a>(
     leaf: &mut impl FnMut(Scalar<'a>) -> Result<()>,
 ) -> Result<()> {
     match reader.peek() {
-        Some(b'[') => reader.array(|reader| each_leaf(reader, leaf)),
+        Some(b'[') => reader.array(|reader| match reader.peek() {
+            Some(b'[') => each_leaf(reader, leaf),
+            _ => leaf(reader.scalar()?),
+        }),
         _ => leaf(reader.scalar()?),
     }
 }
@@ -148,6 +151,8 @@ pub fn write(writer: &mut Writer, output: &Tensor<impl AsRef<[u8]>>) -> Result<(
             }
         };
     }
+    // Growing a large buffer again and again would take as long as writing it.
+    writer.0.reserve(bytes.len() * if output.datatype == DataType::Fp32 { 5 } else { 1 });
     match output.datatype {
         DataType::Bool => bytes.iter().for_each(|&byte| writer.value(byte != 0)),
         DataType::UInt8 => each!(u8),

@@ -46,6 +46,19 @@ fn each_field(
     Ok(())
 }
 
+/// Where the first field with this number begins, if that is in `start`, which may be cut short.
+pub fn offset_of(start: &[u8], field: u32) -> Option<usize> {
+    let mut rest = start;
+    loop {
+        let offset = start.len() - rest.len();
+        let (tag, wire_type) = decode_key(&mut rest).ok()?;
+        if tag == field {
+            return Some(offset);
+        }
+        skip_field(wire_type, tag, &mut rest, DecodeContext::default()).ok()?;
+    }
+}
+
 /// How many integers a field has, packed or not.
 fn integers(packed: Option<&[u8]>) -> usize {
     packed.map_or(1, |bytes| bytes.iter().filter(|&&byte| byte < 0x80).count())

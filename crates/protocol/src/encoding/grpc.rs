@@ -1,9 +1,11 @@
 //! The messages of `ModelInfer` and `ModelStreamInfer`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 
 use bytes::Bytes;
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 use crate::encoding::footprint;
 pub use crate::encoding::footprint::typed_size;
@@ -18,12 +20,42 @@ use crate::types::extras::TensorParameters;
 use crate::types::tensor::push_string;
 use crate::{DataType, Origin, Parameter, Request, Response, Result, Tensor, invalid};
 
+/// Field numbers, from grpc_service.proto.
+pub const RAW_INPUTS: u32 = 7;
+const RAW_OUTPUTS: u32 = 6;
+const INFER_RESPONSE: u32 = 2;
+
+/// Elements of this size are written from where they lie.
+pub const UNCOPIED_BYTES: usize = 16 << 10;
+
 const WANTS_EMPTY_FINAL: &str = "triton_enable_empty_final_response";
 
 /// Decodes any message of the service.
 pub fn parse<M: Message + Default>(bytes: Bytes) -> Result<M> {
     footprint::check(&bytes)?;
     M::decode(bytes).map_err(footprint::malformed)
+}
+
+/// What comes before the elements of an input or an output that has `len` bytes.
+pub fn raw_prefix(field: u32, len: usize) -> Vec<u8> {
+    let mut prefix = Vec::with_capacity(8);
+    encode_key(field, WireType::LengthDelimited, &mut prefix);
+    encode_varint(len as u64, &mut prefix);
+    prefix
+}
+
+/// Reads a request of `len` bytes from its `start`, if all that follows its description is its
+/// inputs' elements, in sizes that their shapes tell. Also returns where those begin.
+pub fn parse_head(start: &Bytes, len: usize) -> Option<(ModelInferRequest, usize)> {
+    let head = start.slice(..footprint::offset_of(start, RAW_INPUTS)?);
+    typed_size(&head, 0).ok()?;
+    let message: ModelInferRequest = parse(head.clone()).ok()?;
+    let total = message.inputs.iter().try_fold(head.len(), |total, it| {
+        let input = Tensor::input(String::new(), &it.datatype, &it.shape, ()).ok()?;
+        let bytes = input.count() * input.datatype.size().filter(|_| it.parameters.is_empty())?;
+        total.checked_add(raw_prefix(RAW_INPUTS, bytes).len() + bytes)
+    });
+    (total == Some(len)).then_some((message, head.len()))
 }
 
 /// The request, and whether the client wants to hear of an end that comes with no response.
@@ -41,7 +73,7 @@ pub fn decode(message: ModelInferRequest) -> Result<(Request<Bytes>, bool)> {
     let (mut inputs, buffers) = (0, message.raw_input_contents.len());
     let mut raw = message.raw_input_contents.into_iter();
     for mut input in message.inputs {
-        let parameters = tensor_parameters(std::mem::take(&mut input.parameters))?;
+        let parameters = tensor_parameters(mem::take(&mut input.parameters))?;
         // One in shared memory has no entry among the raw contents.
         let is_shared = parameters.of_input(&input.name, &mut request.extras)?;
         inputs += usize::from(!is_shared);
@@ -174,4 +206,76 @@ pub fn encode_streamed(
     let mut response = encode(origin, response);
     response.parameters.insert("triton_final_response".into(), parameter(Parameter::Bool(last)));
     ModelStreamInferResponse { error_message, infer_response: Some(response) }
+}
+
+/// The bytes of a response's body, as pieces. Large outputs are pieces of their own.
+#[derive(Default)]
+pub struct Frames {
+    pieces: VecDeque<Bytes>,
+    /// It follows the pieces.
+    tail: Vec<u8>,
+}
+
+impl Frames {
+    /// Whether enough waits to be worth a write of its own.
+    pub fn is_full(&self) -> bool {
+        !self.pieces.is_empty() || self.tail.len() >= 2 * UNCOPIED_BYTES
+    }
+
+    /// Takes the next piece.
+    pub fn pop(&mut self) -> Option<Bytes> {
+        self.pieces
+            .pop_front()
+            .or_else(|| (!self.tail.is_empty()).then(|| mem::take(&mut self.tail).into()))
+    }
+
+    /// Adds a message that has been encoded.
+    pub fn push(&mut self, message: &[u8]) -> Result<()> {
+        self.begin(message.len(), message.len())?;
+        self.tail.extend_from_slice(message);
+        Ok(())
+    }
+
+    /// Adds the answer of `ModelInfer`.
+    pub fn push_response(&mut self, response: ModelInferResponse) -> Result<()> {
+        let len = response.encoded_len();
+        self.begin(len, len.min(UNCOPIED_BYTES))?;
+        self.write(response);
+        Ok(())
+    }
+
+    /// Adds a message of `ModelStreamInfer`.
+    pub fn push_streamed(&mut self, mut message: ModelStreamInferResponse) -> Result<()> {
+        let response = message.infer_response.take().unwrap_or_default();
+        let inner = response.encoded_len();
+        let prefix = raw_prefix(INFER_RESPONSE, inner);
+        let len = message.encoded_len() + prefix.len() + inner;
+        self.begin(len, len.min(UNCOPIED_BYTES))?;
+        message.encode_raw(&mut self.tail);
+        self.tail.extend_from_slice(&prefix);
+        self.write(response);
+        Ok(())
+    }
+
+    fn begin(&mut self, len: usize, room: usize) -> Result<()> {
+        let len = u32::try_from(len).map_err(|_| invalid!("the response is over gRPC's 4 GiB"))?;
+        self.tail.reserve(5 + room);
+        self.tail.push(0);
+        self.tail.extend_from_slice(&len.to_be_bytes());
+        Ok(())
+    }
+
+    fn write(&mut self, mut response: ModelInferResponse) {
+        let outputs = mem::take(&mut response.raw_output_contents);
+        response.encode_raw(&mut self.tail);
+        for elements in outputs {
+            encode_key(RAW_OUTPUTS, WireType::LengthDelimited, &mut self.tail);
+            encode_varint(elements.len() as u64, &mut self.tail);
+            if elements.len() <= UNCOPIED_BYTES {
+                self.tail.extend_from_slice(&elements);
+            } else {
+                self.pieces.extend([mem::take(&mut self.tail).into(), elements]);
+            }
+        }
+    }
 }

@@ -1,5 +1,7 @@
 //! The bodies of `infer` over HTTP: JSON, then the bytes of any tensors that are sent as binary.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use bytes::Bytes;
 
 use crate::encoding::elements;
@@ -25,15 +27,15 @@ pub enum Source<'a> {
 pub struct Format {
     all: bool,
     /// The outputs that have their own say.
-    named: Vec<(String, bool)>,
+    named: BTreeMap<String, bool>,
     /// Those that go to shared memory, and are only described.
-    shared: Vec<String>,
+    shared: BTreeSet<String>,
 }
 
 impl Format {
     /// Whether the output goes after the JSON.
     pub fn is_binary(&self, output: &str) -> bool {
-        self.named.iter().find(|(name, _)| name == output).map_or(self.all, |&(_, binary)| binary)
+        self.named.get(output).copied().unwrap_or(self.all)
     }
 }
 
@@ -56,7 +58,7 @@ pub fn decode(json: &[u8], deepest: usize) -> Result<(Request<Source<'_>>, Forma
         "outputs" => reader.array(|reader| {
             let (name, binary, parameters) = output(reader)?;
             if parameters.of_output(&name, &mut request.extras)? {
-                format.shared.push(name.clone());
+                format.shared.insert(name.clone());
             }
             format.named.extend(binary.map(|binary| (name.clone(), binary)));
             push_item(&mut request.outputs, "outputs", name)
@@ -81,8 +83,10 @@ fn input<'a>(
             reader.array(|reader| push_item(shape, "dimensions", reader.integer()?))
         }
         "data" => {
-            json = Some(Elements(*reader));
-            reader.skip()
+            // Only the last is parsed, so any other is checked here.
+            json.replace(Elements(*reader))
+                .map_or(Ok(()), |Elements(mut earlier)| earlier.skip())?;
+            reader.skip_unchecked()
         }
         "parameters" => reader.parameters(|name, value| match name {
             "binary_data_size" => value.count(name).map(|len| binary = Some(len as usize)),

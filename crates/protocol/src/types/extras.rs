@@ -1,5 +1,7 @@
 //! The parameters of single tensors: shared memory, and classification.
 
+use std::collections::BTreeMap;
+
 use crate::{Parameter, Request, Result, invalid};
 
 const REGION: &str = "shared_memory_region";
@@ -29,7 +31,7 @@ pub enum Delivery {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Extras {
     /// The inputs whose elements are in the client's memory.
-    pub inputs: Vec<(String, Span)>,
+    pub inputs: BTreeMap<String, Span>,
     #[expect(missing_docs)]
     pub outputs: Vec<(String, Delivery)>,
 }
@@ -37,7 +39,7 @@ pub struct Extras {
 impl<D> Request<D> {
     /// Where an input's elements are, if they did not come with the request.
     pub fn shared_input(&self, name: &str) -> Option<&Span> {
-        self.extras.as_ref()?.inputs.iter().find(|it| it.0 == name).map(|it| &it.1)
+        self.extras.as_ref()?.inputs.get(name)
     }
 }
 
@@ -75,7 +77,7 @@ impl TensorParameters {
     /// Returns whether the input is in shared memory.
     pub fn of_input(self, name: &str, extras: &mut Option<Box<Extras>>) -> Result<bool> {
         let Some(span) = self.span(name)? else { return Ok(false) };
-        extras.get_or_insert_default().inputs.push((name.into(), span));
+        extras.get_or_insert_default().inputs.insert(name.into(), span);
         Ok(true)
     }
 

@@ -133,18 +133,25 @@ impl<'a> Reader<'a> {
         Ok(text)
     }
 
+    #[inline]
     pub fn scalar(&mut self) -> Result<Scalar<'a>> {
         if self.peek() == Some(b'"') {
             return self.string().map(Scalar::Text);
         }
         let rest = &self.text[self.at..];
         let in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+        if let Some(len) = number_len(rest.as_bytes())
+            && !rest.as_bytes().get(len).is_some_and(in_word)
+        {
+            self.at += len;
+            return Ok(Scalar::Number(&rest[..len]));
+        }
         let word = &rest[..rest.bytes().take_while(in_word).count()];
         let scalar = match word {
-            _ if is_number(word) => Scalar::Number(word),
             "null" => Scalar::Null,
             "true" => Scalar::Bool(true),
             "false" => Scalar::Bool(false),
+            "NaN" | "Inf" | "Infinity" | "-NaN" | "-Inf" | "-Infinity" => Scalar::Number(word),
             _ => return Err(self.expected("a number, a string, true or false")),
         };
         self.at += word.len();
@@ -194,6 +201,20 @@ impl<'a> Reader<'a> {
         self.skip().map(|()| &self.text[start..self.at])
     }
 
+    /// Passes over a value that will be read later. A flat array of numbers is not checked now.
+    pub fn skip_unchecked(&mut self) -> Result<()> {
+        if self.peek() == Some(b'[') {
+            let inside = &self.text.as_bytes()[self.at + 1..];
+            if let Some(len) =
+                memchr::memchr3(b'[', b']', b'"', inside).filter(|&it| inside[it] == b']')
+            {
+                self.at += len + 2;
+                return Ok(());
+            }
+        }
+        self.skip()
+    }
+
     /// Passes over a value, checking its syntax.
     pub fn skip(&mut self) -> Result<()> {
         match self.peek() {
@@ -204,19 +225,33 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn is_number(word: &str) -> bool {
-    fn digits(text: &str) -> Option<&str> {
-        let count = text.bytes().take_while(u8::is_ascii_digit).count();
-        (count > 0).then(|| &text[count..])
+/// The length of the number that `bytes` start with.
+#[inline]
+fn number_len(bytes: &[u8]) -> Option<usize> {
+    let digits = |from: usize| {
+        let mut end = from;
+        // Eight at a time, since a float has about seventeen. The flags are the bytes' top bits.
+        while let Some(word) = bytes.get(end..).and_then(<[u8]>::first_chunk) {
+            let values = u64::from_le_bytes(*word) ^ 0x3030_3030_3030_3030;
+            let others =
+                (values.wrapping_add(0x7676_7676_7676_7676) | values) & 0x8080_8080_8080_8080;
+            end += others.trailing_zeros() as usize / 8;
+            if others != 0 {
+                return (end > from).then_some(end);
+            }
+        }
+        end += bytes[end..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        (end > from).then_some(end)
+    };
+    let mut end = usize::from(bytes.first() == Some(&b'-'));
+    end = if bytes.get(end) == Some(&b'0') { end + 1 } else { digits(end)? };
+    if bytes.get(end) == Some(&b'.') {
+        end = digits(end + 1)?;
     }
-    let unsigned = word.strip_prefix('-').unwrap_or(word);
-    let rest = (unsigned.strip_prefix('0').or_else(|| digits(unsigned)))
-        .and_then(|rest| rest.strip_prefix('.').map_or(Some(rest), digits))
-        .and_then(|rest| match rest.strip_prefix(['e', 'E']) {
-            Some(exponent) => digits(exponent.strip_prefix(['+', '-']).unwrap_or(exponent)),
-            None => Some(rest),
-        });
-    rest == Some("") || matches!(unsigned, "NaN" | "Inf" | "Infinity")
+    if let Some(b'e' | b'E') = bytes.get(end) {
+        end = digits(end + 1 + usize::from(matches!(bytes.get(end + 1), Some(b'+' | b'-'))))?;
+    }
+    Some(end)
 }
 
 /// Writes compact JSON, and puts in the commas.

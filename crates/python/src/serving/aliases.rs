@@ -2,7 +2,6 @@
 //! caller of an in-process server is held to the same rules.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use tensorferry_core::process::locked;
@@ -31,7 +30,8 @@ struct Received {
 pub struct Copies {
     /// The devices on which sending copies one.
     devices: Vec<Device>,
-    sent: Vec<(Device, Range<Address>)>,
+    /// Where each that travels as it is starts and ends. They do not overlap.
+    sent: BTreeMap<(Device, Address), Address>,
 }
 
 impl Copies {
@@ -94,21 +94,20 @@ impl AliasTracker {
     ) -> Result<()> {
         for tensor in tensors {
             let (device, span) = (tensor.device(), tensor.span());
-            let overlaps = |(there, other): &(Device, Range<Address>)| {
-                *there == device && other.start < span.end && span.start < other.end
-            };
+            let before = copies.sent.range((device, 0)..(device, span.end)).next_back();
+            let overlaps = before.is_some_and(|(_, &end)| span.start < end);
             let nearest = locked(&self.received).nearest(device, span.start);
             let is_reachable = nearest.is_some_and(|it| span.start < it.address() + it.nbytes())
                 || self.is_forked && self.is_in_arena(tensor);
             let is_unfit = !tensor.layout().is_contiguous() || tensor.is_read_only();
-            if is_reachable || is_unfit || copies.sent.iter().any(overlaps) {
+            if is_reachable || is_unfit || overlaps {
                 *tensor = self.arena.snapshot(tensor, device)?;
                 continue;
             }
             if !device.is_host() && !self.is_in_arena(tensor) {
                 copies.devices.push(device);
             }
-            copies.sent.push((device, span));
+            copies.sent.insert((device, span.start), span.end);
         }
         Ok(())
     }

@@ -113,7 +113,7 @@ pub fn parameter<'py>(py: Python<'py>, value: &Parameter) -> PyResult<Bound<'py,
 }
 
 /// What an `InferenceResponse` gives for itself: its outputs, its parameters, and its error's code
-/// and message. Outputs that are not `wanted` are left out.
+/// and message. Outputs that are not `wanted`, which is sorted, are left out.
 pub fn outcome(parts: &Bound<PyAny>, wanted: &[String]) -> PyResult<Outcome> {
     type Error<'py> = Option<(usize, Bound<'py, PyString>)>;
     let (tensors, parameters, error): (Bound<PyList>, Option<Bound<PyDict>>, Error) =
@@ -158,7 +158,7 @@ fn sent(tensors: &Bound<PyList>, wanted: &[String]) -> PyResult<Vec<protocol::Te
     let mut sent = Vec::with_capacity(tensors.len());
     for tensor in tensors {
         let (name, data, shape): (String, Bound<PyAny>, _) = tensor.extract()?;
-        if wanted.is_empty() || wanted.contains(&name) {
+        if wanted.is_empty() || wanted.binary_search(&name).is_ok() {
             sent.push(output(name, &data, shape)?);
         }
     }

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 /// How often a thread that waits for a worker looks at the clock and at the server.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 100 });
 
+/// The same for a thread that is woken for all that is urgent.
+pub const IDLE_INTERVAL: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 2000 });
+
 /// The system's clock, at no cost. In this crate's tests it stands still until the test moves it.
 #[derive(Clone)]
 #[cfg_attr(not(test), derive(Default))]

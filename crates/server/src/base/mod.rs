@@ -18,7 +18,7 @@ pub mod throttle;
 pub mod trace;
 
 pub use self::access::{Api, Missing};
-pub use self::clock::{Clock, POLL_INTERVAL};
+pub use self::clock::{Clock, IDLE_INTERVAL, POLL_INTERVAL};
 pub use self::flow_control::{CreditOwed, CreditWindow};
 pub use self::log::{Level, Log, one_line};
 pub use self::memory::{Budget, Buffer, Charge, Meter, UNCHARGED_BYTES, is_fair};

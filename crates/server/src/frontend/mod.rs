@@ -10,3 +10,4 @@ pub mod listener;
 mod metrics;
 pub mod ports;
 pub mod tls;
+mod upload;

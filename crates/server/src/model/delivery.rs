@@ -14,7 +14,7 @@ use crate::wire::Payload;
 pub type Labels = HashMap<String, Arc<[String]>>;
 
 /// Those of one request, by output.
-pub struct Deliveries(Vec<(String, Target)>);
+pub struct Deliveries(HashMap<String, Target>);
 
 enum Target {
     Shared(RegionSlice),
@@ -38,7 +38,7 @@ impl Deliveries {
         model: &Model,
     ) -> Result<Response<Payload>> {
         for mut output in std::mem::take(&mut response.outputs) {
-            match self.0.iter().find(|it| it.0 == output.name).map(|it| &it.1) {
+            match self.0.get(&output.name) {
                 None => {}
                 Some(Target::Shared(slice)) => {
                     slice.check_room(&output)?;

@@ -90,6 +90,12 @@ pub struct WorkerPool {
     pub has_is_ready: bool,
 }
 
+impl Drop for WorkerPool {
+    fn drop(&mut self) {
+        self.scheduler.wake();
+    }
+}
+
 impl Executor for WorkerPool {
     fn submit(
         &self,

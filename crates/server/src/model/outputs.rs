@@ -1,5 +1,7 @@
 //! A response's way out: from a worker's reply to the client that waits for it.
 
+use std::collections::HashSet;
+
 use tensorferry_protocol::Response;
 
 use super::Model;
@@ -47,7 +49,7 @@ impl Model {
         let declared = &self.signature.outputs;
         let mut outputs = Vec::with_capacity(response.outputs.len());
         for mut output in response.outputs {
-            let Some(port) = declared.iter().find(|port| port.name == output.name) else {
+            let Some(port) = self.signature.output(&output.name) else {
                 self.warn_once(&output.name, "is not in its config, so it is dropped");
                 continue;
             };
@@ -57,8 +59,8 @@ impl Model {
             outputs.push(output);
         }
         if wants_all && !self.signature.decoupled && outputs.len() < declared.len() {
-            let missing =
-                declared.iter().filter(|it| outputs.iter().all(|ours| ours.name != it.name));
+            let given = HashSet::<_>::from_iter(outputs.iter().map(|output| &output.name));
+            let missing = declared.iter().filter(|port| !given.contains(&port.name));
             missing.for_each(|port| self.warn_once(&port.name, "is missing from a response"));
         }
         Response { parameters: response.parameters, outputs }

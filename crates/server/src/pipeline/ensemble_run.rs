@@ -31,7 +31,7 @@ const READ_AHEAD_WINDOWS: usize = 16;
 struct EnsembleRun {
     model: Arc<Model>,
     ensemble: Arc<Ensemble>,
-    /// It has no inputs. Each step gets its id, parameters and so on.
+    /// It has no inputs or outputs. Each step gets its id, parameters and so on.
     request: Request<Payload>,
     /// The outputs asked for.
     outputs: Vec<Binding>,
@@ -74,9 +74,12 @@ pub fn start(
     let window = Arc::new(CreditWindow::new(model.shared.options.stream_buffer_size));
     let location = Arc::new(Location::Steps(Mutex::default()));
     let batch_size = model.signature.batch_size(&request);
-    let (request, inputs) = request.take_inputs();
-    let is_wanted = |it: &&Binding| request.outputs.is_empty() || request.outputs.contains(&it.0);
+    let (mut request, inputs) = request.take_inputs();
+    request.outputs.sort();
+    let is_wanted =
+        |it: &&Binding| request.outputs.is_empty() || request.outputs.binary_search(&it.0).is_ok();
     let outputs: Vec<_> = plan.outputs.iter().filter(is_wanted).cloned().collect();
+    request.outputs.clear();
     let run = EnsembleRun {
         model: model.clone(),
         ensemble: ensemble.clone(),
@@ -298,11 +301,14 @@ impl EnsembleRun {
 impl Frame {
     /// Takes in what a writer gave for its `bindings`.
     fn settle(&mut self, bindings: &[Binding], mut given: Vec<Tensor<Payload>>) {
+        given.sort_by(|a, b| a.name.cmp(&b.name));
         for (name, number) in bindings {
             let slot = &mut self.slots[*number];
-            let index =
-                given.iter().position(|it| it.name == *name).filter(|_| slot.readers_left > 0);
-            (slot.tensor, slot.is_settled) = (index.map(|it| given.swap_remove(it)), true);
+            let index = given
+                .binary_search_by(|it| it.name.cmp(name))
+                .ok()
+                .filter(|_| slot.readers_left > 0);
+            (slot.tensor, slot.is_settled) = (index.map(|it| given[it].clone()), true);
         }
     }
 }

@@ -9,6 +9,7 @@ pub mod wait;
 use std::cell::OnceCell;
 use std::os::fd::AsFd;
 use std::process::Command;
+use std::time::Duration;
 use std::{io, thread};
 
 use rustix::process::Signal;
@@ -31,7 +32,6 @@ pub struct Process {
     pub address: WorkerAddress,
     /// Carries the answers to its calls to other models.
     pub results: Channel,
-    replies: Channel,
     spin: SpinWait,
     child: Box<dyn Child>,
     /// Why a reply could not be read. No later one is, or a stream would go on with a gap.
@@ -55,11 +55,7 @@ impl Process {
         let (orders, notices) = (channel(0)?, channel(0)?);
         let (replies, results) = (channel(MAX_REPLIES)?, channel(0)?);
         let their_replies = replies.clone();
-        let on_exit = move || {
-            if their_replies.len() < MAX_REPLIES {
-                let _ = their_replies.send_control(&Reply::Exited);
-            }
-        };
+        let on_exit = move || their_replies.send_unless_full(&Reply::Exited);
         let child = spawner(command, orders.clone(), Box::new(on_exit))?;
         let handshake = Handshake {
             notices: notices.clone(),
@@ -67,24 +63,25 @@ impl Process {
             results: results.clone(),
             window: shared.options.stream_buffer_size,
         };
-        let address = WorkerAddress { pid: child.pid(), orders, notices };
+        let address = WorkerAddress { pid: child.pid(), orders, notices, replies };
         let (spin, loss) = Default::default();
-        let process = Self { address, results, replies, spin, child, loss };
+        let process = Self { address, results, spin, child, loss };
         process.address.orders.send_control(&handshake).map(|()| process)
     }
 
-    /// The worker's next reply, or `None` after about a [`POLL_INTERVAL`] without one. The error
+    /// The worker's next reply, or `None` after about `timeout` without one. The error
     /// says how it ended, and comes only after all that it said.
-    pub fn recv(&self) -> Result<Option<Reply>, String> {
+    pub fn recv(&self, timeout: Duration) -> Result<Option<Reply>, String> {
         if let Some(loss) = self.loss.get() {
             thread::sleep(POLL_INTERVAL / 10);
             return self.child.exit().map_or(Ok(None), |how| Err(format!("{how}; {loss}")));
         }
-        self.spin.wait(&self.replies);
-        match self.replies.recv(POLL_INTERVAL) {
+        let replies = &self.address.replies;
+        self.spin.wait(replies);
+        match replies.recv(timeout) {
             Ok(Some(Reply::Exited)) => Err(self.child.exit().unwrap_or_default()),
             // A full channel had no room for `Exited`.
-            Ok(None) => self.child.exit().filter(|_| self.replies.is_empty()).map_or(Ok(None), Err),
+            Ok(None) => self.child.exit().filter(|_| replies.is_empty()).map_or(Ok(None), Err),
             Ok(reply) => Ok(reply),
             Err(error) => {
                 // Its device failed, say. There is no telling which request the reply was for.

@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `queue` | Requests that any instance may take: priorities, limits and timeouts |
-//! | `sequences`, `strategy` | Requests that are bound to one instance, and their batches |
+//! | `sequences`, `slots`, `strategy` | Requests that are bound to one instance, and their batches |
 //! | `state` | The tensors that a sequence carries from one request to the next |
 //! | `batching` | How many requests make the next call of `execute` |
 //! | `caller` | The way to a request's client |
@@ -16,6 +16,7 @@ pub mod caller;
 mod ordering;
 mod queue;
 mod sequences;
+mod slots;
 mod stalls;
 mod state;
 mod strategy;
@@ -34,8 +35,8 @@ use self::queue::RequestQueue;
 use self::sequences::Sequences;
 pub use self::state::States;
 use self::worker::{Execution, Worker};
-use crate::base::{Charge, Level, POLL_INTERVAL, Shared, locked};
-use crate::wire::{Answer, Notice, Payload, Progress, WorkerAddress};
+use crate::base::{Charge, IDLE_INTERVAL, Level, Shared, locked};
+use crate::wire::{Answer, Notice, Payload, Progress, Reply, WorkerAddress};
 
 /// How many requests a model's only worker is given beyond the one that it is working on, so that
 /// it need not wait for the server between them. With several workers, or with any choice of what
@@ -64,6 +65,8 @@ struct State {
     latest_batch: u64,
     /// No delay or timeout ends before this.
     due: Option<Instant>,
+    /// The timer's thread must not go to sleep before it has looked around.
+    is_woken: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -140,6 +143,7 @@ impl Scheduler {
             latest_request: 0,
             latest_batch: 0,
             due: None,
+            is_woken: false,
         };
         Self {
             is_plain: config.settings.scheduling_choice.is_none(),
@@ -258,7 +262,9 @@ impl Scheduler {
             self.dispatch(&mut state);
         }
         let left = state.due.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
-        drop(self.timer.wait_timeout(state, left.min(POLL_INTERVAL)));
+        if !std::mem::take(&mut state.is_woken) {
+            drop(self.timer.wait_timeout(state, left.min(IDLE_INTERVAL)));
+        }
     }
 
     /// Takes in a worker's reply. Returns who waits for each answer, and the call of `execute`
@@ -340,6 +346,26 @@ impl Scheduler {
     /// Gives an instance no new requests, apart from those of its sequences.
     pub fn retire(&self, instance: usize) {
         locked(&self.state).roles[instance] = Role::Retiring;
+        self.wake();
+    }
+
+    /// Has the model's threads look whether they are still needed.
+    pub fn wake(&self) {
+        let mut state = locked(&self.state);
+        state
+            .workers
+            .iter()
+            .flatten()
+            .for_each(|it| it.address.replies.send_unless_full(&Reply::Wake));
+        state.is_woken = true;
+        self.timer.notify_one();
+    }
+
+    /// Whether an instance takes requests, and has none.
+    pub fn is_idle(&self, instance: usize) -> bool {
+        let state = locked(&self.state);
+        state.roles[instance] == Role::Active
+            && state.workers[instance].as_ref().is_some_and(Worker::is_idle)
     }
 
     /// Whether an instance is retiring, and has nothing left to do. That does not change again.

@@ -11,6 +11,7 @@ use tensorferry_protocol::schema::ModelSequenceBatching;
 use tensorferry_protocol::sequence::{Controls, END, START, SequenceId};
 use tensorferry_protocol::{Code, Failure, Parameter, Request, Result, Signature, invalid};
 
+use super::slots::{Phase, Slots};
 use super::state::{States, Values};
 use super::strategy::{Choice, Strategy};
 use super::{Job, Next, microseconds};
@@ -29,8 +30,8 @@ pub struct Sequences {
     is_iterative: bool,
     pub idle_limit: Duration,
     all: HashMap<SequenceId, Sequence>,
-    /// For each instance, who is in each of its slots.
-    slots: Vec<Vec<Option<SequenceId>>>,
+    /// For each instance. [`Self::settle`] keeps them up to date.
+    slots: Vec<Slots>,
     /// The sequences with no slot, oldest first.
     backlog: VecDeque<SequenceId>,
     /// The sequence of each job that waits.
@@ -82,11 +83,11 @@ impl Sequences {
     }
 
     pub fn add_instance(&mut self) {
-        self.slots.push(Vec::new());
+        self.slots.push(Slots::default());
     }
 
     pub fn has_none_on(&self, instance: usize) -> bool {
-        self.slots[instance].iter().all(Option::is_none)
+        self.slots[instance].is_empty()
     }
 
     pub fn waiting(&self) -> usize {
@@ -105,7 +106,7 @@ impl Sequences {
         let Some(id) = SequenceId::of(id) else { return };
         if let Some(sequence) = self.all.get_mut(&id) {
             sequence.is_open = false;
-            self.release_if_over(&id);
+            self.settle(&id);
         }
     }
 
@@ -137,8 +138,9 @@ impl Sequences {
             Sequence { place: None, jobs, running: None, is_open: true, last_ran, state }
         });
         sequence.is_open = request.flags & END == 0;
-        self.owners.insert(job.number, id);
+        self.owners.insert(job.number, id.clone());
         sequence.jobs.push_back(job);
+        self.settle(&id);
         Ok(())
     }
 
@@ -166,35 +168,33 @@ impl Sequences {
     pub fn assign_slots(&mut self, has_worker: impl Fn(usize) -> bool) {
         while !self.backlog.is_empty() {
             let free = self.slots.iter().enumerate().filter(|&(instance, _)| has_worker(instance));
-            let free = free.map(|(instance, slots)| {
-                (slots.iter().position(Option::is_none).unwrap_or(slots.len()), instance)
-            });
+            let free = free.map(|(instance, slots)| (slots.lowest_free(), instance));
             let Some((slot, instance)) = free.min().filter(|it| it.0 < self.strategy.slots())
             else {
                 return;
             };
-            let (id, slots) = (self.backlog.pop_front(), &mut self.slots[instance]);
-            if let Some(sequence) = id.as_ref().and_then(|id| self.all.get_mut(id)) {
+            if let Some(id) = self.backlog.pop_front()
+                && let Some(sequence) = self.all.get_mut(&id)
+            {
                 sequence.place = Some((instance, slot));
+                self.settle(&id);
             }
-            slots.resize(slots.len().max(slot + 1), None);
-            slots[slot] = id;
         }
     }
 
     /// The instance's worker is idle, so none of its sequences is running.
     pub(super) fn next(&mut self, instance: usize, clock: &Clock) -> Next {
-        let head = |id: &Option<SequenceId>| self.all.get(id.as_ref()?)?.jobs.front();
-        let heads: Vec<_> = self.slots[instance].iter().map(head).collect();
-        let slots = match self.strategy.choose(&heads, &self.signature, clock) {
+        let head = |slot| self.all.get(self.slots[instance].id(slot)?)?.jobs.front();
+        let ready = self.slots[instance].ready().filter_map(|slot| Some((slot, head(slot)?)));
+        let slots = match self.strategy.choose(ready, &self.signature, clock) {
             Choice::Slots(slots) => slots,
             Choice::WaitUntil(due) => return Next::WaitUntil(due),
             Choice::Nothing => return Next::Nothing,
         };
-        let model = slots.iter().flatten().find_map(|&slot| heads[slot]);
+        let model = slots.iter().flatten().find_map(|&slot| head(slot));
         let padding = model.filter(|_| slots.contains(&None)).map(|job| self.padding(&job.request));
         let jobs = slots.into_iter().filter_map(|slot| match slot {
-            Some(slot) => self.begin(self.slots[instance][slot].clone()?),
+            Some(slot) => self.begin(self.slots[instance].id(slot)?.clone()),
             None => {
                 self.latest_padding += 1;
                 let (number, request) = (self.latest_padding, padding.clone()?);
@@ -219,6 +219,7 @@ impl Sequences {
         sequence.running = Some(Running { number: job.number, request, hidden });
         let controls = self.controls.inputs(Some((&id, job.request.flags)), Payload::Inline);
         job.request.inputs.extend(controls);
+        self.settle(&id);
         Some(job)
     }
 
@@ -235,11 +236,13 @@ impl Sequences {
         if self.states.declared.is_empty() {
             return;
         }
-        for id in self.slots[instance].iter().flatten() {
+        let mut answers: HashMap<_, _> =
+            answers.iter_mut().rev().map(|it| (it.request, it)).collect();
+        for id in self.slots[instance].running() {
             let Some(Sequence { running: Some(running), state, .. }) = self.all.get_mut(id) else {
                 continue;
             };
-            let answer = answers.iter_mut().find(|it| it.request == running.number);
+            let answer = answers.remove(&running.number);
             if let Some(outcome) = answer.and_then(|it| it.outcome.as_mut())
                 && let (Some(hidden), Ok(response)) = (running.hidden.take(), &mut *outcome)
                 && let Err(failure) = self.states.update(state, response, &hidden)
@@ -257,8 +260,7 @@ impl Sequences {
         outcome: Result<&[u64], &Failure>,
         now: Instant,
     ) {
-        for slot in 0..self.slots[instance].len() {
-            let Some(id) = self.slots[instance][slot].clone() else { continue };
+        for id in Vec::from_iter(self.slots[instance].running().cloned()) {
             let Some(sequence) = self.all.get_mut(&id) else { continue };
             let Some(Running { number, request, hidden }) = sequence.running.take() else {
                 continue;
@@ -269,7 +271,8 @@ impl Sequences {
                 (Ok(true), Some(request)) => {
                     let request = Request { flags: 0, ..request };
                     sequence.jobs.push_front(Job::new(number, request, None, now));
-                    self.owners.insert(number, id);
+                    self.owners.insert(number, id.clone());
+                    self.settle(&id);
                 }
                 (Ok(false), Some(_)) => {
                     let failure = invalid!("iterative sequence {id} ended before this request");
@@ -279,7 +282,7 @@ impl Sequences {
                     let cause = "the sequence's state was lost: execute returned with no response";
                     self.fail_from(&id, 0, &Code::Unavailable.because(cause));
                 }
-                (Ok(_), None) => self.release_if_over(&id),
+                (Ok(_), None) => self.settle(&id),
             }
         }
     }
@@ -306,35 +309,46 @@ impl Sequences {
             self.owners.remove(&job.number);
             job.fail(failure);
         }
-        self.release_if_over(id);
+        self.settle(id);
     }
 
-    fn release_if_over(&mut self, id: &SequenceId) {
-        if self.all.get(id).is_some_and(|it| it.is_idle() && !it.is_open) {
-            match self.all.remove(id).and_then(|sequence| sequence.place) {
-                Some((instance, slot)) => self.slots[instance][slot] = None,
-                None => self.backlog.retain(|other| other != id),
+    /// Follows every change to a sequence: it notes the phase in its slot, or ends it.
+    fn settle(&mut self, id: &SequenceId) {
+        let Some(sequence) = self.all.get(id) else { return };
+        let phase = match (&sequence.running, sequence.jobs.front()) {
+            (Some(_), _) => Some(Phase::Running),
+            (None, Some(job)) => Some(Phase::Ready(job.since, job.number)),
+            (None, None) => sequence.is_open.then_some(Phase::Idle(sequence.last_ran)),
+        };
+        match sequence.place {
+            Some((instance, slot)) => {
+                self.slots[instance].set(slot, phase.map(|it| (id.clone(), it)))
             }
+            None if phase.is_none() => self.backlog.retain(|other| other != id),
+            None => {}
+        }
+        if phase.is_none() {
+            self.all.remove(id);
         }
     }
 
     /// Ends the sequences that have been idle too long, and returns when the next one will be.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
-        let mut next = None::<Instant>;
-        for slot in self.slots.iter_mut().flatten() {
-            let idle = slot.as_ref().and_then(|id| self.all.get(id)).filter(|it| it.is_idle());
-            match idle.map(|sequence| sequence.last_ran + self.idle_limit) {
-                Some(due) if due <= now => drop(slot.take().map(|id| self.all.remove(&id))),
-                due => next = next.into_iter().chain(due).min(),
+        let expire = |slots: &mut Slots| loop {
+            let (since, slot) = slots.longest_idle()?;
+            if since + self.idle_limit > now {
+                return Some(since + self.idle_limit);
             }
-        }
-        next
+            slots.id(slot).map(|id| self.all.remove(id));
+            slots.set(slot, None);
+        };
+        self.slots.iter_mut().filter_map(expire).min()
     }
 
     /// The instance's worker is gone, with the state of its sequences. Those that had not begun
     /// move.
     pub fn evict(&mut self, instance: usize, failure: &Failure) {
-        for id in std::mem::take(&mut self.slots[instance]).into_iter().flatten().rev() {
+        for id in std::mem::take(&mut self.slots[instance]).into_ids().rev() {
             let Some(sequence) = self.all.get_mut(&id) else { continue };
             (sequence.place, sequence.running) = (None, None);
             self.backlog.push_front(id.clone());
@@ -347,11 +361,5 @@ impl Sequences {
         self.all.drain().flat_map(|(_, sequence)| sequence.jobs).for_each(|job| job.fail(failure));
         self.backlog.clear();
         self.owners.clear();
-    }
-}
-
-impl Sequence {
-    fn is_idle(&self) -> bool {
-        self.jobs.is_empty() && self.running.is_none()
     }
 }

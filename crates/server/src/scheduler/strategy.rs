@@ -55,23 +55,20 @@ impl Strategy {
         }
     }
 
-    /// `heads` has the next request of each slot.
-    pub(super) fn choose(
+    /// `ready` has each slot that has a request, with that request, the oldest first.
+    pub(super) fn choose<'a>(
         &self,
-        heads: &[Option<&Job>],
+        ready: impl Iterator<Item = (usize, &'a Job)> + Clone,
         signature: &Signature,
         clock: &Clock,
     ) -> Choice {
-        let ready = heads.iter().enumerate().filter_map(|(slot, job)| Some((slot, (*job)?)));
-        let mut ready: Vec<_> = ready.collect();
-        ready.sort_by_key(|(_, job)| (job.since, job.number));
-        let Some(&(_, oldest)) = ready.first() else { return Choice::Nothing };
+        let Some((_, oldest)) = ready.clone().next() else { return Choice::Nothing };
         let fits = |job: &Job| signature.batchable(&oldest.request, &job.request);
 
         let now = clock.now();
         match self {
             Self::Direct { enough, delay, .. } => {
-                ready.retain(|(_, job)| fits(job));
+                let ready = Vec::from_iter(ready.filter(|(_, job)| fits(job)));
                 if ready.len() < *enough && now < oldest.since + *delay {
                     return Choice::WaitUntil(oldest.since + *delay);
                 }
@@ -80,10 +77,10 @@ impl Strategy {
                 Choice::Slots(slots)
             }
             Self::Oldest { batching, .. } => {
-                let sizes = ready.iter().map(|(_, job)| fits(job).then_some(1));
+                let sizes = ready.clone().map(|(_, job)| fits(job).then_some(1));
                 match batching.decide(sizes, oldest.since, now) {
                     Decision::Take(count) => {
-                        Choice::Slots(ready[..count].iter().map(|it| Some(it.0)).collect())
+                        Choice::Slots(ready.take(count).map(|it| Some(it.0)).collect())
                     }
                     Decision::WaitUntil(due) => Choice::WaitUntil(due),
                 }

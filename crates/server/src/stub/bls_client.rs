@@ -47,6 +47,7 @@ struct State {
     /// The watched calls that have had a response.
     ready_calls: Vec<u64>,
     reported_a_stall: bool,
+    had_calls: bool,
 }
 
 struct OpenCall {
@@ -227,6 +228,12 @@ impl BlsClient {
         state
     }
 
+    /// Whether [`Self::tick`] has had nothing to do since this was last asked, and has none now.
+    pub(crate) fn is_quiet(&self) -> bool {
+        let state = &mut *locked(&self.state);
+        !mem::replace(&mut state.had_calls, !state.calls.is_empty()) && state.calls.is_empty()
+    }
+
     /// The periodic work. `stall` says which requests wait if those things are held.
     pub(crate) fn tick(&self, stall: impl Fn(Blocked) -> Option<(Vec<u64>, Vec<u64>)>) {
         let mut state = locked(&self.state);
@@ -261,7 +268,7 @@ impl BlsClient {
 
 impl State {
     fn open(&mut self, model: String, parents: Parents) -> u64 {
-        self.latest_call += 1;
+        (self.latest_call, self.had_calls) = (self.latest_call + 1, true);
         let (inbox, ended, watched, awaited) = <_>::default();
         let owed = CreditOwed::new(Instant::now());
         let open = OpenCall { model, parents, inbox, ended, owed, watched, awaited };

@@ -11,7 +11,7 @@ use tensorferry_protocol::invalid;
 use super::bls_client::{BlsClient, Parents};
 use super::parent::Parent;
 use super::requests::OpenRequests;
-use crate::base::{POLL_INTERVAL, locked};
+use crate::base::{IDLE_INTERVAL, POLL_INTERVAL, locked};
 use crate::wire::{
     Answer, BlsRequest, Channel, Handshake, HookOutput, Notice, Order, Progress, QuestionResult,
     Reply, SpinWait, lazy_input, payload,
@@ -24,6 +24,8 @@ pub struct Link {
     orders: Channel,
     spin: SpinWait,
     replies: Channel,
+    /// Set while the thread that reads these notices is in a long sleep.
+    sleeper: Mutex<Option<Channel>>,
     window: usize,
     requests: Mutex<OpenRequests>,
     /// Notified when a sender may go on.
@@ -67,8 +69,19 @@ impl Link {
     }
 
     fn new(bls: BlsClient, orders: Channel, replies: Channel, window: usize) -> Arc<Self> {
-        let (spin, requests, room, control, probe) = <_>::default();
-        Arc::new(Self { bls, orders, spin, replies, window, requests, room, control, probe })
+        let (spin, sleeper, requests, room, control, probe) = <_>::default();
+        Arc::new(Self {
+            bls,
+            orders,
+            spin,
+            replies,
+            sleeper,
+            window,
+            requests,
+            room,
+            control,
+            probe,
+        })
     }
 
     /// A link for a child that the model forked, which has no requests and can call other models.
@@ -84,14 +97,19 @@ impl Link {
     }
 
     fn listen(&self, notices: &Channel, server: &Parent) {
-        let mut ticked = Instant::now();
+        let (mut ticked, mut timeout) = (Instant::now(), POLL_INTERVAL);
         loop {
             if ticked.elapsed() >= POLL_INTERVAL {
                 ticked = Instant::now();
                 self.cancel_orphans();
                 self.bls.tick(|blocked| locked(&self.requests).held_by(blocked));
+                // Only calls need ticks. The next one ends the sleep.
+                let mut sleeper = locked(&self.sleeper);
+                *sleeper = self.bls.is_quiet().then(|| notices.clone());
+                timeout = if sleeper.is_some() { IDLE_INTERVAL / 2 } else { POLL_INTERVAL };
             }
-            match notices.recv(POLL_INTERVAL) {
+            match notices.recv(timeout) {
+                Ok(Some(Notice::Wake)) => timeout = POLL_INTERVAL,
                 Ok(Some(notice)) => self.handle(notice),
                 Ok(None) => server.exit_if_gone(),
                 Err(error) => {
@@ -115,6 +133,7 @@ impl Link {
                 }
                 self.room.notify_all();
             }
+            Notice::Wake => {}
             Notice::Probe => {
                 locked(&self.control).is_probed = true;
                 self.probe.notify_one();
@@ -198,7 +217,11 @@ impl Link {
             parents = Parents::default();
         }
         drop(open);
-        self.bls.start(call, parents).map(Some)
+        let number = self.bls.start(call, parents)?;
+        if let Some(notices) = locked(&self.sleeper).take() {
+            notices.send_unless_full(&Notice::Wake);
+        }
+        Ok(Some(number))
     }
 
     fn cancel_orphans(&self) {

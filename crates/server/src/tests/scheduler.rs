@@ -46,7 +46,8 @@ impl Rig {
     fn add_worker(&self, instance: usize) -> WorkerAddress {
         let shared = &self.base.shared;
         let channel = || Channel::new(&shared.control_arena, &shared.arena, 0).unwrap();
-        let address = WorkerAddress { pid: 0, orders: channel(), notices: channel() };
+        let address =
+            WorkerAddress { pid: 0, orders: channel(), notices: channel(), replies: channel() };
         self.scheduler.add_worker(instance, address.clone());
         address
     }

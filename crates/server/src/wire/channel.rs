@@ -143,6 +143,17 @@ impl Channel {
         }
     }
 
+    /// Sends a control message that only wakes the reader. A full channel does that anyway.
+    pub fn send_unless_full(&self, message: &impl Serialize) {
+        if let Ok(bytes) = postcard::to_stdvec(message) {
+            let _ = self.0.control.put_with(
+                Value::Bytes(bytes),
+                Copying::IfNeeded,
+                Some(Duration::ZERO),
+            );
+        }
+    }
+
     /// Waits until the unread messages would take little room if each had `len` bytes.
     pub fn wait_for_reader(&self, len: usize) {
         while self.len() * len > 4 * SMALL_BYTES {

@@ -37,6 +37,8 @@ pub enum Notice {
     Credit { request: u64, cost: usize },
     /// Asks for [`Reply::Ready`].
     Probe,
+    /// Put by the worker itself, when it has made a call that needs watching.
+    Wake,
     /// The answer to the [`Reply::Ask`] with this number.
     Answer { question: u64, outcome: QuestionResult },
 }
@@ -58,6 +60,8 @@ pub enum Reply {
     Bls(u64, BlsMessage),
     /// The instance has waited long for calls, or no longer does.
     Blocked(BlockedReport),
+    /// Put by the server, for its own thread to look at the model again.
+    Wake,
     /// Put by the server, behind all that a worker said before it ended.
     Exited,
 }
@@ -123,4 +127,5 @@ pub struct WorkerAddress {
     pub pid: u32,
     pub orders: Channel,
     pub notices: Channel,
+    pub replies: Channel,
 }

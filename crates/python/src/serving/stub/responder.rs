@@ -20,7 +20,7 @@ use crate::support::errors::OrRaise;
 pub struct Responder {
     connection: Arc<Connection>,
     request: u64,
-    /// The outputs asked for. None means all.
+    /// The outputs asked for, sorted. None means all.
     wanted: Vec<String>,
     /// Written only with `sending` locked.
     ended: AtomicBool,
@@ -30,7 +30,8 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub fn new(connection: Arc<Connection>, request: u64, wanted: Vec<String>) -> Self {
+    pub fn new(connection: Arc<Connection>, request: u64, mut wanted: Vec<String>) -> Self {
+        wanted.sort();
         Self { connection, request, wanted, ended: AtomicBool::new(false), sending: Mutex::new(()) }
     }
 

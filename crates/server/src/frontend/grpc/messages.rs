@@ -6,12 +6,14 @@ use futures_util::{FutureExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming};
+use tensorferry_protocol::{Failure, invalid};
 use tonic::Status;
 
 use super::status;
 use crate::base::{Budget, Buffer};
 use crate::frontend::http::compression::Encoding;
 use crate::frontend::http::request_body::StallTimer;
+use crate::frontend::upload::Upload;
 
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
@@ -34,24 +36,47 @@ impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Messages<B> {
         Ok(Self { encoding: encoding.transpose()?, body, chunk: Bytes::new() })
     }
 
-    /// The message of a call that has exactly one.
-    pub async fn only(mut self, limit: usize, budget: &Budget) -> Result<Bytes, Status> {
+    /// Reads the message of a call that has exactly one.
+    pub async fn only<T>(
+        mut self,
+        read: impl AsyncFnOnce(&mut Self) -> Result<Option<T>, Status>,
+    ) -> Result<T, Status> {
         let mut timer = StallTimer::default();
         timer.limit(0, self.has_more()).await.map_err(status)??;
-        let message = self.next(limit, budget).await?;
+        let message = read(&mut self).await?;
         if timer.limit(0, self.has_more()).await.map_err(status)?? {
             return Err(Status::internal("the call has more than one request message"));
         }
         message.ok_or_else(|| Status::internal("the call has no request message"))
     }
 
-    /// A stream may be silent for any time between messages, but not within one.
     pub async fn next(&mut self, limit: usize, budget: &Budget) -> Result<Option<Bytes>, Status> {
+        let Some(prefix) = self.prefix(budget).await? else { return Ok(None) };
+        self.message(prefix, limit, budget).await.map(Some)
+    }
+
+    /// The next message's flag and length. A stream may be silent for any time between messages,
+    /// but not within one.
+    pub async fn prefix(&mut self, budget: &Budget) -> Result<Option<(u8, usize)>, Status> {
         if !self.has_more().await? {
             return Ok(None);
         }
         let mut prefix = self.take(PREFIX_BYTES, budget).await?;
-        let (flag, len) = (prefix.get_u8(), prefix.get_u32() as usize);
+        Ok(Some((prefix.get_u8(), prefix.get_u32() as usize)))
+    }
+
+    /// The message that follows a prefix, piece by piece.
+    pub fn pieces<'a>(&'a mut self, len: usize, budget: &'a Budget) -> Pieces<'a, B> {
+        Pieces { messages: self, budget, timer: StallTimer::default(), left: len }
+    }
+
+    /// The whole of the message that follows a prefix.
+    pub async fn message(
+        &mut self,
+        (flag, len): (u8, usize),
+        limit: usize,
+        budget: &Budget,
+    ) -> Result<Bytes, Status> {
         let too_large = |what| {
             format!("the {what} is larger than the limit of {limit} bytes (--grpc-max-input-size)")
         };
@@ -60,11 +85,11 @@ impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Messages<B> {
         }
         let message = self.take(len, budget).await?;
         match (flag, self.encoding) {
-            (0, _) => Ok(Some(message)),
+            (0, _) => Ok(message),
             (1, Some(encoding)) => {
                 let unpacked = encoding.decompress(&message, limit, budget);
                 let too_large = || Status::resource_exhausted(too_large("decompressed message"));
-                unpacked.map_err(status)?.ok_or_else(too_large).map(Some)
+                unpacked.map_err(status)?.ok_or_else(too_large)
             }
             _ => Err(Status::internal("a message's compression flag fits no grpc-encoding")),
         }
@@ -91,6 +116,48 @@ impl<B: Body<Data = Bytes, Error = hyper::Error> + Unpin> Messages<B> {
             }
             let piece = self.chunk.split_to(self.chunk.len().min(len - buffer.len()));
             buffer.push(&piece).map_err(status)?;
+        }
+        Ok(buffer.into_bytes())
+    }
+}
+
+/// The rest of one message.
+pub struct Pieces<'a, B = Incoming> {
+    messages: &'a mut Messages<B>,
+    budget: &'a Budget,
+    timer: StallTimer,
+    pub left: usize,
+}
+
+impl Pieces<'_> {
+    /// Those that have come, which stay to be taken.
+    pub async fn peek(&mut self) -> Result<Bytes, Failure> {
+        let len = self.buffered().await?;
+        Ok(self.messages.chunk.slice(..len))
+    }
+}
+
+impl Upload for Pieces<'_> {
+    async fn buffered(&mut self) -> Result<usize, Failure> {
+        let has_more = self.timer.limit(self.left, self.messages.has_more()).await?;
+        has_more.map_err(|status| invalid!("{}", status.message()))?;
+        Ok(self.messages.chunk.len().min(self.left))
+    }
+
+    async fn next(&mut self, most: usize) -> Result<Bytes, Failure> {
+        let len = self.buffered().await?.min(most);
+        self.left -= len;
+        Ok(self.messages.chunk.split_to(len))
+    }
+
+    async fn take(&mut self, len: usize) -> Result<Bytes, Failure> {
+        let mut buffer = Buffer::new(self.budget, len);
+        while buffer.len() < len {
+            match self.next(len - buffer.len()).await? {
+                piece if piece.len() == len => return Ok(piece),
+                piece if piece.is_empty() => break,
+                piece => buffer.push(&piece)?,
+            }
         }
         Ok(buffer.into_bytes())
     }

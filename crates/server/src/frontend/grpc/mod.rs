@@ -1,9 +1,10 @@
-//! The gRPC service. tonic frames the responses, and hyper does the HTTP/2.
+//! The gRPC service. hyper does the HTTP/2.
 
-mod codec;
+mod inference;
 mod messages;
 mod operations;
 mod regions;
+mod response_body;
 mod stream;
 
 use std::convert::Infallible;
@@ -14,7 +15,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::Stream;
-use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -23,21 +23,20 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use tensorferry_protocol::grpc::{self, parse};
-use tensorferry_protocol::{Code, Failure, Response, Result, schema};
+use tensorferry_protocol::{Code, Failure, Result, schema};
 use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::EncodeBody;
 use tonic::codegen::Service as _;
 
-use self::codec::{Codec, Outgoing};
+use self::inference::Received;
 use self::messages::Messages;
 pub use self::messages::read_grpc_body;
+use self::response_body::{Outgoing, ResponseBody, copied_bytes};
 use self::stream::InferStream;
 use super::access_log::AccessEntry;
-use super::connection::{Activity, Busy, Command, Protocol, track};
-use super::headers;
+use super::connection::{Activity, Busy, Command, track};
 use super::tls::Connection;
-use crate::base::{Charge, Missing, block_if_large, run_blocking};
+use crate::base::{Missing, run_blocking};
 use crate::service::Service;
 
 /// Clients drop a status whose trailers are over 8 KiB, and a byte can take three there.
@@ -115,8 +114,14 @@ async fn route(
     if method.name() == "ModelStreamInfer" {
         return Ok(respond(InferStream::new(method.service, messages, method.headers)));
     }
-    let message = busy.await_body(messages.only(options.grpc_max_input_size, budget)).await?;
-    let answer = method.answer(message).await.map_err(status)?;
+    let answer = if method.name() == "ModelInfer" {
+        let received = messages.only(async |it| inference::receive(&method.service, it).await);
+        method.infer(busy.await_body(received).await?).await
+    } else {
+        let message = messages.only(async |it| it.next(options.grpc_max_input_size, budget).await);
+        method.answer(busy.await_body(message).await?).await
+    };
+    let answer = answer.map_err(status)?;
     Ok(respond(futures_util::stream::iter([Ok(answer)])))
 }
 
@@ -137,10 +142,7 @@ async fn reflect(
 fn respond(
     messages: impl Stream<Item = Result<Outgoing, Status>> + Send + 'static,
 ) -> hyper::Response<Body> {
-    let codec = Codec::default();
-    let body = EncodeBody::new_server(codec.clone(), messages, None, Default::default(), None)
-        .map_frame(move |frame| frame.map_data(|bytes| codec.attach_charges(bytes)));
-    let mut response = hyper::Response::new(Body::new(body));
+    let mut response = hyper::Response::new(Body::new(ResponseBody::new(Box::pin(messages))));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     response
 }
@@ -160,7 +162,6 @@ impl Method {
     async fn answer(&self, bytes: Bytes) -> Result<Outgoing> {
         let service = &self.service;
         let encoded = match self.name() {
-            "ModelInfer" => return self.infer(bytes).await,
             "ServerLive" => schema::ServerLiveResponse { live: true }.encode_to_vec(),
             "ServerReady" => {
                 schema::ServerReadyResponse { ready: service.is_ready().await }.encode_to_vec()
@@ -195,38 +196,13 @@ impl Method {
         Ok(Outgoing::Encoded(encoded))
     }
 
-    async fn infer(&self, bytes: Bytes) -> Result<Outgoing> {
-        let (message, charge) = parse_inference(bytes, &self.service)?;
-        let model = self.service.resolve(&message.model_name, &message.model_version).await?;
-        if model.signature.decoupled {
-            return Err(Code::Unsupported.because(
-                "ModelInfer RPC doesn't support models with decoupled transaction policy; use \
-                 ModelStreamInfer",
-            ));
-        }
-        let (mut request, _) = grpc::decode(message)?;
-        headers::apply(&model, &mut request, &self.headers, Protocol::Grpc);
-        let mut call = model.call(request)?;
-        drop(charge);
+    async fn infer(&self, received: Received) -> Result<Outgoing> {
+        let started = received.start(&self.service, &self.headers, false).await;
+        let mut call = started.map_err(|refusal| refusal.0)?.call;
         let response = call.only_response().await?;
-        let charge = call.charge_heap(output_bytes(&response));
+        let charge = call.charge_heap(copied_bytes(&response));
         Ok(Outgoing::Inference(grpc::encode(call.origin(), response), charge))
     }
-}
-
-fn output_bytes(response: &Response<Bytes>) -> usize {
-    response.outputs.iter().map(|output| output.data.len()).sum()
-}
-
-/// The charge is for typed contents, which are decoded and then packed.
-fn parse_inference(bytes: Bytes, service: &Service) -> Result<(schema::ModelInferRequest, Charge)> {
-    // Raw contents, which most clients send, are not even copied.
-    block_if_large(bytes.len() / 32, || {
-        let mut charge = Charge::default();
-        let size = grpc::typed_size(&bytes, service.shared.options.grpc_max_input_size)?;
-        service.shared.budget.reserve(&mut charge, 2 * size)?;
-        Ok((parse(bytes)?, charge))
-    })
 }
 
 fn status(failure: Failure) -> Status {

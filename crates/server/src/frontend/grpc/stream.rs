@@ -8,7 +8,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use futures_util::{FutureExt, Stream, StreamExt};
@@ -17,13 +16,11 @@ use tensorferry_protocol::schema::ModelStreamInferResponse;
 use tensorferry_protocol::{Failure, Origin, grpc};
 use tonic::Status;
 
-use super::codec::Outgoing;
+use super::inference::{self, Received, Refusal, Started};
 use super::messages::Messages;
-use super::{output_bytes, parse_inference, status};
+use super::response_body::{Outgoing, copied_bytes};
+use super::status;
 use crate::base::Charge;
-use crate::frontend::connection::Protocol;
-use crate::frontend::headers;
-use crate::model::Call;
 use crate::service::Service;
 
 /// Intake waits while this many requests of models that are not decoupled are unanswered.
@@ -36,47 +33,33 @@ pub struct InferStream {
     service: Arc<Service>,
     headers: Arc<HeaderMap>,
     /// `None` once no more requests are taken.
-    requests: Option<BoxStream<'static, Result<Bytes, Status>>>,
+    requests: Option<BoxStream<'static, Result<Received, Status>>>,
     /// The request that waits for its model to load. Later ones must not overtake it.
-    starting: Option<BoxFuture<'static, Result<Responses, ModelStreamInferResponse>>>,
+    starting: Option<BoxFuture<'static, Result<Started, ModelStreamInferResponse>>>,
     draining: BoxFuture<'static, ()>,
     /// Requests of models that are not decoupled. As in Triton, they are answered in order.
-    in_order: VecDeque<Responses>,
-    decoupled: SelectAll<Responses>,
+    in_order: VecDeque<Started>,
+    decoupled: SelectAll<Started>,
     /// The client sent `triton_grpc_error`: a model's error ends the stream, with its status.
     ends_on_error: bool,
     /// How the stream ends, if not well.
     ending: Option<Status>,
 }
 
-struct Responses {
-    call: Call,
-    is_decoupled: bool,
-    wants_empty_final: bool,
-}
-
 /// Starts a request, or gives the message that refuses it.
 async fn start(
     service: Arc<Service>,
     headers: Arc<HeaderMap>,
-    bytes: Bytes,
-) -> Result<Responses, ModelStreamInferResponse> {
-    let (mut name, mut id) = <(String, String)>::default();
-    let started = async {
-        let (message, _charge) = parse_inference(bytes, &service)?;
-        (name, id) = (message.model_name.clone(), message.id.clone());
-        let model = service.resolve(&name, &message.model_version).await?;
-        let ((mut request, wants_empty_final), is_decoupled) =
-            (grpc::decode(message)?, model.signature.decoupled);
-        headers::apply(&model, &mut request, &headers, Protocol::Grpc);
-        Ok(Responses { call: model.call(request)?, is_decoupled, wants_empty_final })
-    };
-    let started = started.await;
-    let origin = Origin { model: &name, version: "", request_id: &id };
-    started.map_err(|failure| grpc::encode_streamed(origin, Some(Err(failure)), true))
+    received: Received,
+) -> Result<Started, ModelStreamInferResponse> {
+    received.start(&service, &headers, true).await.map_err(|refusal| {
+        let Refusal(failure, name, id) = *refusal;
+        let origin = Origin { model: &name, version: "", request_id: &id };
+        grpc::encode_streamed(origin, Some(Err(failure)), true)
+    })
 }
 
-impl Stream for Responses {
+impl Stream for Started {
     type Item = StreamItem;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<StreamItem>> {
@@ -85,7 +68,7 @@ impl Stream for Responses {
         Poll::Ready(event.map(|event| {
             let failure = event.outcome.as_ref().and_then(|it| it.as_ref().err()).cloned();
             let charge =
-                self.call.charge_heap(event.outcome.iter().flatten().map(output_bytes).sum());
+                self.call.charge_heap(event.outcome.iter().flatten().map(copied_bytes).sum());
             let message = grpc::encode_streamed(self.call.origin(), event.outcome, event.last);
             (Outgoing::Streamed(message, charge), failure)
         }))
@@ -97,8 +80,7 @@ impl InferStream {
         let mut draining = service.shared.shutdown.draining.subscribe();
         let requests =
             stream::unfold((messages, service.clone()), |(mut messages, service)| async {
-                let limit = service.shared.options.grpc_max_input_size;
-                let message = messages.next(limit, &service.shared.budget).await.transpose()?;
+                let message = inference::receive(&service, &mut messages).await.transpose()?;
                 Some((message, (messages, service)))
             });
         Self {
@@ -127,9 +109,9 @@ impl InferStream {
                 continue;
             }
             match self.requests.as_mut()?.poll_next_unpin(context) {
-                Poll::Ready(Some(Ok(bytes))) => {
+                Poll::Ready(Some(Ok(received))) => {
                     self.starting =
-                        Some(start(self.service.clone(), self.headers.clone(), bytes).boxed());
+                        Some(start(self.service.clone(), self.headers.clone(), received).boxed());
                 }
                 Poll::Ready(Some(Err(status))) => self.abandon(status),
                 Poll::Ready(None) => self.requests = None,

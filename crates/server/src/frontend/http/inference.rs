@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, HeaderName, HeaderValue};
 use tensorferry_protocol::http::{self, Elements, Format, Source};
-use tensorferry_protocol::{Code, DataType, Failure, Request, Result, Tensor, generate, invalid};
+use tensorferry_protocol::{Code, Failure, Request, Result, generate, invalid};
 
 use super::compression::Encoding;
 use super::request_body::{RequestBody, too_large};
@@ -15,15 +15,11 @@ use super::response_body::{EVENTS, JSON, Response, ResponseBody, append_event, e
 use crate::base::{Charge, block_if_large};
 use crate::frontend::connection::Protocol;
 use crate::frontend::headers;
+use crate::frontend::upload::{Upload, missing_bytes, read_binary};
 use crate::model::{Call, Model};
-use crate::wire::{INLINE_BYTES, Payload, payload};
 
 /// How many bytes of a body are JSON. The rest are tensors.
 static JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
-
-/// All uploads together may hold this much of the arena ahead of their bytes, or a sixteenth of it
-/// if that is less.
-const MAX_PREALLOCATED: usize = 64 << 20;
 
 pub async fn infer(
     model: Arc<Model>,
@@ -89,7 +85,8 @@ async fn start(
         }
         request.inputs.push(match input.data {
             Source::Binary(len) => {
-                read_binary(&model, &mut charge, input.with(()), len, &mut upload).await?
+                read_binary(upload.service, &model, &mut charge, input.with(()), len, &mut upload)
+                    .await?
             }
             Source::Json(elements) => {
                 block_if_large(json.len(), || model.read_json(&mut charge, input.with(elements)))?
@@ -129,57 +126,8 @@ fn check_sizes(request: &Request<Source>, model: &str, upload: &RequestBody) -> 
     }
 }
 
-fn missing_bytes(input: &str, model: &str, missing: usize) -> Failure {
-    invalid!(
-        "unexpected size for input '{input}', expecting {missing} additional bytes for model '{model}'"
-    )
-}
-
 fn extra_bytes(model: &str) -> Failure {
     invalid!("unexpected additional input data for model '{model}'")
-}
-
-/// Reads a large input into its own block of the arena, piece by piece as it comes. Unless the
-/// block can be allocated ahead of its bytes, a quarter must come first: a client pays for what it
-/// holds.
-async fn read_binary(
-    model: &Model,
-    charge: &mut Charge,
-    input: Tensor<()>,
-    len: usize,
-    upload: &mut RequestBody<'_>,
-) -> Result<Tensor<Payload>> {
-    let (arena, name) = (&model.shared.arena, &model.signature.model);
-    let (preallocated, mut _preallocation) = (&upload.service.preallocated, Charge::default());
-    let mut required = len;
-    if len > INLINE_BYTES {
-        let awaited = len.saturating_sub(upload.buffered().await?);
-        let most = MAX_PREALLOCATED.min(arena.limit() as usize / 16);
-        if awaited == 0 || preallocated.total() + awaited <= most {
-            (required, _preallocation) = (0, preallocated.charge(awaited));
-        } else {
-            required = len / 4;
-        }
-    }
-    let first = upload.take(required).await?;
-    if first.len() < required {
-        return Err(missing_bytes(&input.name, name, len - first.len()));
-    }
-    if first.len() == len {
-        return Payload::of_input(arena, name, input.with(first));
-    }
-    model.reserve(charge, len)?;
-    let mut block = payload::allocate(arena, &input, len)?;
-    let (start, rest) = block.as_mut().split_at_mut(first.len());
-    start.copy_from_slice(&first);
-    drop(first);
-    if let missing @ 1.. = upload.fill(rest).await? {
-        return Err(missing_bytes(&input.name, name, missing));
-    }
-    if input.datatype == DataType::Bytes {
-        block_if_large(input.count(), || input.check_elements(name, block.as_ref()))?;
-    }
-    Ok(input.with(Payload::Tensor(block.into_tensor())))
 }
 
 async fn start_generating(

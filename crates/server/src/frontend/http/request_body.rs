@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::compression::Encoding;
 use crate::base::Buffer;
 use crate::frontend::connection::Busy;
+use crate::frontend::upload::Upload;
 use crate::service::Service;
 
 /// Each so many bytes of a body must come in this time, or a client that stops or trickles would
@@ -99,8 +100,13 @@ impl<'a> RequestBody<'a> {
         self.limit
     }
 
-    /// Waits for bytes, and returns how many are buffered: none only at the end.
-    pub async fn buffered(&mut self) -> Result<usize> {
+    pub async fn rest(&mut self) -> Result<Bytes> {
+        self.take(usize::MAX).await
+    }
+}
+
+impl Upload for RequestBody<'_> {
+    async fn buffered(&mut self) -> Result<usize> {
         while self.chunk.is_empty()
             && let Some(incoming) = self.incoming.as_mut().filter(|it| !it.is_end_stream())
         {
@@ -117,14 +123,12 @@ impl<'a> RequestBody<'a> {
         Ok(self.chunk.len())
     }
 
-    /// Up to `most` bytes, and none only at the end.
     async fn next(&mut self, most: usize) -> Result<Bytes> {
         let len = self.buffered().await?.min(most);
         Ok(self.chunk.split_to(len))
     }
 
-    /// The next `len` bytes, or fewer if the body ends. Memory grows only as they come.
-    pub async fn take(&mut self, len: usize) -> Result<Bytes> {
+    async fn take(&mut self, len: usize) -> Result<Bytes> {
         if len == 0 {
             return Ok(Bytes::new());
         }
@@ -139,24 +143,6 @@ impl<'a> RequestBody<'a> {
             piece = if all.len() < len { self.next(len - all.len()).await? } else { Bytes::new() };
         }
         Ok(all.into_bytes())
-    }
-
-    pub async fn rest(&mut self) -> Result<Bytes> {
-        self.take(usize::MAX).await
-    }
-
-    /// Fills `room`, and returns how many bytes the body was short of that.
-    pub async fn fill(&mut self, mut room: &mut [u8]) -> Result<usize> {
-        while !room.is_empty() {
-            let piece = self.next(room.len()).await?;
-            if piece.is_empty() {
-                break;
-            }
-            let (filled, rest) = room.split_at_mut(piece.len());
-            filled.copy_from_slice(&piece);
-            room = rest;
-        }
-        Ok(room.len())
     }
 }
 

@@ -49,7 +49,7 @@ pub struct ModelManager {
     spawner: Arc<Spawner>,
     deadlocks: Arc<DeadlockDetector>,
     gate: SequenceGate,
-    pools: Pools,
+    pub pools: Pools,
     environments: Environments,
     records: Mutex<BTreeMap<String, ModelRecord>>,
     names: KeyedLock,

@@ -63,6 +63,11 @@ impl Pools {
         })
     }
 
+    pub fn wake_all(&self) {
+        let all = Vec::from_iter(locked(&self.0).iter().filter_map(Weak::upgrade));
+        all.iter().for_each(|pool| pool.scheduler.wake());
+    }
+
     pub fn of(&self, model: &Arc<Model>) -> Option<Arc<Pool>> {
         let all = Vec::from_iter(locked(&self.0).iter().filter_map(Weak::upgrade));
         all.into_iter().find(|pool| pool.model.as_ptr() == Arc::as_ptr(model))

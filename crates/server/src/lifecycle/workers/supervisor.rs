@@ -9,7 +9,7 @@ use tensorferry_protocol::{Code, Result};
 
 use super::pool::Pool;
 use super::worker::Worker;
-use crate::base::{Level, POLL_INTERVAL, Shared, inline_task};
+use crate::base::{IDLE_INTERVAL, Level, POLL_INTERVAL, Shared, inline_task};
 use crate::process::{HANG_THRESHOLD, Instance, LoadError};
 use crate::wire::{Hook, Reply};
 
@@ -70,6 +70,10 @@ impl Supervisor {
         let limit = self.pool.shared().options.execute_timeout();
         worker.calls.owner.get_or_init(|| model.clone());
         let (mut checked, mut killed_at) = (Instant::now(), None);
+        // A request may come at any moment, and its time limit must not be noticed late.
+        let idle_timeout =
+            limit.map_or(IDLE_INTERVAL, |it| (it / 8).clamp(POLL_INTERVAL, IDLE_INTERVAL));
+        let mut timeout = POLL_INTERVAL;
         while !self.pool.is_over() {
             let explain = |how| match killed_at.and(limit) {
                 Some(limit) => format!(
@@ -77,7 +81,7 @@ impl Supervisor {
                 ),
                 None => how,
             };
-            match worker.recv().map_err(explain)? {
+            match worker.recv(timeout).map_err(explain)? {
                 Some(Reply::Answers(answers, progress)) => {
                     if let Some(model) = model.upgrade() {
                         inline_task::drive(|| {
@@ -87,10 +91,12 @@ impl Supervisor {
                 }
                 Some(Reply::Blocked(report)) => worker.calls.on_blocked(model, self.index, report),
                 Some(Reply::Ready(ready)) => scheduler.probed(self.index, ready),
+                Some(Reply::Wake) => timeout = POLL_INTERVAL,
                 _ => {}
             }
             if checked.elapsed() >= POLL_INTERVAL {
                 checked = Instant::now();
+                timeout = if scheduler.is_idle(self.index) { idle_timeout } else { POLL_INTERVAL };
                 if scheduler.is_retired(self.index) {
                     break;
                 }
@@ -178,7 +184,7 @@ impl Supervisor {
         match worker.start_hook(Hook::Finalize).and_then(|()| worker.finish_hook(is_late)) {
             Ok(_) => {
                 let started = clock.now();
-                while clock.since(started) < EXIT_TIMEOUT && worker.recv().is_ok() {}
+                while clock.since(started) < EXIT_TIMEOUT && worker.recv(POLL_INTERVAL).is_ok() {}
             }
             Err(cause) => {
                 let name = &self.instance.name;

@@ -147,7 +147,8 @@ impl Warmup<'_> {
             if let Some(limit) = limit.filter(|&limit| clock.since(answered) > limit) {
                 return Err(format!("execute timed out after {limit:?} (--execute-timeout-secs)"));
             }
-            let reply = self.worker.recv().map_err(|how| format!("the worker {how}"))?;
+            let reply =
+                self.worker.recv(POLL_INTERVAL).map_err(|how| format!("the worker {how}"))?;
             let Some(Reply::Answers(answers, progress)) = reply else { continue };
             answered = clock.now();
             has_returned |= matches!(progress, Some(Progress::Returned | Progress::Finished(_)));

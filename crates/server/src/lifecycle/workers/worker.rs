@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::env;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tensorferry_protocol::Code;
 use tensorferry_protocol::control::Overrides;
 
-use crate::base::Shared;
+use crate::base::{POLL_INTERVAL, Shared};
 use crate::model::{Host, host};
 use crate::pipeline::{BlsServer, DeadlockDetector};
 use crate::process::{Environment, Instance, Process, Spawner};
@@ -68,8 +69,8 @@ impl WorkerFactory {
 impl Worker {
     /// Like [`Process::recv`], but handles what a worker may send at any step of its life: log
     /// entries, questions and calls. For those it returns `None`.
-    pub fn recv(&self) -> Result<Option<Reply>, String> {
-        match self.process.recv()? {
+    pub fn recv(&self, timeout: Duration) -> Result<Option<Reply>, String> {
+        match self.process.recv(timeout)? {
             Some(Reply::Log(level, message)) => {
                 self.shared.log.write(level, format_args!("[{}] {message}", self.name));
             }
@@ -89,8 +90,9 @@ impl Worker {
     /// The result of the hook that was started, unless `give_up` says so first.
     pub fn finish_hook(&self, give_up: impl Fn() -> bool) -> Result<HookOutput, String> {
         while !give_up() {
-            let reply =
-                self.recv().map_err(|how| format!("the worker of '{}' {how}", self.name))?;
+            let reply = self
+                .recv(POLL_INTERVAL)
+                .map_err(|how| format!("the worker of '{}' {how}", self.name))?;
             if let Some(Reply::Hook(outcome)) = reply {
                 return outcome;
             }
