@@ -10,6 +10,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut files = protox::compile(["grpc_service.proto"], ["proto"])?;
     files.file.iter_mut().for_each(|file| file.source_code_info = None);
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors"), files.encode_to_vec())?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("descriptors"), files.encode_to_vec())?;
+    fs::write(out.join("health"), protox::compile(["health.proto"], ["proto"])?.encode_to_vec())?;
     Ok(prost_build::Config::new().bytes(["."]).btree_map(["."]).compile_fds(files)?)
 }

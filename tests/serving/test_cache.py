@@ -97,6 +97,19 @@ def test_a_load_empties_the_models_part_of_it(server):
     assert calls(server, "reloaded", row("a", 1)) == 11
 
 
+def test_loading_a_step_empties_its_ensembles_part(server):
+    chain = """platform: "ensemble" response_cache { enable: true }
+        input { name: "a" data_type: TYPE_UINT8 dims: [-1, -1] }
+        output { name: "calls" data_type: TYPE_INT64 dims: 1 }
+        ensemble_scheduling { step { model_name: "step" model_version: -1
+          input_map { key: "a" value: "a" } output_map { key: "calls" value: "calls" } } }"""
+    add_model(server.models, "step", CONFIG, COUNTING)
+    add_model(server.models, "chain", chain)
+    for loaded, expected in (("chain", 1), ("step", 2)):
+        control(server, "load", loaded)
+        assert [calls(server, "chain", row("a", 1)) for _ in range(2)] == [expected] * 2
+
+
 def test_a_model_with_state_is_not_cached(server):
     both = {"parameters": {"sequence_id": 1, "sequence_start": True, "sequence_end": True}}
     assert [calls(server, "stateful", row("a", 1), **both) for _ in range(2)] == [1, 2]

@@ -149,13 +149,24 @@ def test_check_models_says_why_each_would_not_load_and_runs_none(tmp_path):
         "cold": (SCRIPTED_CONFIG + warmup, "FAILS", "gone"),
         "syntax": (SCRIPTED_CONFIG, "FAILS", "SyntaxError"),
         "lacking": (SCRIPTED_CONFIG, "FAILS", "helper.py:1: "),
+        "relative": (SCRIPTED_CONFIG, "FAILS", "'.absent'"),
+        "nested": (SCRIPTED_CONFIG, "FAILS", "util.py: SyntaxError"),
+        "extended": (SCRIPTED_CONFIG, "ok", ""),
         "graph": ('backend: "onnxruntime"', "FAILS", "model.onnx"),
     }
     for name, (config, *_) in cases.items():
         add_model(models, name, config, "def (" if name == "syntax" else SCRIPTED + trap)
     (models / "graph/1/model.onnx").write_text("version https://git-lfs")
     (models / "lacking/1/helper.py").write_text("import no_such_package" + trap)
-    (file := models / "lacking/1/model.py").write_text("import helper\n" + file.read_text())
+    (models / "nested/1/lib").mkdir()
+    (models / "nested/1/lib/util.py").write_text("def (")
+    for name, start in {
+        "lacking": "import helper",
+        "relative": "from .absent import x",
+        "nested": "from lib import util",
+        "extended": "from sys import path; path.append('elsewhere'); import from_there",
+    }.items():
+        (file := models / name / "1/model.py").write_text(f"{start}\n{file.read_text()}")
     command = [sys.executable, "-m", "tensorferry", "check-models", models]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     found = {it[1]: (it[0], it[2]) for it in re.findall(r"^(\w+) +(\w+)(.*)", done.stdout, re.M)}

@@ -43,7 +43,8 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
-def test_a_slow_start_is_live_at_once_and_holds_its_requests(tmp_path):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_slow_start_is_live_at_once_and_holds_its_requests(tmp_path, is_stopped):
     slow = SCRIPTED.replace("self.args = args", f"wait_for('{tmp_path}/go')")
     add_model(tmp_path / "models", "script", code=slow)
     log = tmp_path / "log"
@@ -61,9 +62,27 @@ def test_a_slow_start_is_live_at_once_and_holds_its_requests(tmp_path):
         waiting = stack.enter_context(
             contextlib.closing(server.send("/v2/models/script/infer", HELLO))
         )
-        (tmp_path / "go").touch()
-        assert waiting.getresponse().status == 200
-        eventually(server.is_ready)
+        if is_stopped:
+            process.terminate()
+            assert (waiting.getresponse().status, process.wait(TIMEOUT)) == (503, 0)
+        else:
+            (tmp_path / "go").touch()
+            assert waiting.getresponse().status == 200
+            eventually(server.is_ready)
+
+
+def test_a_shared_port_takes_no_client_until_its_server_is_ready(tmp_path):
+    add_model(tmp_path / "old", "script")
+    loading = f"open('{tmp_path}/loading', 'w'); time.sleep(600)"
+    add_model(tmp_path / "new", "script", code=SCRIPTED.replace("self.args = args", loading))
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        flags = f"--http-port={port}", "--reuse-http-port"
+        old = stack.enter_context(serving(tmp_path / "old", *flags))
+        new = stack.enter_context(subprocess.Popen(serve_command(tmp_path / "new", *flags)))
+        stack.callback(new.kill)
+        eventually((tmp_path / "loading").exists)
+        assert all(old.is_ready() for _ in range(30))
+        assert old.ask("/v2/health/live", None, None, old.metrics)[0] == 200
 
 
 PROXY = """
@@ -174,6 +193,7 @@ def test_flags_come_from_the_environment_and_keys_stay_out_of_workers(tmp_path):
     ("variable", "value", "cause"),
     [
         ("API_KEY", "", "not empty"),
+        ("API_KEY_FILE", "", "--api-key-file"),
         ("API_KEY_FILE", "/dev/null", "has no key"),
         ("MAX_CONNECTIONS", "many", "TENSORFERRY_MAX_CONNECTIONS"),
         ("HTTP_HEADER_FORWARD_PATTERN", "(", "is not valid"),
@@ -238,7 +258,8 @@ def test_only_a_named_origin_may_call_from_a_browser(server, origin, is_allowed)
 def test_reflection_describes_the_service(server):
     with grpc.insecure_channel(server.grpc) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)
-        assert "inference.GRPCInferenceService" in database.get_services()
+        services = {"inference.GRPCInferenceService", "grpc.health.v1.Health"}
+        assert services <= set(database.get_services())
         (service,) = database.FindFileContainingSymbol("inference.GRPCInferenceService").service
     assert "ModelInfer" in [it.name for it in service.method]
 
@@ -294,6 +315,15 @@ def test_a_new_instance_count_leaves_the_other_workers_running(server, tmp_path)
     assert scale(server, "scaled", 2) == 400
     assert {server.evaluate("os.getpid()", "scaled")} == workers(server, "scaled") == first
     assert "has changed" not in server.log
+
+
+def test_the_served_config_with_another_count_restarts_nothing(server):
+    add_model(server.models, "served")
+    control(server, "load", "served")
+    first, config = workers(server, "served"), server.ask("served/config")[1]
+    config["instance_group"][0]["count"] = 2
+    assert control(server, "load", "served", config=json.dumps(config))[0] == 200
+    assert first < workers(server, "served")
 
 
 def test_a_removed_instance_finishes_its_sequences(server):

@@ -58,7 +58,8 @@ def test_each_of_many_tensors_is_found_by_its_name(repository, serve):
         find = lambda name: pb.get_input_tensor_by_name(requests[0], name)
         assert find("absent") is None
         names = [it.name() for it in requests[0].inputs()]
-        response = pb.InferenceResponse([pb.Tensor("out_" + it, find(it).as_numpy()) for it in names])
+        outputs = [pb.Tensor("out_" + it, find(it).as_numpy()) for it in names]
+        response = pb.InferenceResponse(outputs)
         assert pb.get_output_tensor_by_name(response, "out_7").as_numpy() == 7
         return [response]
     """

@@ -66,6 +66,9 @@ TEMPLATE = """\
 <{{ message["role"].upper() }} {{ state.turns }}>{% generation %}{{ message.content.strip() }}\
 {% endgeneration %}{{ eos_token }}
 {% endfor %}
+{% if tools is iterable and tools | length %}!{% endif %}
+{{ messages[0] | tojson }}
+{{ [messages[-1], {}] | tojson(indent=2, ensure_ascii=True, sort_keys=True) }}
 {% if tools is none and add_generation_prompt %}
 {{ strftime_now("%Y") | length }} {{ mood }}>{% endif %}
 """
@@ -87,6 +90,8 @@ def server(tmp_path_factory):
     add_model(
         models, "named", "max_batch_size: 4 " + TEXT + ports("input", *named), HELPERS + MIRROR
     )
+    folder = add_model(models, "required", TEXT + ports("input", named[0]), HELPERS + MIRROR)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
     counts = ports("output", "num_input_tokens UINT32 1", "num_output_tokens UINT32 1")
     add_model(models, "script", TEXT + counts + DECOUPLED, HELPERS + SCRIPT)
     for name, dtype, batch in [("embed", 32, 3), ("half", 16, 0)]:
@@ -113,15 +118,15 @@ def given(client, model, **fields):
     return json.loads(client.completions.create(model=model, prompt="Hi", **fields).choices[0].text)
 
 
-def chat(client, messages, **fields):
-    answer = client.chat.completions.create(model="plain", messages=messages, **fields)
+def chat(client, messages, model="plain", **fields):
+    answer = client.chat.completions.create(model=model, messages=messages, **fields)
     assert (answer.object, answer.choices[0].message.role) == ("chat.completion", "assistant")
     return json.loads(answer.choices[0].message.content)
 
 
 def test_the_models_that_can_serve_a_route_are_listed(client):
     names = [it.id for it in client.models.list()]
-    assert names == ["embed", "half", "named", "plain", "script", "vllm"]
+    assert names == ["embed", "half", "named", "plain", "required", "script", "vllm"]
     assert client.models.retrieve("plain").created > 1e9
     with pytest.raises(openai.NotFoundError) as caught:
         client.completions.create(model="absent", prompt="Hi")
@@ -142,6 +147,7 @@ def test_sampling_fields_reach_a_model_in_the_way_that_it_declares(client):
     assert found == {"text_input": ["Hi"], **switches}
     inputs = {"text_input": ["Hi"], "max_tokens": [5], "top_p": [0.5], "stop_words": ["END"]}
     assert given(client, "named", max_tokens=5, **fields) == inputs | rest
+    assert chat(client, [{"role": "user", "content": "Hi"}], "required")["max_tokens"] == [256]
     del fields["stop"], sampling["stop"]
     assert given(client, "plain", **fields) == {"text_input": ["Hi"], **sampling}
 

@@ -171,7 +171,7 @@ def test_certificates_are_read_again_on_sighup_unless_they_are_broken(
     def after_copying(file, times):
         shutil.copy(ours / f"other.{file}", ours / f"server.{file}")
         server.process.send_signal(signal.SIGHUP)
-        eventually(lambda: server.log.count("certificates again") == times)
+        eventually(lambda: server.log.count("SIGHUP has been handled") == times)
         return {ssl.get_server_certificate(it.split(":")) for it in (server.http, server.grpc)}
 
     assert after_copying("crt", 1) == {(pems / "server.crt").read_text("utf-8-sig")}

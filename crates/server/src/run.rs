@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use tensorferry::Arena;
 use tokio::runtime::Runtime;
-use tokio::task;
+use tokio::sync::mpsc;
+use tokio::task::{self, JoinHandle};
 use tokio::time::{sleep, timeout};
 
 use crate::base::signals::Demand;
@@ -19,7 +21,7 @@ use crate::frontend::ports::{self, Port};
 use crate::frontend::tls::Tls;
 use crate::lifecycle::control::ModelManager;
 use crate::process::child;
-use crate::service::Service;
+use crate::service::{Service, Start};
 use crate::wire::CONTROL_BYTES;
 
 /// Models get at least this long to finalize, even if draining took all the time there was.
@@ -53,7 +55,7 @@ pub struct Server {
 impl Server {
     /// With no `arena`, it makes one.
     pub fn new(options: Options, arena: Option<Arena>) -> Result<(Self, Runtime), String> {
-        let log = Arc::new(Log::open(options.log, options.log_file.as_deref())?);
+        let log = Arc::new(Log::open(options.log, options.log_file.as_deref(), options.dev)?);
         let (arenas, runtime) =
             acquire(&options, arena).inspect_err(|cause| log_failure(&log, &options, cause))?;
         for warning in &options.warnings {
@@ -95,40 +97,43 @@ impl Server {
         signals: &mut Signals,
         on_ready: impl FnOnce(Addresses),
     ) -> Result<(), String> {
-        let Shared { options, log, shutdown, .. } = &*self.service.shared;
-        let ports = ports::open_all(options)?;
+        let ports = ports::bind_all(&self.service.shared.options)?;
         let tls = Vec::from_iter(ports.iter().filter_map(|port| port.tls.clone()));
         let banner: String = ports.iter().map(Port::banner).collect();
         let addresses: Addresses = ports.iter().map(|port| (port.name, port.address)).collect();
         let is_exposed = addresses.iter().any(|(_, address)| !address.ip().is_loopback());
-        self.service.is_starting.send_replace(true);
-        let drained = tokio::spawn(listener::serve(self.service.clone(), ports));
-        tokio::select! {
-            loaded = self.load_models(&addresses) => loaded?,
-            _ = self.next_stop(signals, &tls) => return Ok(()),
-        };
-        self.report_models(signals)?;
-        self.service.is_starting.send_replace(false);
-        self.announce(signals, &banner);
-        on_ready(addresses);
 
-        let may_have_proxy = self.next_stop(signals, &tls).await == Demand::Terminate
-            && (is_exposed || self.service.is_probed());
-        let usual_delay = if may_have_proxy { DRAIN_DELAY } else { Duration::ZERO };
-        let delay = options.drain_delay_secs.map_or(usual_delay, Duration::from_secs_f64);
-        shutdown.leave();
-        if let Signals::Caught { .. } = signals {
-            let delay = if delay.is_zero() {
-                String::new()
-            } else {
-                format!("not ready, and serving for {delay:?} before ")
-            };
-            log.write(Level::Info, format_args!("{delay}draining; SIGINT stops at once"));
+        // Another server answers on a shared port, and must keep its clients until we can serve.
+        let (shared, own): (Vec<_>, Vec<_>) = ports.into_iter().partition(|port| port.is_shared);
+        let (opener, opened) = mpsc::unbounded_channel();
+        let open = move |ports: Vec<Port>| {
+            ports.into_iter().try_for_each(|it| it.listen().map(|it| drop(opener.send(it))))
+        };
+        self.service.start.send_replace(Start::Loading);
+        open(own)?;
+        let drained = (!addresses.is_empty())
+            .then(|| tokio::spawn(listener::serve(self.service.clone(), opened)));
+        let started = tokio::select! {
+            loaded = self.load_models(&addresses) => Some(loaded.and_then(|()| self.report_models(signals))),
+            _ = self.next_stop(signals, &tls) => None,
+        };
+        let started = started.map(|outcome| outcome.and_then(|()| open(shared)));
+        let mut may_have_proxy = false;
+        if let Some(Ok(())) = started {
+            self.service.start.send_replace(Start::Done);
+            self.announce(signals, &banner);
+            on_ready(addresses);
+            may_have_proxy = self.next_stop(signals, &tls).await == Demand::Terminate
+                && (is_exposed || self.service.is_probed());
+        } else {
+            self.service.start.send_replace(Start::Abandoned);
         }
+        let is_logged =
+            matches!(signals, Signals::Caught { .. }) && !matches!(started, Some(Err(_)));
         tokio::select! {
-            () = async { (sleep(delay).await, self.drain(drained).await).1 } => Ok(()),
+            () = self.leave(may_have_proxy, is_logged, drained) => started.unwrap_or(Ok(())),
             () = self.next_interrupt(signals) => {
-                shutdown.abandon();
+                self.service.shared.shutdown.abandon();
                 Err("stopped without draining".into())
             }
         }
@@ -165,7 +170,7 @@ impl Server {
                     for cause in outcomes.filter_map(Result::err) {
                         log.write(Level::Error, format_args!("{cause}; the old one stays in use"));
                     }
-                    log.write(Level::Info, "opened the log and the certificates again");
+                    log.write(Level::Info, "SIGHUP has been handled");
                 }
                 Demand::LogStacks => {
                     let models = self.service.loaded_models();
@@ -211,11 +216,19 @@ impl Server {
         })
     }
 
-    /// Waits for the last connection to close, within the exit timeout, and then stops the models.
-    async fn drain(&self, mut drained: task::JoinHandle<()>) {
+    /// Says that the server is not ready, and gives proxies time to notice. Then waits for the last
+    /// connection to close, within the exit timeout, and stops the models.
+    async fn leave(&self, may_have_proxy: bool, is_logged: bool, drained: Option<JoinHandle<()>>) {
         let Shared { options, log, shutdown, .. } = &*self.service.shared;
+        let usual_delay = if may_have_proxy { DRAIN_DELAY } else { Duration::ZERO };
+        let delay = options.drain_delay_secs.map_or(usual_delay, Duration::from_secs_f64);
+        shutdown.leave();
+        if is_logged {
+            log.write(Level::Info, format_args!("draining after {delay:?}; SIGINT stops at once"));
+        }
+        sleep(delay).await;
         shutdown.draining.send_replace(true);
-        let started = Instant::now();
+        let (started, mut drained) = (Instant::now(), OptionFuture::from(drained));
         let in_time = timeout(options.exit_timeout(), &mut drained).await.is_ok();
         self.stop(options.exit_timeout().saturating_sub(started.elapsed())).await;
         if !in_time {

@@ -8,7 +8,7 @@ use tensorferry_protocol::schema::repository_index_response::ModelIndex;
 use tensorferry_protocol::schema::{
     ModelMetadataResponse, ModelStatisticsResponse, ServerMetadataResponse,
 };
-use tensorferry_protocol::{Result, invalid};
+use tensorferry_protocol::{Code, Result, invalid};
 use tokio::sync::watch;
 
 use crate::base::{Meter, Shared, locked};
@@ -21,14 +21,21 @@ use crate::stats::Metrics;
 /// A script stops asking once the server is ready. A proxy goes on, at an interval between these.
 const PROBE_INTERVALS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(60)];
 
+/// How far the load of the first models is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    Loading,
+    Done,
+    Abandoned,
+}
+
 pub struct Service {
     pub shared: Arc<Shared>,
     pub regions: Arc<Regions>,
     pub metrics: Arc<Metrics>,
     /// The arena's bytes that request bodies hold ahead of their arrival.
     pub preallocated: Meter,
-    /// True until the first load is over, however it ends.
-    pub is_starting: watch::Sender<bool>,
+    pub start: watch::Sender<Start>,
     /// When it first and last said that it was ready.
     said_ready: Mutex<Option<(Instant, Instant)>>,
     manager: Arc<ModelManager>,
@@ -41,16 +48,21 @@ impl Service {
             (Arc::new(Regions::new(&shared.options)), Arc::<Metrics>::default());
         let manager = ModelManager::new(shared.clone(), regions.clone(), metrics.clone(), spawner);
         let (preallocated, said_ready) = Default::default();
-        let is_starting = watch::Sender::new(false);
-        let service =
-            Self { shared, regions, metrics, preallocated, is_starting, said_ready, manager };
+        let start = watch::Sender::new(Start::Done);
+        let service = Self { shared, regions, metrics, preallocated, start, said_ready, manager };
         let manager = service.manager.clone();
         (Arc::new(service), manager)
     }
 
     /// Waits for the models that the server starts with. The ports are open before they are there.
-    pub async fn started(&self) {
-        drop(self.is_starting.subscribe().wait_for(|&is_starting| !is_starting).await);
+    pub async fn started(&self) -> Result<()> {
+        match self.start.subscribe().wait_for(|&start| start != Start::Loading).await.as_deref() {
+            Ok(Start::Done) => Ok(()),
+            _ => {
+                Err(Code::Unavailable
+                    .because("the server is stopping before it has loaded its models"))
+            }
+        }
     }
 
     /// The model that takes requests for this name. An empty `version` means the highest. In
@@ -59,7 +71,7 @@ impl Service {
         match self.manager.resolve(name, version) {
             Ok(model) => Ok(model),
             Err(_) => {
-                self.started().await;
+                self.started().await?;
                 self.manager.clone().acquire(name.into(), version.into(), Demand::Client).await
             }
         }
@@ -74,7 +86,7 @@ impl Service {
     }
 
     pub async fn is_ready(&self) -> bool {
-        if *self.is_starting.borrow() || self.shared.shutdown.is_leaving() {
+        if *self.start.borrow() != Start::Done || self.shared.shutdown.is_leaving() {
             return false;
         }
         let repository = &self.manager.repository;

@@ -195,10 +195,10 @@ def with_environment(arguments: Sequence[str]) -> list[str]:
         # Workers inherit the environment.
         text = os.environ.pop(variable, None) if is_secret else os.getenv(variable)
         # Kubernetes sets NAME_PORT=tcp://... for each service, and one may be tensorferry-metrics.
-        if value is not None or text is None or text.startswith("tcp://"):
+        if value is not None or text is None or (name.endswith("port") and "://" in text):
             continue
-        # An empty key is refused, since it would leave the server open.
-        lines = text.strip().splitlines() or [""] * is_secret
+        # An empty variable counts as unset, unless that would leave the server open.
+        lines = text.strip().splitlines() or [""] * (name.removesuffix("_file") in security.SECRETS)
         flags = [f"--{name.replace('_', '-')}={line.strip()}" for line in lines]
         try:
             parser.parse_args(flags)

@@ -1,6 +1,7 @@
 """What can be told of a model's code without running it, for `tensorferry check-models`."""
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -50,33 +51,44 @@ def _check_source(file: Path, seen: set[Path]) -> ast.Module:
         compile(tree, file, "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         raise PlainError(f"{file}: {type(error).__name__}: {error}") from None
-    for line, name in _imports(tree):
-        spec = None if name in sys.modules else find_spec(name)
-        if spec is None and name not in sys.modules:
-            raise PlainError(f"{file}:{line}: {sys.executable} has no module named {name!r}")
-        origin = Path(spec.origin or "") if spec else file
-        is_own = origin.is_relative_to(Path(setup.current.version_folder).parent)
-        if (
-            is_own
-            and origin.suffix == ".py"
-            and origin not in seen
-            and "site-packages" not in origin.parts
-        ):
-            _check_source(origin, seen)
+    for line, name, level, members in _imports(tree):
+        top, *rest = name.split(".")
+        if level:
+            package = file.parents[level - 1] / top
+        elif top in sys.modules:
+            continue
+        elif (spec := find_spec(top)) is None:
+            raise PlainError(f"{file}:{line}: {sys.executable} has no module named {top!r}")
+        else:
+            places = spec.submodule_search_locations or [(spec.origin or "").removesuffix(".py")]
+            package = Path(next(iter(places)))
+        folder = Path(setup.current.version_folder).parent
+        if not package.is_relative_to(folder) or "site-packages" in package.parts:
+            continue
+        module = package.joinpath(*rest)
+        if not (module.exists() or any(module.parent.glob(f"{module.name}.*"))):
+            raise PlainError(f"{file}:{line}: there is no module named {'.' * level + name!r}")
+        for path in (package, module, *(module / it for it in members)):
+            for source in (path / "__init__.py", Path(f"{path}.py")):
+                if source.is_file() and source not in seen:
+                    _check_source(source, seen)
     return tree
 
 
-def _imports(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    """The packages that are certain to be imported, until the code changes where Python looks."""
+def _imports(tree: ast.Module) -> Iterator[tuple[int, str, int, list[str]]]:
+    """The line, module, leading dots and members of each import that is certain to run, until the
+    code may have changed where Python looks."""
     for statement in tree.body:
         match statement:
             case ast.Import(names):
-                yield from ((statement.lineno, it.name.partition(".")[0]) for it in names)
-            case ast.ImportFrom(str(module), level=0):
-                yield statement.lineno, module.partition(".")[0]
+                yield from ((statement.lineno, it.name, 0, []) for it in names)
+            case ast.ImportFrom(module, names, level):
+                yield statement.lineno, module or "", level, [it.name for it in names]
             case ast.ClassDef() | ast.FunctionDef():
                 pass
-            case _ if any(it in ast.unparse(statement) for it in ("sys.path", "addsitedir")):
+            case _ if re.search(
+                r"sys\.path|path\.(append|insert|extend)|addsitedir", ast.unparse(statement)
+            ):
                 return
 
 
@@ -85,10 +97,10 @@ def _check_class(file: Path, tree: ast.Module) -> None:
     if "TritonPythonModel" not in source and "import *" not in source:
         raise PlainError(f"{file} has no class TritonPythonModel")
     for node in tree.body:
-        is_whole = isinstance(node, ast.ClassDef) and not (node.bases or node.decorator_list)
-        if (
-            is_whole
-            and getattr(node, "name", "") == "TritonPythonModel"
-            and "execute" not in source
-        ):
-            raise PlainError(f"{file}: its class TritonPythonModel has no execute")
+        match node:
+            case ast.ClassDef("TritonPythonModel", bases=[], decorator_list=[]):
+                is_assigned = re.search(r"\bexecute *=|setattr", source)
+                if not (
+                    is_assigned or any(getattr(it, "name", "") == "execute" for it in node.body)
+                ):
+                    raise PlainError(f"{file}: its class TritonPythonModel has no execute")

@@ -51,15 +51,22 @@ pub struct Log {
     settings: Mutex<Settings>,
     /// Requests ask this, and so take no lock.
     is_verbose: AtomicBool,
+    /// For a person, whose tracebacks should keep their lines.
+    breaks_lines: bool,
     path: Option<PathBuf>,
     file: Mutex<Option<File>>,
 }
 
 impl Log {
-    pub fn open(settings: Settings, path: Option<&Path>) -> Result<Self, String> {
+    pub fn open(
+        settings: Settings,
+        path: Option<&Path>,
+        breaks_lines: bool,
+    ) -> Result<Self, String> {
         let log = Self {
             settings: Mutex::new(settings),
             is_verbose: AtomicBool::new(settings.log_verbose_level > 0),
+            breaks_lines,
             path: path.map(PathBuf::from),
             file: Mutex::default(),
         };
@@ -109,7 +116,10 @@ impl Log {
         let source =
             format!("{}:{}", location.file().rsplit('/').next().unwrap_or(""), location.line());
         let letter = ['I', 'W', 'E', 'I'][level as usize];
-        let plain = |head: String| format!("{head} {pid} {source}] {}\n", one_line(&message));
+        let plain = |head: String| {
+            let lines = message.split(|letter| letter == '\n' && self.breaks_lines).map(one_line);
+            format!("{head} {pid} {source}] {}\n", Vec::from_iter(lines).join("\n    "))
+        };
         let line = match it.log_format {
             Format::Default => {
                 plain(format!("{letter}{}{} {}", &now[5..7], &now[8..10], &now[11..26]))

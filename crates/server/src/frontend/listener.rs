@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::net::TcpStream;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::connection::{Protocol, Socket};
 use super::connection_table::ConnectionTable;
-use super::ports::Port;
+use super::ports::OpenPort;
 use super::tls::{Connection, Tls};
 use super::{grpc, http};
 use crate::base::{Level, Throttle};
@@ -32,10 +33,8 @@ const QUIET_TRAFFIC: u64 = 16 << 10;
 const QUIET_TIME: Duration = Duration::from_secs(1);
 
 /// Ends when the server drains and the last connection has closed.
-pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
-    if ports.is_empty() {
-        return;
-    }
+pub async fn serve(service: Arc<Service>, mut opened: UnboundedReceiver<OpenPort>) {
+    let mut ports = Vec::new();
     let (mut table, error_log) = (ConnectionTable::new(service.clone()), Throttle::default());
     let mut draining = service.shared.shutdown.draining.subscribe();
     let mut closing = pin!(async {
@@ -56,6 +55,7 @@ pub async fn serve(service: Arc<Service>, mut ports: Vec<Port>) {
                     sleep(DRAIN_INTERVAL).await;
                 }
             },
+            Some(port) = opened.recv() => ports.push(port),
             _ = sweeps.tick() => {
                 let trim = service.shared.options.trim_heap;
                 if trimmer.is_due(table.sweep(false)) && let Some(trim) = trim {
@@ -97,12 +97,12 @@ fn start(
     }
 }
 
-async fn accept(ports: &mut [Port]) -> io::Result<Accepted> {
+async fn accept(ports: &mut [OpenPort]) -> io::Result<Accepted> {
     // A flood on one port must not starve the next.
-    ports.rotate_left(1);
+    ports.rotate_left(ports.len().min(1));
     poll_fn(|context| {
         for port in &*ports {
-            if let Poll::Ready((stream, peer)) = port.listener.poll_accept(context)? {
+            if let Poll::Ready((stream, peer)) = port.socket.poll_accept(context)? {
                 let _ = stream.set_nodelay(true);
                 return Poll::Ready(Ok((stream, peer, port.protocol, port.tls.clone())));
             }

@@ -1,6 +1,7 @@
 //! One model's part of the response cache.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -16,7 +17,8 @@ use crate::wire::Payload;
 /// Dropping it removes its entries, so none outlives the load that made it.
 pub struct ModelCache {
     cache: Arc<Cache>,
-    owner: u64,
+    /// It changes when the entries are removed, so that a request in flight cannot add a stale one.
+    owner: AtomicU64,
 }
 
 /// The outcome of looking for a request, and the time that this took.
@@ -33,7 +35,9 @@ impl ModelCache {
             _ if signature.decoupled => "it is decoupled",
             _ if config.sequences().is_some() => "it keeps state for sequences",
             None => "the server has no --cache-config=local,size=BYTES",
-            Some(cache) => return Some(Self { cache: cache.clone(), owner: cache.new_owner() }),
+            Some(cache) => {
+                return Some(Self { cache: cache.clone(), owner: cache.new_owner().into() });
+            }
         };
         let warning = format_args!("response_cache of '{}' is ignored: {why}", signature.model);
         shared.log.write(Level::Warning, warning);
@@ -48,7 +52,7 @@ impl ModelCache {
             return Ok(None);
         }
         let started = Instant::now();
-        let key = (self.owner, hash(request, arena)?);
+        let key = (self.owner.load(Relaxed), hash(request, arena)?);
         let Some(Response { parameters, outputs }) = self.cache.get(&key) else {
             return Ok(Some(Lookup::Miss(key, started.elapsed())));
         };
@@ -60,7 +64,7 @@ impl ModelCache {
     /// Keeps a copy of a response, if there is room to make one.
     pub fn insert(&self, key: Key, response: &mut Response<Payload>, arena: &Arena) {
         let bytes: usize = response.outputs.iter().map(|output| output.data.nbytes()).sum();
-        if bytes > self.cache.capacity {
+        if bytes > self.cache.capacity || key.0 != self.owner.load(Relaxed) {
             return;
         }
         let outputs = response.outputs.iter_mut().map(|output| {
@@ -73,7 +77,7 @@ impl ModelCache {
     }
 
     pub fn clear(&self) {
-        self.cache.remove_all_of(self.owner);
+        self.cache.remove_all_of(self.owner.swap(self.cache.new_owner(), Relaxed));
     }
 }
 

@@ -129,6 +129,11 @@ impl Model {
         })
     }
 
+    /// Whether it is the model of this name, or has that among its steps at any depth.
+    pub fn includes(&self, name: &str) -> bool {
+        self.signature.model == name || self.executor.steps().iter().any(|step| step.includes(name))
+    }
+
     /// Its config, with the instances that it has now.
     pub fn settings(&self) -> ModelConfig {
         let instance_group = locked(&self.instance_groups).clone();

@@ -62,7 +62,7 @@ impl Base {
         });
         options.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         let options: Options = serde_json::from_value(options).unwrap();
-        let log = Log::open(options.log, Some(&folder.path().join("log"))).unwrap();
+        let log = Log::open(options.log, Some(&folder.path().join("log")), false).unwrap();
         let arenas = [16 << 20, CONTROL_BYTES].map(|limit| Arena::with_limit(limit).unwrap());
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let shared = Shared::new(options, arenas, Arc::new(log), runtime.handle().clone());

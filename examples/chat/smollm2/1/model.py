@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import torch
@@ -25,6 +25,17 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
     stop: list[str] = field(default_factory=list)
+
+    @classmethod
+    def parse(cls, text: str) -> Sampling:
+        given = json.loads(text)
+        # Many clients send these, with a value that changes nothing.
+        for name in ("frequency_penalty", "presence_penalty", "logit_bias"):
+            if not given.get(name):
+                given.pop(name, None)
+        if unknown := given.keys() - {it.name for it in fields(cls)}:
+            raise ValueError(f"this model does not support {', '.join(sorted(unknown))}")
+        return cls(**given)
 
     def choose(self, logits: torch.Tensor, generator: torch.Generator) -> int:
         if self.temperature == 0:
@@ -59,7 +70,7 @@ class TritonPythonModel:
     def responses(self, request: pb_utils.InferenceRequest) -> Iterator[pb_utils.InferenceResponse]:
         """One for each token."""
         inputs = {it.name(): it.as_numpy().item().decode() for it in request.inputs()}
-        sampling = Sampling(**json.loads(inputs.get("sampling_parameters", "{}")))
+        sampling = Sampling.parse(inputs.get("sampling_parameters", "{}"))
         prompt = self.tokenizer.encode(inputs["text_input"])
         longest = self.model.config.max_position_embeddings
         if not prompt or not 0 < sampling.max_tokens <= longest - len(prompt):

@@ -18,6 +18,9 @@ const LONGEST_STOP: usize = 1024;
 /// OpenAI's default for completions. Chat has none.
 const DEFAULT_MAX_TOKENS: u64 = 16;
 
+/// For a chat with a model that must be given a number.
+const REQUIRED_MAX_TOKENS: u64 = 256;
+
 pub(super) fn generates_text(signature: &Signature) -> bool {
     let is_text = |port: Option<&Port>| port.is_some_and(|it| it.datatype == DataType::Bytes);
     is_text(signature.input(TEXT_INPUT)) && is_text(signature.output(TEXT_OUTPUT))
@@ -70,6 +73,9 @@ impl Completion {
         let adds_prompt = fields.take("add_generation_prompt")?.unwrap_or(true);
         variables.insert("messages".into(), messages);
         variables.insert("add_generation_prompt".into(), Value::Bool(adds_prompt));
+        if signature.input("max_tokens").is_some_and(|it| !it.optional) {
+            fields.0.entry("max_tokens").or_insert(REQUIRED_MAX_TOKENS.into());
+        }
         let mut completion = Self::new(signature, fields, vec![String::new()])?;
         (completion.is_chat, completion.prompts[0]) = (true, render(variables)?);
         Ok(completion)
@@ -108,13 +114,16 @@ impl Completion {
             return Err(Error::of_field("stop", format_args!("is over {LONGEST_STOP} bytes long")));
         }
         let has = |input: &&str| signature.input(input).is_some();
-        if !stops.is_empty() {
-            // TensorRT-LLM's `stop` is a flag that cancels a request.
-            let name = Some("stop_words").filter(has).unwrap_or("stop");
+        // TensorRT-LLM's `stop` is a flag that cancels a request.
+        let takes_text =
+            |name: &&str| signature.input(name).map(|it| it.datatype == DataType::Bytes);
+        let name = ["stop_words", "stop"].into_iter().find(|it| takes_text(it) == Some(true));
+        if let Some(name) = name.or((!has(&"stop")).then_some("stop")).filter(|_| !stops.is_empty())
+        {
             fields.0.insert(name.into(), json!(stops));
-        }
-        if [SAMPLING, "stop_words", "stop"].iter().any(has) {
-            stops.clear();
+            if has(&name) || has(&SAMPLING) {
+                stops.clear();
+            }
         }
 
         let switches = [
@@ -150,7 +159,11 @@ impl Completion {
         let mut body = self.sampling.clone();
         // With one seed, the choices of a prompt would all be the same.
         let seed = self.seed.map(|it| it.wrapping_add((choice % self.choices_per_prompt) as i64));
-        body.extend(seed.map(|seed| ("seed".into(), seed.into())));
+        let name = signature
+            .input("seed")
+            .or(signature.input("random_seed"))
+            .map_or("seed", |it| &it.name);
+        body.extend(seed.map(|seed| (name.into(), seed.into())));
         if signature.input(SAMPLING).is_some() {
             let all = json!(body).to_string();
             body.retain(|name, _| signature.input(name).is_some());

@@ -148,6 +148,9 @@ impl Embeddings {
                 unfit(format!("has shape {shape}, which is not one vector for each text")).into()
             );
         }
+        if !self.is_base64 && !floats.iter().all(|it| it.is_finite()) {
+            return Err(unfit("has a NaN or an infinity, which JSON cannot hold".into()).into());
+        }
         if self.dimensions.is_some_and(|wanted| wanted != len) {
             return Err(Error::of_field(
                 "dimensions",

@@ -131,6 +131,7 @@ async fn reflect(
 ) -> Result<hyper::Response<Body>, tonic_reflection::server::Error> {
     let builder = tonic_reflection::server::Builder::configure();
     let builder = builder.register_encoded_file_descriptor_set(schema::DESCRIPTORS);
+    let builder = builder.register_encoded_file_descriptor_set(schema::HEALTH_DESCRIPTORS);
     let Ok(response) = match request.uri().path().contains(".v1alpha.") {
         true => builder.build_v1alpha()?.call(request),
         false => builder.build_v1()?.call(request),
@@ -187,7 +188,7 @@ impl Method {
             }
             other => {
                 if !matches!(other, "RepositoryIndex" | "LogSettings") {
-                    service.started().await;
+                    service.started().await?;
                 }
                 let (service, name) = (service.clone(), other.to_owned());
                 run_blocking(move || operations::operate(&service, &name, bytes)).await?

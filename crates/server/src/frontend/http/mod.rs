@@ -82,6 +82,7 @@ pub async fn serve(
 async fn answer_metrics(service: Arc<Service>, path: &str) -> Response {
     let (content_type, page): (_, fn(&Service) -> _) = match path {
         "/metrics" | "/metrics/" => ("text/plain; charset=utf-8", metrics::text),
+        "/v2/health/live" => return respond(200, TEXT, ""),
         "/top" => (JSON, metrics::top),
         _ => return error(404, "Not Found"),
     };

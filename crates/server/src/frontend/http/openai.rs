@@ -84,17 +84,13 @@ impl Route {
         service.shared.budget.reserve(&mut charge, BODY_GROWTH * body.len())?;
         let (fields, name) = block_if_large(body.len(), || Fields::parse(&body))?;
         let model = service.resolve(&name, "").await?;
+        if let Self::Embeddings = self {
+            return embed(model, headers, fields).await;
+        }
         let completion = block_if_large(body.len(), || match self {
-            Self::Embeddings => Ok(Err(fields)),
-            Self::Chat => {
-                Completion::of_chat(&model.signature, fields, |it| render(&model, it)).map(Ok)
-            }
-            _ => Completion::of_prompt(&model.signature, fields).map(Ok),
-        });
-        let completion = match completion? {
-            Ok(completion) => completion,
-            Err(fields) => return embed(model, headers, fields).await,
-        };
+            Self::Chat => Completion::of_chat(&model.signature, fields, |it| render(&model, it)),
+            _ => Completion::of_prompt(&model.signature, fields),
+        })?;
         let (is_streamed, mut calls) = (completion.is_streamed, Vec::new());
         for choice in 0..completion.choices() {
             let json = completion.body(&model.signature, choice);
@@ -119,7 +115,7 @@ fn describe(model: &Model) -> serde_json::Value {
 
 /// On demand, what a model can do is not known until it is loaded, so those are listed too.
 async fn list(service: &Arc<Service>) -> Result<Response> {
-    service.started().await;
+    service.started().await?;
     let mut loaded = service.loaded_models();
     loaded.dedup_by(|a, b| a.signature.model == b.signature.model);
     let service = service.clone();
@@ -197,9 +193,10 @@ impl Choices {
     async fn advance(&mut self) -> Result<Option<usize>> {
         let Some((index, event, mut call)) = self.open.next().await else { return Ok(None) };
         let event = event.ok_or_else(|| Code::Internal.because("a request ended twice"))?;
-        match self.transcript.add(index, event.outcome.transpose()?.as_ref(), event.last)? {
-            true => call.stop(),
-            false => self.open.push(next((index, call))),
+        if self.transcript.add(index, event.outcome.transpose()?.as_ref(), event.last)? {
+            call.stop();
+        } else {
+            self.open.push(next((index, call)));
         }
         Ok(Some(index))
     }

@@ -49,7 +49,7 @@ pub async fn operate(
         service.permit_control()?;
     }
     if !matches!(operation, Operation::Index | Operation::LogSettings) {
-        service.started().await;
+        service.started().await?;
     }
     let mut body = upload.decoded(&head.headers).await?.rest().await?;
     if head.method == Method::GET {
@@ -97,7 +97,7 @@ fn index(service: &Service, only_ready: bool) -> String {
 }
 
 pub async fn statistics(service: &Service, name: &str, version: &str) -> Result<Response> {
-    service.started().await;
+    service.started().await?;
     let statistics = service.statistics(name, version)?;
     Ok(respond(200, JSON, to_json("ModelStatisticsResponse", &statistics)))
 }

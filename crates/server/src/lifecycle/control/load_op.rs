@@ -153,11 +153,17 @@ impl LoadOp<'_> {
         }
         if refusal.is_none() && hung.is_empty() && is_same(None) && repository.serves(name, None) {
             repository.note_reload(name, None);
-            repository.models(Some(name)).iter().flat_map(|it| &it.cache).for_each(|it| it.clear());
+            for model in repository.models(None) {
+                model.cache.iter().filter(|_| model.includes(name)).for_each(|cache| cache.clear());
+            }
             return Ok(());
         }
+        // A client may send back the config that it was served, with all that the load filled in.
+        let served = || repository.model(name, "").map(|model| model.settings()).ok();
         if refusal.is_none()
-            && old.as_ref().is_some_and(|old| old.source.differs_only_in_instances(source))
+            && old
+                .as_ref()
+                .is_some_and(|old| source.differs_only_in_instances(&old.source, served()))
             && self.resize(load)?
         {
             return Ok(());

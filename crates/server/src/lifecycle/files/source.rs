@@ -212,16 +212,20 @@ impl Source {
                 .map_or(ours == theirs, |it| ours.versions.get(&it) == theirs.versions.get(&it))
     }
 
-    /// Whether the two differ in their instance groups, and in nothing else.
-    pub fn differs_only_in_instances(&self, other: &Self) -> bool {
-        let (Ok(ours), Ok(theirs)) = (&self.config, &other.config) else { return false };
-        let (ours, theirs) = (&ours.settings, &theirs.settings);
+    /// Whether it differs in its instance groups, and in nothing else, from `old` or from the
+    /// config that was `served` from that.
+    pub fn differs_only_in_instances(&self, old: &Self, served: Option<ModelConfig>) -> bool {
+        let (Ok(Config { settings: ours, .. }), Ok(written)) = (&self.config, &old.config) else {
+            return false;
+        };
         let files =
             |it: &Self| (it.folder.clone(), Fingerprint { configs: 0, ..it.fingerprint.clone() });
-        ours.instance_group != theirs.instance_group
-            && *ours
-                == ModelConfig { instance_group: ours.instance_group.clone(), ..theirs.clone() }
-            && files(self) == files(other)
+        let is_resized = |theirs: ModelConfig| {
+            ours.instance_group != theirs.instance_group
+                && *ours == ModelConfig { instance_group: ours.instance_group.clone(), ..theirs }
+        };
+        files(self) == files(old)
+            && served.into_iter().chain([written.settings.clone()]).any(is_resized)
     }
 
     /// A remark on the config, with its file and line.
