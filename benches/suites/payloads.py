@@ -1,47 +1,42 @@
-"""Requests as real clients send them, beside the real Triton. The load is h2load's and wrk's."""
+"""Requests as real clients send them, beside the real Triton."""
 
 import json
 import os
 import random
-import re
 import shutil
-import statistics
 import struct
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
-from harness import Row, faster
+from grpc_client import Client
+from harness import Row, faster, median_time
 from suites.serving import OURS, TRITON, Running, load, medians, real_triton, running
 
-METHOD = "inference.GRPCInferenceService/ModelInfer"
+METHOD = "/inference.GRPCInferenceService/ModelInfer"
 
 # So that Triton need not grow its pools while it is timed.
 FLAGS = {OURS: [], TRITON: [f"--backend-config=python,shm-default-byte-size={32 << 20}"]}
 
 
-def over_grpc(server: Running, size: int, count: int) -> float:
-    """The median time of a call, one at a time, from a client that only moves bytes."""
+def over_grpc(server: Running, size: int) -> float:
+    """The median time of a call, one at a time."""
     from tritonclient.grpc import service_pb2
 
     message = service_pb2.ModelInferRequest(model_name="identity")
     message.inputs.add(name="x", datatype="FP32", shape=[size // 4])
     message.raw_input_contents.append(os.urandom(size))
     encoded = message.SerializeToString()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "body").write_bytes(struct.pack(">BI", 0, len(encoded)) + encoded)
-        # The size of frame is that of gRPC's C and Python clients.
-        command = ["h2load", f"-n{count}", "-dbody", "--log-file=log", "--max-frame-size=4M"]
-        command += ["-Hcontent-type: application/grpc", "-Hte: trailers"]
-        command.append(f"http://127.0.0.1:{server.grpc_port}/{METHOD}")
-        output = subprocess.check_output(command, cwd=folder, text=True)
-        times = [int(line.split()[2]) for line in Path(folder, "log").read_text().splitlines()]
-    # h2load does not read gRPC's status, but an error has no data.
-    (received,) = re.findall(r"\((\d+)\) data", output)
-    assert int(received) > count * size, output
-    return statistics.median(times[count // 4 :]) / 1e6
+    body = memoryview(struct.pack(">BI", 0, len(encoded)) + encoded)
+    client = Client(server.grpc_port, METHOD, 2 * size)
+
+    def step() -> None:
+        assert len(client.call(body)) > size
+
+    with client.socket:
+        taken = median_time(step, seconds=0.75)
+        answer = service_pb2.ModelInferResponse.FromString(client.call(body)[5:].tobytes())
+    assert answer.raw_output_contents == message.raw_input_contents
+    return taken
 
 
 def measure(name: str) -> dict[str, float]:
@@ -52,15 +47,15 @@ def measure(name: str) -> dict[str, float]:
     with running(name, flags=FLAGS[name]) as server:
         assert json.loads(server.post(body, {}))["outputs"][0]["data"] == floats
         return {
-            "image": over_grpc(server, 3 * 224 * 224 * 4, 600),
-            "large": over_grpc(server, 4 << 20, 150),
+            "image": over_grpc(server, 3 * 224 * 224 * 4),
+            "large": over_grpc(server, 4 << 20),
             "floats": load(server, 16, body)[0],
         }
 
 
 def rows() -> Iterator[Row]:
-    if not (shutil.which("wrk") and shutil.which("h2load")):
-        sys.exit("the payloads suite needs wrk and h2load: apt-get install wrk nghttp2-client")
+    if shutil.which("wrk") is None:
+        sys.exit("the payloads suite needs wrk: apt-get install wrk")
     real_triton.install()
     ours, triton = medians(measure, OURS, TRITON).values()
     for case, key, times, unit in [

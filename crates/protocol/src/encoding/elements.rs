@@ -13,6 +13,14 @@ pub struct Elements<'a>(pub(crate) Reader<'a>);
 /// Appends one element, or returns `None` if the value is not of the type.
 type Push<B> = fn(&Scalar, &mut B) -> Option<()>;
 
+/// A number too large for the type parses as infinity.
+#[inline]
+fn push_fp32(scalar: &Scalar, bytes: &mut impl BufMut) -> Option<()> {
+    let Scalar::Number(text) = scalar else { return None };
+    let value: f32 = fast_float2::parse(text).ok()?;
+    (!value.is_infinite() || text.contains('I')).then(|| bytes.put_f32_le(value))
+}
+
 fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
     macro_rules! number {
         ($type:ty, $fits:expr) => {
@@ -36,10 +44,7 @@ fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
         DataType::Int16 => number!(i16),
         DataType::Int32 => number!(i32),
         DataType::Int64 => number!(i64),
-        // A number too large for the type parses as infinity.
-        DataType::Fp32 => {
-            number!(f32, |text: &str, it: f32| !it.is_infinite() || text.contains('I'))
-        }
+        DataType::Fp32 => push_fp32,
         DataType::Fp64 => {
             number!(f64, |text: &str, it: f64| !it.is_infinite() || text.contains('I'))
         }
@@ -91,6 +96,10 @@ impl Tensor<Elements<'_>> {
 
     /// Writes the elements to `bytes`, which has room for [`Self::parsed_len`].
     pub fn parse_into(&self, bytes: &mut impl BufMut) -> Result<()> {
+        // The usual type gets a loop of its own, with no call through a pointer.
+        if self.datatype == DataType::Fp32 {
+            return self.each_element(|scalar| push_fp32(scalar, bytes));
+        }
         let push = self.pusher()?;
         self.each_element(|scalar| push(scalar, bytes))
     }

@@ -41,6 +41,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The first byte of the next token.
+    #[inline]
     pub fn peek(&mut self) -> Option<u8> {
         loop {
             match self.text.as_bytes().get(self.at) {
@@ -55,6 +56,7 @@ impl<'a> Reader<'a> {
         self.text.len() - self.at
     }
 
+    #[inline]
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == Some(byte);
         self.at += usize::from(found);
@@ -133,19 +135,24 @@ impl<'a> Reader<'a> {
         Ok(text)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn scalar(&mut self) -> Result<Scalar<'a>> {
-        if self.peek() == Some(b'"') {
-            return self.string().map(Scalar::Text);
-        }
+        self.peek();
         let rest = &self.text[self.at..];
-        let in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
         if let Some(len) = number_len(rest.as_bytes())
             && !rest.as_bytes().get(len).is_some_and(in_word)
         {
             self.at += len;
             return Ok(Scalar::Number(&rest[..len]));
         }
+        self.other_scalar()
+    }
+
+    fn other_scalar(&mut self) -> Result<Scalar<'a>> {
+        if self.peek() == Some(b'"') {
+            return self.string().map(Scalar::Text);
+        }
+        let rest = &self.text[self.at..];
         let word = &rest[..rest.bytes().take_while(in_word).count()];
         let scalar = match word {
             "null" => Scalar::Null,
@@ -225,8 +232,12 @@ impl<'a> Reader<'a> {
     }
 }
 
+fn in_word(byte: &u8) -> bool {
+    matches!(byte, b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b'+' | b'-' | b'.')
+}
+
 /// The length of the number that `bytes` start with.
-#[inline]
+#[inline(always)]
 fn number_len(bytes: &[u8]) -> Option<usize> {
     let digits = |from: usize| {
         let mut end = from;
@@ -264,6 +275,7 @@ impl Default for Writer {
 }
 
 impl Writer {
+    #[inline]
     fn separate(&mut self) {
         if !matches!(self.0.last(), None | Some(b'{' | b'[' | b':' | b' ')) {
             self.0.push(b',');
@@ -290,12 +302,14 @@ impl Writer {
         serde_json::to_writer(&mut self.0, &value).expect("plain values serialise into memory");
     }
 
+    #[inline]
     pub fn float(&mut self, value: f64) {
+        let mut digits = zmij::Buffer::new();
         let word = match value {
+            _ if value.is_finite() => digits.format_finite(value),
             f64::INFINITY => "Infinity",
             f64::NEG_INFINITY => "-Infinity",
-            _ if value.is_nan() => "NaN",
-            _ => return self.value(value),
+            _ => "NaN",
         };
         self.separate();
         self.0.extend_from_slice(word.as_bytes());
