@@ -4,15 +4,17 @@ import json
 import os
 import random
 import shutil
+import socket
 import struct
 import sys
 from collections.abc import Iterator
 
 from grpc_client import Client
-from harness import Row, faster, median_time
+from harness import Row, faster, median_time, partner
 from suites.serving import OURS, TRITON, Running, load, medians, real_triton, running
 
 METHOD = "/inference.GRPCInferenceService/ModelInfer"
+IMAGE = 3 * 224 * 224 * 4
 
 # So that Triton need not grow its pools while it is timed.
 FLAGS = {OURS: [], TRITON: [f"--backend-config=python,shm-default-byte-size={32 << 20}"]}
@@ -39,6 +41,27 @@ def over_grpc(server: Running, size: int) -> float:
     return taken
 
 
+def bare_echo(size: int) -> float:
+    """The same bytes there and back over loopback, with no protocol and no model."""
+    buffer = memoryview(bytearray(size))
+
+    def echo(listener: socket.socket) -> None:
+        connection, _ = listener.accept()
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while connection.recv_into(buffer, size, socket.MSG_WAITALL):
+            connection.sendall(buffer)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        partner(echo, listener),
+        socket.create_connection(listener.getsockname()) as client,
+    ):
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return median_time(
+            lambda: client.sendall(buffer) or client.recv_into(buffer, size, socket.MSG_WAITALL)
+        )
+
+
 def measure(name: str) -> dict[str, float]:
     numbers = random.Random(0)
     floats = [struct.unpack("f", struct.pack("f", numbers.gauss(0, 0.1)))[0] for _ in range(768)]
@@ -47,7 +70,8 @@ def measure(name: str) -> dict[str, float]:
     with running(name, flags=FLAGS[name]) as server:
         assert json.loads(server.post(body, {}))["outputs"][0]["data"] == floats
         return {
-            "image": over_grpc(server, 3 * 224 * 224 * 4),
+            "image": over_grpc(server, IMAGE),
+            "echo": bare_echo(IMAGE),
             "large": over_grpc(server, 4 << 20),
             "floats": load(server, 16, body)[0],
         }
@@ -64,3 +88,5 @@ def rows() -> Iterator[Row]:
         ("JSON with 768 real floats, concurrency 16", "floats", 3.5, "/s"),
     ]:
         yield Row(case, ours[key], triton[key], TRITON, faster(times), unit)
+        if key == "image":
+            yield Row(case, ours[key], ours["echo"], "a bare TCP echo")

@@ -239,15 +239,16 @@ def test_grpc_responses_that_nobody_takes_are_charged_to_their_model(serve):
     server = serve(ARENA, *sizes)
     request = scripted(f"return [blob(np.zeros({12 * MIB}, 'u1'))]", "script")
     options, unread = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)], []
-    ended = "nv_inference_request_(success|failure)"
+    ended, failed = "nv_inference_request_(success|failure)", "nv_inference_request_failure"
     with contextlib.ExitStack() as channels:
-        while "model 'script' is over its share of the server's buffers" not in server.log:
+        while not server.count(failed):
             assert len(unread) < 10
             channel = channels.enter_context(grpc.insecure_channel(server.grpc, options))
             unread.append(GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request])))
             eventually(lambda: server.count(ended) == len(unread))
         assert echoes(server)
-    eventually(lambda: server.count("tensorferry_buffered_bytes") == 0)
+        assert server.count("tensorferry_model_arena_bytes", model="script") >= 36 * MIB
+    eventually(lambda: server.count("tensorferry_model_arena_bytes", model="script") == 0)
 
 
 def test_a_full_arena_stops_only_what_needs_room_in_it(repository, serve, tmp_path):

@@ -21,6 +21,7 @@ use crate::support::errors::{exception, invalid};
 pub fn serve(py: Python, options: &str, on_ready: Py<PyAny>) -> PyResult<()> {
     let mut options = parse(py, options)?;
     options.trim_heap = Some(trim_heap);
+    limit_heap();
     let tell = |address: Option<SocketAddr>| call_back(&on_ready, address.map(|it| it.to_string()));
     py.detach(|| tensorferry_server::run(options, tell)).map_err(|it| exception(py, "Error", it))
 }
@@ -36,6 +37,21 @@ fn parse(py: Python, json: &str) -> PyResult<Options> {
     // An error in a value says no line and column, which would mean nothing to the user.
     let options = serde_json::from_str(json).and_then(serde_json::from_value);
     options.map_err(|error| invalid(py, error.to_string()))
+}
+
+/// By default each of glibc's per-thread pools grows to twice the largest buffer so far, and goes
+/// on counting against `ulimit -d`. This gives large buffers mappings of their own.
+fn limit_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            safe fn mallopt(setting: i32, value: i32) -> i32;
+        }
+        const TRIM_THRESHOLD: i32 = -1;
+        const MMAP_THRESHOLD: i32 = -3;
+        mallopt(MMAP_THRESHOLD, 4 << 20);
+        mallopt(TRIM_THRESHOLD, 8 << 20);
+    }
 }
 
 /// glibc keeps freed memory that lies below any that is in use.

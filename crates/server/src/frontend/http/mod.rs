@@ -250,9 +250,14 @@ async fn route(
             return Ok(respond(200, JSON, to_json("ServerMetadataResponse", &service.metadata())));
         }
         Route::Statistics => return operations::statistics(service, "", "").await,
-        Route::Operation(operation) => return operate(service, operation, &head, upload).await,
+        Route::Operation(operation) => {
+            return Box::pin(operate(service, operation, &head, upload)).await;
+        }
         Route::Regions(route) => return route.answer(service, &head.headers, upload).await,
-        Route::OpenAi(route) => return Ok(route.answer(service, &head.headers, upload).await),
+        // Its state is large, and would be moved about with every request.
+        Route::OpenAi(route) => {
+            return Ok(Box::pin(route.answer(service, &head.headers, upload)).await);
+        }
     };
     let name = &percent_decode_str(name).decode_utf8_lossy();
     let model = || service.resolve(name, version);
