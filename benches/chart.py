@@ -9,6 +9,7 @@ MET, MISSED, NO_TARGET = "#2a7ab0", "#c8553d", "#9aa5ad"
 SUITES = (
     "handoff",
     "channels",
+    "everyday",
     "store",
     "loader",
     "executor",

@@ -1,6 +1,8 @@
 """A topic beside one copy, and a pipe beside `multiprocessing`'s."""
 
 import multiprocessing
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -36,12 +38,26 @@ def broadcast() -> float:
         return median_time(step)
 
 
+def publishing() -> float:
+    """`publish` alone. The subscriptions are read between the calls, outside the timing."""
+    topic, frame = ferry.Topic(), np.ones(FRAME, np.uint8)
+    subscriptions, taken = [topic.subscribe() for _ in range(SUBSCRIBERS)], []
+    for _ in range(300):
+        started = time.perf_counter()
+        topic.publish(frame)
+        taken.append(time.perf_counter() - started)
+        assert all(subscription.get()[0, 0, 0] for subscription in subscriptions)
+    return statistics.median(taken)
+
+
 def one_copy() -> float:
     return median_time(partial(np.copyto, np.ones(FRAME, np.uint8), np.ones(FRAME, np.uint8)))
 
 
 def echo(pipe: Callable[[], Any], nbytes: int) -> float:
     """An array goes to another process, which sends it back."""
+    # Once malloc has freed a larger block, it keeps the memory of the peer's pickles.
+    np.ones(16 << 20, np.uint8)
     near, far = pipe()
     array = np.ones(nbytes, np.uint8)
 
@@ -58,9 +74,12 @@ def echo(pipe: Callable[[], Any], nbytes: int) -> float:
 
 
 def rows() -> Iterator[Row]:
-    times = side_by_side({"ours": broadcast, "copy": one_copy}, 5)
+    times = side_by_side({"ours": broadcast, "alone": publishing, "copy": one_copy}, 5)
     case = f"a 1080p frame to {SUBSCRIBERS} subscribers"
     yield Row(case, times["ours"], times["copy"], "one warm copy", within(1.5))
+    yield Row(
+        "the same, `publish` alone", times["alone"], times["copy"], "one warm copy", within(1.5)
+    )
 
     for size, nbytes, target in [("4 KiB", 4 << 10, 2), ("1 MiB", 1 << 20, 10)]:
         pipes = {"ours": ferry.Pipe, "peer": multiprocessing.Pipe}

@@ -1,6 +1,7 @@
 """Everything that the native module looks up by name."""
 
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
 from pickle import loads
 from queue import Empty, Full
 from typing import Any
@@ -11,6 +12,7 @@ from tensorferry._devices.registry import discover
 from tensorferry._errors import *
 from tensorferry._interop.numpy_parts import array_parts, dtype_name, extension_dtype
 from tensorferry._interop.pickling import PLACEHOLDER, attached, dumps, refuse_pickled_copy
+from tensorferry._interop.records import REDUCER_TABLES, describe_record, find_class, rebuild_record
 from tensorferry._interop.streams import (
     all_torch_streams,
     cuda_stream,

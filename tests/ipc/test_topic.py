@@ -202,3 +202,13 @@ def test_a_key_names_one_topic_with_one_depth(arena):
     ):
         with pytest.raises(ValueError, match="depth"):
             make()
+
+
+@pytest.mark.parametrize("size", [100, 10_000])
+def test_a_write_to_one_message_never_shows_in_a_later_one(topic, size):
+    subscription = topic.subscribe()
+    for number in range(20):
+        topic.publish(np.full(size, number, np.uint8))
+        frame = subscription.get_nowait()
+        assert (frame == number).all()
+        frame[:] = 99

@@ -1,15 +1,19 @@
 //! The backend for the host's own memory.
 
 use std::alloc;
+use std::ffi::c_void;
 use std::fmt::Write;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use crate::base::parallel::in_pieces;
 use crate::{Abilities, Address, Backend, Error, Properties, RawStream, Result, Transfer, size};
 
 /// A cache line, and enough for any vector instruction.
@@ -133,8 +137,15 @@ pub fn map_sparse(
     unsafe {
         // After `mlockall`, a mapping that is accessible and locked gets all its pages at once.
         let unlocked = |len| {
-            mm::mmap(ptr::null_mut(), len, ProtFlags::empty(), flags, file, offset as u64)
-                .inspect(|&start| _ = mm::munlock(start, len))
+            mm::mmap(
+                huge_page_hint(offset, len),
+                len,
+                ProtFlags::empty(),
+                flags,
+                file,
+                offset as u64,
+            )
+            .inspect(|&start| _ = mm::munlock(start, len))
         };
         let start = match unlocked(len) {
             // It is more than `ulimit -l`. What grows from an unlocked page is not counted.
@@ -153,6 +164,62 @@ pub fn map_sparse(
     }
 }
 
+/// A free address at which a large mapping can have huge pages, or else null.
+fn huge_page_hint(offset: usize, len: usize) -> *mut c_void {
+    let (huge, flags) = (huge_page_size(), MapFlags::PRIVATE | MapFlags::NORESERVE);
+    if len < 8 * huge {
+        return ptr::null_mut();
+    }
+    // SAFETY: the kernel picks a range that is unused, and we give back just that.
+    unsafe {
+        mm::mmap_anonymous(ptr::null_mut(), len + huge, ProtFlags::empty(), flags).map_or(
+            ptr::null_mut(),
+            |free| {
+                unmap_pages(free as Address, len + huge);
+                free.byte_add(offset.wrapping_sub(free as Address) % huge)
+            },
+        )
+    }
+}
+
+/// What one page of page-table entries maps.
+fn huge_page_size() -> usize {
+    rustix::param::page_size().pow(2) / 8
+}
+
+/// Backs the whole huge pages within a range with such pages, for as long as the kernel has some.
+/// That is several times faster than small ones, to get, to map and to give back.
+///
+/// # Safety
+/// The range lies in a mapped segment.
+unsafe fn commit_huge_pages(address: Address, len: usize) {
+    const MADV_COLLAPSE: i32 = 25;
+    /// Each call disturbs every core once.
+    const PAGES_PER_CALL: usize = 8;
+    let huge = huge_page_size();
+    let (start, end) = (address.next_multiple_of(huge), (address + len) / huge * huge);
+    let setting = || std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    if start >= end || !setting().is_ok_and(|text| !text.contains("[never]")) {
+        return;
+    }
+    let (step, has_failed) = (huge * PAGES_PER_CALL, AtomicBool::new(false));
+    let collapse = |first: Address| {
+        let pages = first..end.min(first + step);
+        // SAFETY: neither advice changes any contents.
+        unsafe {
+            // The kernel collapses only a range that has a page already.
+            let touch = |page| mm::madvise(page as *mut _, 1, Advice::LinuxPopulateWrite).is_ok();
+            pages.clone().step_by(huge).all(touch)
+                && libc::madvise(first as *mut _, pages.len(), MADV_COLLAPSE) == 0
+        }
+    };
+    in_pieces((end - start).div_ceil(step), end - start, |mut calls| {
+        if !calls.all(|call| !has_failed.load(Relaxed) && collapse(start + call * step)) {
+            has_failed.store(true, Relaxed);
+        }
+    });
+}
+
 /// Undoes a whole mapping, which cannot fail.
 ///
 /// # Safety
@@ -168,6 +235,8 @@ pub unsafe fn unmap_pages(address: Address, len: usize) {
 /// # Safety
 /// The range lies in a mapped segment.
 pub unsafe fn commit(address: Address, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { commit_huge_pages(address, len) };
     let lead = address % rustix::param::page_size();
     // SAFETY: populating changes no contents.
     match unsafe { mm::madvise((address - lead) as *mut _, lead + len, Advice::LinuxPopulateWrite) }

@@ -3,8 +3,13 @@
 use std::ptr;
 
 use crate::base::layout::Row;
+use crate::base::parallel::in_pieces;
+use crate::tensors::strided::copy_strided;
 use crate::tensors::transfer::{is_scattered, transfer};
-use crate::{Device, Error, Layout, Result, Storage, Stream, Tensor};
+use crate::{Address, Device, Error, Layout, Result, Storage, Stream, Tensor};
+
+/// Below this many bytes, a copy is not worth cutting into pieces.
+const MIN_PARALLEL: usize = 1 << 20;
 
 impl Tensor {
     /// Overwrites this tensor's elements with those of `source`, which has the same shape and
@@ -30,6 +35,26 @@ impl Tensor {
     /// Like [`Self::copy_from_async`], on the stream that `stream_of` gives for each device.
     #[doc(hidden)]
     pub fn copy_on(&self, source: &Self, stream_of: impl Fn(Device) -> Stream) -> Result<()> {
+        self.copy(source, stream_of, false)
+    }
+
+    /// Like [`Self::copy_on`], but other threads may do parts of a large copy within the host.
+    #[doc(hidden)]
+    pub fn copy_in_parallel(
+        &self,
+        source: &Self,
+        stream_of: impl Fn(Device) -> Stream,
+    ) -> Result<()> {
+        self.copy(source, stream_of, true)
+    }
+
+    #[inline]
+    fn copy(
+        &self,
+        source: &Self,
+        stream_of: impl Fn(Device) -> Stream,
+        in_parallel: bool,
+    ) -> Result<()> {
         if (self.shape(), self.dtype()) != (source.shape(), source.dtype()) {
             return Err(Error::Invalid(format!("cannot copy {source:?} into {self:?}")));
         }
@@ -44,6 +69,17 @@ impl Tensor {
             return Err(Error::Invalid("cannot copy between tensors that overlap".into()));
         }
         match (self.device().is_host(), source.device().is_host()) {
+            (true, true)
+                if in_parallel
+                    && to.len() >= MIN_PARALLEL
+                    && to.len() == self.nbytes()
+                    && self.layout().is_dense() =>
+            {
+                let (to, from) = (self.data_ptr() as Address, source.data_ptr() as Address);
+                // SAFETY: both tensors are live host memory, and apart. Ours is dense and large.
+                unsafe { copy_in_pieces(to, self.layout(), from, source.layout()) };
+                Ok(())
+            }
             (true, true) => {
                 // SAFETY: both tensors are live host memory, and apart.
                 unsafe {
@@ -101,38 +137,28 @@ pub(crate) unsafe fn copy_on_host(to: *mut u8, written: &Layout, from: *const u8
         // SAFETY: a dense layout's span starts at its first element, and has no gaps.
         return unsafe { ptr::copy_nonoverlapping(from, to, read.span().len()) };
     }
-    let item = read.dtype().size();
-    // SAFETY: a row holds only elements of its layout.
-    read.for_each_row(written, |read, write, row| unsafe {
-        copy_row(from.offset(read), to.offset(write), row, item);
-    });
+    if read.numel() > 0 {
+        // SAFETY: the walk visits only elements of the two layouts.
+        unsafe { copy_strided(from, to, &read.rows(written), read.dtype().size()) }
+    }
 }
 
+/// Like [`copy_on_host`], on several threads if that is faster.
+///
 /// # Safety
-/// Every element of `row` is readable from `from` and writable from `to`, and the two are apart.
-unsafe fn copy_row(from: *const u8, to: *mut u8, row: Row, item: usize) {
-    // With `item` a constant in each arm below, this compiles to one load and one store.
-    let each = |item: usize| {
-        for index in 0..row.len as isize {
-            // SAFETY: the caller vouches for each element.
-            unsafe {
-                ptr::copy_nonoverlapping(
-                    from.offset(index * row.step.0),
-                    to.offset(index * row.step.1),
-                    item,
-                );
-            }
-        }
-    };
-    match item {
-        // SAFETY: the elements are adjacent on both sides, so the row is one run of bytes.
-        _ if row.step == (item as isize, item as isize) => unsafe {
-            ptr::copy_nonoverlapping(from, to, row.len * item);
-        },
-        1 => each(1),
-        2 => each(2),
-        4 => each(4),
-        8 => each(8),
-        _ => each(item),
-    }
+/// As for that, and `written` has several elements, which share no bytes.
+unsafe fn copy_in_pieces(to: Address, written: &Layout, from: Address, read: &Layout) {
+    let (dims, item) = (read.rows(written), read.dtype().size());
+    // The planes of an image are filled together, so a piece has a part of each.
+    let split = dims.iter().rposition(|dim| dim.len > 4).unwrap_or(0);
+    let Row { len, step } = dims[split];
+    in_pieces(len, written.nbytes(), |piece| {
+        let mut dims = dims.clone();
+        dims[split].len = piece.len();
+        let first = piece.start as isize;
+        let (from, to) =
+            (from.wrapping_add_signed(first * step.0), to.wrapping_add_signed(first * step.1));
+        // SAFETY: each piece has elements of its own.
+        unsafe { copy_strided(from as *const u8, to as *mut u8, &dims, item) }
+    });
 }

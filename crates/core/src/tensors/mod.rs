@@ -2,5 +2,6 @@
 
 pub mod blob;
 pub mod copy;
+pub mod strided;
 pub mod tensor;
 pub mod transfer;

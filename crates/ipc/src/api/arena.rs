@@ -115,7 +115,7 @@ impl Arena {
             len => {
                 release_parked(false, wait);
                 let pool_id = self.member.pool_for(device, wait)?;
-                let request = Request { kind: Kind::Data, payload: len as u64, pool_id };
+                let request = Request::new(Kind::Data, len, pool_id);
                 let hold = self.member.reserve(&[request], wait)?.into_hold();
                 hold.block()?.set_sharing(sharing);
                 let storage = |hold: Hold| into_received(hold, None, &mut Vec::new(), wait);

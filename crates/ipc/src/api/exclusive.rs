@@ -2,6 +2,8 @@
 
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use tensorferry_core::{Device, Result, Tensor};
 
@@ -37,6 +39,8 @@ impl TryFrom<Tensor> for Exclusive {
             && (tensor.nbytes() == 0
                 || (Arc::strong_count(storage), Arc::weak_count(storage)) == (1, 0)
                     && storage.owner::<Hold>().is_some_and(Hold::is_unique));
+        // The counts are read `Relaxed`, and another thread may just have dropped its view.
+        fence(Acquire);
         if exclusive { Ok(Self(tensor)) } else { Err(tensor) }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tensorferry_core::{Error, Result, Wait};
 
 use super::{Arena, Value};
-use crate::channel::{HalfPipe, Queue, ROOM_TIMEOUT, drain_fences_at_exit};
+use crate::channel::{HalfPipe, Queue, drain_fences_at_exit};
 use crate::heap::{Key, Space};
 use crate::message::{Copying, MessageBuilder, Reader, Token};
 
@@ -67,7 +67,7 @@ impl Connection {
     /// `EPIPE` if the other end is closed.
     pub fn send(&self, message: impl Into<Value>) -> Result<()> {
         let mut builder = message.into().into_message(self.outgoing.member())?;
-        builder.room_timeout = ROOM_TIMEOUT;
+        HalfPipe::prepare(&mut builder);
         if self.half(&self.outgoing).send(&builder, Wait::FOREVER)? {
             drain_fences_at_exit();
         }

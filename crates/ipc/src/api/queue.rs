@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -64,6 +65,8 @@ impl Queue {
             arena.member.reserve(&[Request::host(Kind::Queue, size_of::<QueueState>())], wait)?;
         let queue = Self::from_hold(reservation.into_hold())?;
         queue.state().maxsize.set(maxsize as u64);
+        let queues_made = &arena.member.region.header().lock.queues_made;
+        queue.state().lock_number.set(queues_made.atomically(|count| count.fetch_add(1, Relaxed)));
         Ok(queue)
     }
 

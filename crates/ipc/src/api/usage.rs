@@ -104,7 +104,7 @@ impl Arena {
         let mut queue_keys = BTreeMap::new();
         for entry in guard.region.listed() {
             let entry = entry?;
-            let Label { key, version } = Label::of(entry)?;
+            let Label { key, version, .. } = Label::of(entry)?;
             match key.space {
                 Space::Store | Space::Tensors => {
                     usage.store.push((key.text.into(), version, bytes_of([entry])?))

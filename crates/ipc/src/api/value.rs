@@ -130,7 +130,7 @@ impl Value {
             },
             Token::Connection => Self::Connection(reader.connection()?),
             Token::Arena => Self::Arena(reader.arena()),
-            Token::Pickle(..) | Token::File => {
+            Token::Pickle(..) | Token::Record(..) | Token::File => {
                 let text = "the message is a Python pickle, which Rust cannot read; send plain \
                             tensors, numbers, strings, bytes, lists, tuples and dicts, each once";
                 return Err(Error::Invalid(text.into()));

@@ -6,6 +6,7 @@ mod pipe;
 mod pressure;
 mod queue;
 mod receive;
+mod reuse;
 mod select;
 mod send;
 mod topic;
@@ -16,6 +17,7 @@ pub use fence::{FenceState, drain_fences, drain_fences_at_exit, fence_state, sig
 pub use pipe::HalfPipe;
 pub use pressure::should_spill;
 pub use queue::Queue;
+pub use reuse::{Reuse, SentBlocks};
 pub use select::{Source, select};
 pub use send::ROOM_TIMEOUT;
 #[cfg(test)]

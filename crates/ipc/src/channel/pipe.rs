@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use tensorferry_core::{Error, Result, Wait, release_parked};
 
-use super::Queue;
+use super::{Queue, ROOM_TIMEOUT};
 use crate::layout::MemberId;
 use crate::message::{Copying, MessageBuilder, Reader};
 use crate::storage::Spill;
@@ -20,6 +20,10 @@ use crate::sys::{Attempt, poll_readable};
 
 /// A sender waits while more than this many bytes are unread, as it would for a socket's buffer.
 const CAPACITY: u64 = 16 << 20;
+
+/// Sending on a received array with no copy takes new mappings on both sides. That saves memory, but
+/// below this size it costs more time than the copy does, and a pipe has little memory to save.
+const MIN_FORWARDED: usize = 4 << 20;
 
 /// A reader waits this long on the queue, which wakes it sooner, before it waits on the socket.
 const FIRST_SLEEP: Duration = Duration::from_millis(2);
@@ -48,6 +52,11 @@ pub struct HalfPipe<'a> {
 impl HalfPipe<'_> {
     /// The bound of a pipe's queue. It is never reached, but has readers notify waiting senders.
     pub const MAXSIZE: usize = u32::MAX as usize;
+
+    /// Sets a written message up for a pipe.
+    pub fn prepare(builder: &mut MessageBuilder) {
+        (builder.room_timeout, builder.min_forwarded) = (ROOM_TIMEOUT, MIN_FORWARDED);
+    }
 
     /// Sends a message, and returns whether a device has yet to write it.
     pub fn send(self, builder: &MessageBuilder, wait: Wait) -> Result<bool> {

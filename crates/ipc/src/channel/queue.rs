@@ -7,6 +7,8 @@ use std::{fmt, ptr};
 
 use tensorferry_core::{Address, Backoff, Error, Result, Wait};
 
+use super::SentBlocks;
+use crate::heap::QueueGuard;
 use crate::layout::QueueState;
 use crate::member::{Hold, Member};
 use crate::message::MessageBuilder;
@@ -30,6 +32,7 @@ pub(super) struct Handle {
     pub allowance: AtomicU64,
     /// For a pipe, at least the bytes that this handle has sent and that are unread.
     pub unmeasured: AtomicU64,
+    pub sent: SentBlocks,
 }
 
 impl Queue {
@@ -60,8 +63,17 @@ impl Queue {
         let topic = hold.member.region.follow(&state.role.topic)?;
         let source = topic.map_or(Ok(state), |topic| topic.queue_state())?;
         let [state, source] = [state, source].map(|it| ptr::from_ref(it) as Address);
-        let (reading, writing, allowance, unmeasured) = Default::default();
-        Ok(Self(Arc::new(Handle { hold, state, source, reading, writing, allowance, unmeasured })))
+        let (reading, writing, allowance, unmeasured, sent) = Default::default();
+        Ok(Self(Arc::new(Handle {
+            hold,
+            state,
+            source,
+            reading,
+            writing,
+            allowance,
+            unmeasured,
+            sent,
+        })))
     }
 
     #[doc(hidden)]
@@ -77,6 +89,12 @@ impl Queue {
     pub(crate) fn source(&self) -> &QueueState {
         // SAFETY: as in `state`, and a subscription keeps its topic.
         unsafe { &*(self.0.source as *const QueueState) }
+    }
+
+    /// The lock for sending and receiving.
+    #[inline]
+    pub(super) fn lock(&self, wait: Wait) -> Result<QueueGuard<'_>> {
+        QueueGuard::acquire(&self.member().region, self.state(), self.member().id()?, wait)
     }
 
     /// Tells one reader of a new message, and all who wait for several queues.

@@ -120,7 +120,7 @@ impl Queue {
     fn take(&self, wait: Wait) -> Result<Option<(Reservation<'_>, SmallVec<[Hold; 1]>)>> {
         let (member, state) = (self.member(), self.state());
         while state.head.get() != 0 {
-            let guard = member.lock(wait)?;
+            let guard = self.lock(wait)?;
             let Some(entry) = member.region.follow(&state.head)? else { break };
             let fence = fence_state(&member.region, entry);
             if let FenceState::Pending = fence {

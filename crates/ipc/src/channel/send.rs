@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use smallvec::SmallVec;
 use tensorferry_core::{Result, Wait, release_parked};
 
-use super::{Queue, Stall, signal_after};
-use crate::heap::{ArenaGuard, Request};
+use super::{Queue, Reuse, Stall, signal_after};
+use crate::heap::{QueueGuard, Request};
 use crate::join::ensure_keeper;
-use crate::member::{Hold, Reservation};
+use crate::member::{Hold, LARGE, Reservation, Shortage};
 use crate::message::{Copying, MessageBuilder, Purpose, Written};
 
 /// How long a sender waits for room while its queue is empty. The receiver may be about to drop
@@ -40,6 +41,7 @@ impl Queue {
             entry.stamp.set(member.id()?.0);
         }
 
+        self.remember(&written.reservation);
         let guard = self.lock_when_not_full(wait)?;
         guard.link(state, entry)?;
         written.reservation.hand_over(&guard);
@@ -53,11 +55,11 @@ impl Queue {
         wait.run(|| signal_after(busy, self, entry.id)).map(|()| true)
     }
 
-    fn lock_when_not_full(&self, wait: Wait) -> Result<ArenaGuard<'_>> {
+    fn lock_when_not_full(&self, wait: Wait) -> Result<QueueGuard<'_>> {
         let writable = &self.state().writable;
         loop {
             let seen = writable.epoch();
-            let guard = self.member().lock(wait)?;
+            let guard = self.lock(wait)?;
             if !self.is_full() {
                 return Ok(guard);
             }
@@ -70,6 +72,25 @@ impl Queue {
                 wait,
                 "the queue is full",
             )?;
+        }
+    }
+
+    #[inline]
+    fn try_reserve(
+        &self,
+        requests: &[Request],
+        wait: Wait,
+    ) -> Result<Result<Reservation<'_>, Shortage>> {
+        match self.reuse(requests)? {
+            Reuse::Served(reservation) => Ok(Ok(reservation)),
+            Reuse::Unfit => self.member().try_reserve(requests, wait),
+            Reuse::Exhausted => {
+                // Or each stream that ran short would make all the others do so.
+                let sparing =
+                    |it: &Request| Request { spares_others: it.payload < LARGE as u64, ..*it };
+                self.member()
+                    .try_reserve(&requests.iter().map(sparing).collect::<SmallVec<[_; 2]>>(), wait)
+            }
         }
     }
 
@@ -100,7 +121,7 @@ impl Queue {
             }
             let shortage = match excess {
                 Some(shortage) => shortage,
-                None => match member.try_reserve(requests, wait)? {
+                None => match self.try_reserve(requests, wait)? {
                     Ok(reservation) => return Ok(reservation),
                     Err(shortage) => shortage,
                 },

@@ -93,7 +93,7 @@ impl Queue {
         note_read(member);
         let mut view = match should_spill(member, &holds, wait) {
             true => VersionView::copying(),
-            false => VersionView::new(member, &holds),
+            false => VersionView::in_a_stream(member, &holds),
         };
         // A copy would not keep its block, which an interrupted read puts back.
         let _holds = holds.clone();

@@ -30,11 +30,17 @@ pub struct Request {
     pub kind: Kind,
     pub payload: u64,
     pub pool_id: PoolId,
+    /// Free memory is tried before released blocks are freed, which their queues would reuse.
+    pub spares_others: bool,
 }
 
 impl Request {
+    pub fn new(kind: Kind, payload: usize, pool_id: PoolId) -> Self {
+        Self { kind, payload: payload as u64, pool_id, spares_others: false }
+    }
+
     pub fn host(kind: Kind, payload: usize) -> Self {
-        Self { kind, payload: payload as u64, pool_id: PoolId::HOST }
+        Self::new(kind, payload, PoolId::HOST)
     }
 }
 
@@ -46,13 +52,14 @@ pub struct Allocated<'a> {
 }
 
 impl<'a> ArenaGuard<'a> {
-    /// A released block that is just what is asked for. A steady stream lives on these, and so
-    /// never writes the free lists, whose cache lines would move between cores with each message.
+    /// A released block that is just what is asked for. Reusing it spares the free lists, whose
+    /// cache lines would move between cores. One that has a home is left for its queue.
     fn reusable(&self, kind: Kind, pool: usize, len: u64) -> Result<Option<Block<'a>>> {
         for id in self.region.hinted().take(REUSE_TRIES) {
             let block = self.region.block(id)?;
             let fits = block.kind() == kind && block.len() == len && block.pool()? == pool;
-            if fits && block.queued.get() | block.stamp.get() == 0 && !block.is_held() {
+            let is_left = block.home().get() != 0 && pool == 0;
+            if fits && !is_left && block.queued.get() | block.stamp.get() == 0 && !block.is_held() {
                 return Ok(Some(block));
             }
         }
@@ -73,7 +80,7 @@ impl<'a> ArenaGuard<'a> {
 
     fn find_room(
         &self,
-        Request { kind, payload, pool_id }: Request,
+        Request { kind, payload, pool_id, spares_others }: Request,
     ) -> Result<Option<Allocated<'a>>> {
         let heap = Heap::new(self.region, pool_id.index)?;
         // A released queue may still have entries, which only `collect` lets go of.
@@ -84,8 +91,11 @@ impl<'a> ArenaGuard<'a> {
             heap.refill(block, payload);
             return Ok(Some(Allocated { block, fresh: false }));
         }
-        self.collect()?;
-        let mut extent = heap.find(payload)?;
+        let mut extent = if spares_others { heap.find(payload)? } else { None };
+        if extent.is_none() {
+            self.collect()?;
+            extent = heap.find(payload)?;
+        }
         if extent.is_none() && is_due(&self.region.read_mostly().reaped_at, REAP_INTERVAL) {
             self.reap()?;
             extent = heap.find(payload)?;
@@ -93,6 +103,9 @@ impl<'a> ArenaGuard<'a> {
         let fresh = extent.is_none();
         if fresh {
             extent = heap.grow(payload)?;
+            if extent.is_some() {
+                self.note_growth(payload);
+            }
         }
         let Some(extent) = extent else { return Ok(None) };
         let Some(block) = heap.carve(extent, kind, payload)? else { return Ok(None) };

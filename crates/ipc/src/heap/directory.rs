@@ -2,19 +2,19 @@
 //!
 //! The directory is a hash table whose buckets chain entries as a queue does, so they name their
 //! blocks and are recovered in the same way. Such an entry ends in a label: the key, its length,
-//! and a version. Once listed it never changes; one store puts another in its place.
+//! a version and a time. Once listed it never changes; one store puts another in its place.
 
 use tensorferry_core::{Error, Result};
 
 use super::ArenaGuard;
 use super::queue::count_as_queued;
 use crate::layout::{BUCKETS, Block, Kind};
-use crate::sys::{Word32, corrupt};
+use crate::sys::{Word32, corrupt, now};
 
 const MAX_KEY_LEN: usize = 1024;
 
-/// What follows the key in a label: its length, its space, and the version.
-const TAIL: usize = 2 + 1 + 8;
+/// What follows the key in a label: its length, its space, the version, and when it was listed.
+const TAIL: usize = 2 + 1 + 8 + 8;
 
 /// Each kind of thing has keys of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,6 +65,8 @@ impl<'a> Key<'a> {
 pub struct Label<'a> {
     pub key: Key<'a>,
     pub version: u64,
+    /// Milliseconds of the monotonic clock.
+    listed_at: u64,
 }
 
 impl<'a> Label<'a> {
@@ -73,11 +75,13 @@ impl<'a> Label<'a> {
         // SAFETY: a listed entry is not written, and is not freed while we have the lock.
         let bytes = unsafe { entry.expect(Kind::Entry)?.contents()? };
         let read = || {
-            let (rest, &[low, high, space, version @ ..]) = bytes.split_last_chunk::<TAIL>()?;
+            let (rest, &[low, high, space, ref numbers @ ..]) = bytes.split_last_chunk::<TAIL>()?;
+            let [version, listed_at] =
+                [numbers.first_chunk()?, numbers.last_chunk()?].map(|it| u64::from_le_bytes(*it));
             let text = &rest[rest.len().checked_sub(u16::from_le_bytes([low, high]).into())?..];
             let space = *Space::ALL.get(usize::from(space))?;
             let key = Key { space, text: str::from_utf8(text).ok()? };
-            Some(Self { key, version: u64::from_le_bytes(version) })
+            Some(Self { key, version, listed_at })
         };
         read().ok_or_else(|| corrupt("the label of a stored entry"))
     }
@@ -85,7 +89,9 @@ impl<'a> Label<'a> {
     fn write(&self, entry: Block) -> Result<()> {
         let Key { space, text } = self.key;
         let (text_len, version) = ((text.len() as u16).to_le_bytes(), self.version.to_le_bytes());
-        let label = [text.as_bytes(), &text_len, &[space as u8], &version].concat();
+        let label =
+            [text.as_bytes(), &text_len, &[space as u8], &version, &self.listed_at.to_le_bytes()]
+                .concat();
         // SAFETY: the block is ours alone until it is listed.
         let bytes = unsafe { entry.contents_mut()? };
         let start =
@@ -121,8 +127,14 @@ impl<'a> ArenaGuard<'a> {
         let (link, old) = self.locate(key)?;
         let last_deleted = &self.region.header().directory.last_deleted;
         let version = old.map_or(last_deleted.get(), |(_, version)| version).wrapping_add(1);
-        Label { key, version }.write(entry)?;
-        count_as_queued(entry)?;
+        Label { key, version, listed_at: now().as_millis() as u64 }.write(entry)?;
+        if let Some((old, _)) = old {
+            // The next version will want the old one's memory after as long again.
+            let bytes =
+                old.references()?.map(|block| block.map(|it| it.len())).sum::<Result<_>>()?;
+            self.note_reuse(bytes, Label::of(old)?.listed_at);
+        }
+        count_as_queued(entry, 0)?;
         entry.next_entry.set(old.map_or(link.get(), |(old, _)| old.next_entry.get()));
         // This one store publishes the version.
         link.set(entry.id);

@@ -4,6 +4,8 @@
 //! already there is several times faster than into fresh pages. Only when no warm extent fits is
 //! some *cold* address space turned warm, and that is what the limit bounds.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tensorferry_core::Result;
 
 use super::FreeList;
@@ -109,6 +111,7 @@ impl<'a> Heap<'a> {
         extent.payload.set(payload);
         extent.queued.set(0);
         extent.stamp.set(0);
+        extent.home().set(0);
         // Last: from here on recovery believes the fields above.
         extent.set_kind(kind);
         self.count(extent, Word64::add);
@@ -123,7 +126,8 @@ impl<'a> Heap<'a> {
         let change = payload.wrapping_sub(block.payload.get());
         block.payload.set(payload);
         if change != 0 && block.kind() == Kind::Data {
-            self.pool.live_bytes.add(change);
+            // The caller may have only a queue's lock.
+            self.pool.live_bytes.atomically(|bytes| bytes.fetch_add(change, Relaxed));
         }
     }
 

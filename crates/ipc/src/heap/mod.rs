@@ -1,4 +1,4 @@
-//! All that happens under the arena's lock. Nothing here copies a payload, calls a driver or
+//! All that happens under the arena's locks. Nothing here copies a payload, calls a driver or
 //! blocks.
 
 mod allocate;
@@ -10,6 +10,7 @@ mod free_list;
 mod guard;
 mod queue;
 mod rebuild;
+mod retention;
 mod segments;
 mod topic;
 
@@ -18,6 +19,8 @@ pub use directory::{Key, Label, Listed, Space};
 pub use extents::Heap;
 pub use files::file_tag;
 pub use free_list::FreeList;
-pub use guard::ArenaGuard;
+pub use guard::{ArenaGuard, QueueGuard};
+pub use queue::home_of;
 pub use rebuild::rebuild;
+pub use retention::IDLE_AFTER;
 pub use topic::{NUMBER_LEN, subscriptions};

@@ -33,7 +33,9 @@ pub const SEGMENT_SHIFT: u32 = 46;
 pub struct Header {
     /// The magic, the layout version and the limit. They keep their place in every version.
     pub preamble: CachePadded<[Word64; 3]>,
-    pub lock: CachePadded<Lock<Word32>>,
+    pub lock: CachePadded<Locks>,
+    /// Each is zero, or its owner's id. See `heap/guard.rs`.
+    pub queue_locks: [Isolated<Word32>; u64::BITS as usize],
     pub read_mostly: CachePadded<ReadMostly>,
     /// The first unused record, chained by `next_free`.
     pub spare: CachePadded<Word32>,
@@ -45,6 +47,27 @@ pub struct Header {
     pub segments: [Segment; SEGMENTS],
     pub slots: [Slot; SLOTS],
     pub directory: Directory,
+}
+
+#[repr(C)]
+pub struct Locks {
+    pub arena: Lock<Word32>,
+    /// The queue locks that were taken since the arena's last was.
+    pub queue_locks_used: Word64,
+    /// Counts the queues ever made, so that they get the queue locks in turn.
+    pub queues_made: Word32,
+}
+
+/// A value and an unused cache line, since processors fetch lines in pairs.
+#[repr(C)]
+pub struct Isolated<T>(CachePadded<T>, CachePadded<Word32>);
+
+impl<T> std::ops::Deref for Isolated<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
 }
 
 /// Words that every call reads and few write.
@@ -62,6 +85,11 @@ pub struct ReadMostly {
     /// Milliseconds of the monotonic clock.
     pub reaped_at: Word64,
     pub trimmed_at: Word64,
+    pub segments_trimmed_at: Word64,
+    /// When the memory that was last given back had last been needed. Zero once it was missed.
+    pub idle_since: Word64,
+    /// How much longer than usual free memory stays warm.
+    pub keep_warm_ms: Word64,
     /// Moves before any page is given back.
     pub trims: Word64,
     /// *Truth.* The limit that the arena was given, which holds for each device too. Zero for none.
@@ -171,6 +199,7 @@ pub struct Record {
     /// Neighbours by address.
     pub before: Word32,
     pub after: Word32,
+    /// While the extent is a block, this is [`Record::home`].
     pub previous_free: Word32,
     pub next_free: Word32,
     /// *Truth.* For an entry, the next one in its queue or its chain of keys. For data, its
@@ -180,6 +209,14 @@ pub struct Record {
     /// *Truth.* For an entry, its fence. For device memory, when a holder was found dead, in
     /// milliseconds. For the host's, the mark of its weak references. Zero for none.
     pub stamp: Word32,
+}
+
+impl Record {
+    /// One more than the number of a queue lock, if the block has only ever been sent under that.
+    /// The lock then keeps it from being queued. Zero for any other block.
+    pub fn home(&self) -> &Word32 {
+        &self.previous_free
+    }
 }
 
 /// The contents of a `Queue` block, which may also be a topic, a subscription or one direction of a
@@ -205,6 +242,8 @@ pub struct QueueState {
     pub socket_lock: Lock<Word32>,
     /// *Truth.* A queue's bound or a topic's depth. Zero if none was given. It starts the second line.
     pub maxsize: Word64,
+    /// *Truth.* Which of the header's `queue_locks` it has.
+    pub lock_number: Word32,
     pub role: QueueRole,
 }
 

@@ -28,6 +28,9 @@ const CHUNK: u64 = 32 << 20;
 /// Shared mappings are kept for their page tables. Past this many, the unused ones are closed.
 const MAX_CACHED: usize = 64;
 
+/// A stream of messages comes in a few blocks by turns, so this many frozen mappings are kept too.
+const MAX_RECYCLED: usize = 8;
+
 /// A process may have 65,530 mappings in all. Past the first number of ours, blocks below
 /// [`SMALL`] get no new mapping, and past the second, none does.
 const MAX_FOR_SMALL_BLOCKS: usize = 1024;
@@ -50,14 +53,19 @@ pub struct HeapMapping {
 pub struct HeapMappings {
     /// By member and range.
     shared: BTreeMap<(usize, u64, u64), Arc<HeapMapping>>,
+    /// Oldest first.
+    recycled: Vec<Arc<HeapMapping>>,
     /// By address, since an array comes back from NumPy as a bare pointer.
     all: BTreeMap<Address, Weak<HeapMapping>>,
 }
 
 impl HeapMappings {
     pub fn lock() -> MutexGuard<'static, Self> {
-        static MAPPINGS: Mutex<HeapMappings> =
-            Mutex::new(HeapMappings { shared: BTreeMap::new(), all: BTreeMap::new() });
+        static MAPPINGS: Mutex<HeapMappings> = Mutex::new(HeapMappings {
+            shared: BTreeMap::new(),
+            recycled: Vec::new(),
+            all: BTreeMap::new(),
+        });
         locked(&MAPPINGS)
     }
 
@@ -78,9 +86,31 @@ impl HeapMappings {
 
     /// A new mapping that is frozen from the start. `None` as for [`Self::shared`].
     pub fn frozen(&mut self, member: &Member, range: Range<u64>) -> Option<Arc<HeapMapping>> {
-        let page = page_size();
-        let pages = range.start / page * page..range.end.next_multiple_of(page);
-        self.map(member, pages, range.end - range.start, true)
+        self.map(member, pages_of(&range), range.end - range.start, true)
+    }
+
+    /// Like [`Self::frozen`], for a stream of messages. It clears an earlier mapping of the same
+    /// pages if that is no longer in use, which takes fewer system calls.
+    pub fn recycled(&mut self, member: &Member, range: Range<u64>) -> Option<Arc<HeapMapping>> {
+        let is_spare = |it: &&Arc<HeapMapping>| {
+            (it.member, &it.range) == (member.key(), &pages_of(&range))
+                && Arc::strong_count(it) == 1
+        };
+        // SAFETY: no storage is over the mapping.
+        let spare = self
+            .recycled
+            .iter()
+            .find(is_spare)
+            .filter(|it| unsafe { it.discard(it.range.clone()) });
+        if let Some(spare) = spare {
+            return Some(spare.clone());
+        }
+        let mapping = self.frozen(member, range)?;
+        if self.recycled.len() == MAX_RECYCLED {
+            self.recycled.remove(0);
+        }
+        self.recycled.push(mapping.clone());
+        Some(mapping)
     }
 
     fn map(
@@ -161,7 +191,13 @@ impl HeapMappings {
 
     pub fn forget(&mut self, member: &Member) {
         self.shared.retain(|_, mapping| mapping.member != member.key());
+        self.recycled.retain(|mapping| mapping.member != member.key());
     }
+}
+
+fn pages_of(range: &Range<u64>) -> Range<u64> {
+    let page = page_size();
+    range.start / page * page..range.end.next_multiple_of(page)
 }
 
 fn map_range(region: &Region, range: &Range<u64>, flags: MapFlags) -> Result<Address> {
@@ -211,17 +247,17 @@ impl HeapMapping {
         }))
     }
 
-    /// Frees the private pages that lie wholly within a range.
+    /// Frees the private pages that lie wholly within a range. Returns whether it could.
     ///
     /// # Safety
     /// Nothing reads that range through this mapping again.
-    pub unsafe fn discard(&self, range: Range<u64>) {
+    pub unsafe fn discard(&self, range: Range<u64>) -> bool {
         let page = page_size();
         let (start, end) = (range.start.next_multiple_of(page), range.end / page * page);
-        if start < end {
+        start >= end || {
             let (address, len) = (self.address_of(start) as *mut _, (end - start) as usize);
             // SAFETY: the caller gives up the contents. On failure they go with the mapping.
-            let _ = unsafe { mm::madvise(address, len, Advice::LinuxDontNeed) };
+            unsafe { mm::madvise(address, len, Advice::LinuxDontNeed) }.is_ok()
         }
     }
 }

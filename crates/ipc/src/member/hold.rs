@@ -15,7 +15,7 @@ use tensorferry_core::process::{generation, locked};
 use tensorferry_core::{Result, Wait};
 
 use super::Member;
-use crate::heap::ArenaGuard;
+use crate::heap::QueueGuard;
 use crate::layout::Block;
 
 /// For the arena's lock, whose owner may be stopped.
@@ -86,9 +86,9 @@ impl Hold {
         held.add(member, start)
     }
 
-    /// Holds any live block, which the arena's lock keeps from being freed meanwhile.
+    /// Holds any live block, which the guard keeps from being freed meanwhile.
     #[inline]
-    pub fn acquire(member: &Arc<Member>, guard: &ArenaGuard, block: Block) -> Self {
+    pub fn acquire(member: &Arc<Member>, guard: &QueueGuard, block: Block) -> Self {
         Self::new(member, block, || block.hold(guard.slot))
     }
 

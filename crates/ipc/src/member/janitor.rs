@@ -5,22 +5,22 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use tensorferry_core::process::spawn_quiet;
-use tensorferry_core::{Result, Wait, registered};
+use tensorferry_core::{Result, Wait, host, registered};
 
-use super::{Member, Reservation};
-use crate::heap::{ArenaGuard, Heap};
-use crate::layout::{Block, MemberId};
-use crate::sys::{Futex, is_due};
+use super::{Loans, Member, Reservation};
+use crate::heap::{ArenaGuard, Heap, IDLE_AFTER};
+use crate::layout::{Block, MemberId, Pool};
+use crate::sys::{Futex, MemoryGroup, is_due};
 
 const JANITOR_THRESHOLD: u64 = 8 << 20;
 const JANITOR_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Warm memory that was not needed for this long is idle.
-const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// While nothing changes, the janitor comes only this often, so that an idle process seldom wakes.
+const QUIET_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Member {
     /// Reaps the dead, frees what was released, and gives back what has been idle.
@@ -28,13 +28,16 @@ impl Member {
         self.lock(wait)?.reap()?;
         self.forget_dead_keeper();
         self.reclaim_loans(wait)?;
+        let read_mostly = self.region.read_mostly();
+        let keeps_longer =
+            read_mostly.keep_warm_ms.get() != 0 && self.region.host_pool().trimmable.get() != 0;
+        let is_memory_short = keeps_longer && is_memory_short();
         let guard = self.lock(wait)?;
-        let mut idle = Vec::new();
-        if is_due(&self.region.read_mostly().trimmed_at, IDLE_AFTER) {
+        if is_due(&read_mostly.segments_trimmed_at, IDLE_AFTER) {
             guard.remove_segments(|segment| segment.used_lately.get() == 0)?;
             self.region.segments().for_each(|(_, segment)| segment.used_lately.set(0));
-            idle = Heap::host(&self.region).begin_trim_idle()?;
         }
+        let idle = guard.begin_trim_if_due(is_memory_short)?;
         self.trim(guard, idle, wait)?;
         self.unmap(false);
         self.unpin(false);
@@ -111,11 +114,28 @@ pub fn settle_devices(wait: Wait) -> Result<()> {
     devices.try_for_each(|device| device.settle(wait).map(drop))
 }
 
+/// Whether the machine, or a control group that we are in, has less than an eighth of its memory left.
+fn is_memory_short() -> bool {
+    let info = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kibibytes = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kibibytes.is_none_or(|available| available * 1024 < host::total_memory() / 8)
+        || MemoryGroup::all().iter().any(|group| group.room() < group.limit / 8)
+}
+
 fn janitor(member: Weak<Member>) {
+    let (mut interval, mut last_sizes) = (JANITOR_INTERVAL, (0, 0));
     loop {
-        thread::sleep(JANITOR_INTERVAL);
+        thread::sleep(interval);
         let Some(member) = member.upgrade() else { return };
         // A stalled lock is tried again next time. Callers will get any worse error.
         let _ = member.clean_up(Wait::at_most(Duration::ZERO));
+        let add = |(used, reserved), pool: &Pool| {
+            (used + pool.used.get(), reserved + pool.reserved.get())
+        };
+        let sizes = member.region.pools().fold((0, 0), add);
+        let is_quiet =
+            sizes == std::mem::replace(&mut last_sizes, sizes) && Loans::lock().given.is_empty();
+        interval = if is_quiet { QUIET_INTERVAL } else { JANITOR_INTERVAL };
     }
 }

@@ -19,7 +19,7 @@ use super::{Member, Members};
 use crate::sys::{Descriptor, poll_readable, yield_to_other_members};
 
 /// How soon the thread notices that the program has closed its descriptors.
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// After a failure that leaves the client waiting, such as having no descriptor to spare.
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tensorferry_core::{Device, Result, Wait, host};
 
 use super::{Hold, Member, Shortage, settle_devices};
-use crate::heap::{Allocated, ArenaGuard, Heap, PoolId, Request};
+use crate::heap::{Allocated, ArenaGuard, Heap, PoolId, QueueGuard, Request};
 use crate::layout::{Block, QUARANTINE, Segment};
 
 /// From this size on, work on a block's bytes is worth letting other threads run for.
@@ -70,7 +70,7 @@ impl<'a> Reservation<'a> {
 
     /// Lets go of blocks that a queue now names. It must happen before the lock is released:
     /// afterwards, another thread may receive them under the same holder bit.
-    pub fn hand_over(mut self, guard: &ArenaGuard) {
+    pub fn hand_over(mut self, guard: &QueueGuard) {
         self.blocks.iter().for_each(|block| block.unhold(guard.slot));
         self.blocks.clear();
     }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use tensorferry_core::{Device, Result, Stream, Tensor, Wait};
 
 use crate::layout::ALIGNMENT;
-use crate::member::{Hold, Member};
+use crate::member::{Hold, LARGE, Member};
 use crate::storage::Flavor;
 use crate::sys::{Bytes, encode};
 
@@ -40,6 +40,8 @@ pub enum Token<'a> {
     File,
     /// The end of a pipe. It stands for the next file and the next two queues.
     Connection,
+    /// A Python object, by the module and name of its class. Its contents follow as one node.
+    Record(&'a str, &'a str),
 }
 
 /// A message being written.
@@ -56,6 +58,8 @@ pub struct MessageBuilder<'a> {
     pub room_timeout: Duration,
     /// Whether a tenant's share limits its copies. The server judges its own messages itself.
     pub keeps_to_share: bool,
+    /// A received array of fewer bytes than this is copied when it is sent on.
+    pub min_forwarded: usize,
 }
 
 impl<'a> MessageBuilder<'a> {
@@ -70,6 +74,7 @@ impl<'a> MessageBuilder<'a> {
             streams: Vec::new(),
             room_timeout: Duration::ZERO,
             keeps_to_share: false,
+            min_forwarded: LARGE,
         }
     }
 

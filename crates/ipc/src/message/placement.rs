@@ -6,7 +6,6 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 use tensorferry_core::{Abilities, Device, Error, Layout, Result, Tensor, Wait};
@@ -14,7 +13,7 @@ use tensorferry_core::{Abilities, Device, Error, Layout, Result, Tensor, Wait};
 use super::{HostStaging, MessageBuilder, View, repitch};
 use crate::heap::{PoolId, Request};
 use crate::layout::{ALIGNMENT, Identity, Kind, Sharing};
-use crate::member::{Hold, LARGE, Member, can_share};
+use crate::member::{Hold, Member, can_share};
 use crate::storage::{Flavor, freeze_block, hold_of, offer_loan};
 use crate::sys::Bytes;
 
@@ -100,7 +99,7 @@ impl<'a> Placement<'a> {
             let is_by_value =
                 matches!(purpose, Purpose::Send | Purpose::Publish) && flavor.is_by_value();
             if let Some((hold, offset)) =
-                block_of(member, (tensor, flavor), purpose, copying, wait)?
+                block_of(builder, (tensor, flavor), purpose, copying, wait)?
             {
                 let mut view = View::within(plan.shared.len() as u32, offset, tensor);
                 if is_by_value
@@ -267,11 +266,7 @@ impl<'a> Placement<'a> {
     }
 
     pub fn requests(&self) -> impl Iterator<Item = Request> {
-        self.copies.iter().map(|it| Request {
-            kind: Kind::Data,
-            payload: it.len as u64,
-            pool_id: it.pool_id,
-        })
+        self.copies.iter().map(|it| Request::new(Kind::Data, it.len, it.pool_id))
     }
 }
 
@@ -301,12 +296,13 @@ fn pickled(layout: &Layout) -> Layout {
 /// The block that a tensor can travel in with no copy, and the offset of its first element there.
 #[inline(always)]
 fn block_of(
-    member: &Arc<Member>,
+    builder: &MessageBuilder,
     (tensor, flavor): (&Tensor, Flavor),
     purpose: Purpose,
     copying: Copying,
     wait: Wait,
 ) -> Result<Option<(Hold, usize)>> {
+    let member = builder.member;
     let found = match copying {
         Copying::Always => return Ok(None),
         _ if tensor.device().is_host() => hold_of(member, tensor),
@@ -315,7 +311,7 @@ fn block_of(
     let Some((hold, offset)) = found else {
         // Views of one block each get a mapping of their own, which would untie writable tensors.
         let may_untie = flavor.is_by_value() || tensor.is_read_only();
-        let is_worth_it = tensor.nbytes() >= LARGE || copying == Copying::Never;
+        let is_worth_it = tensor.nbytes() >= builder.min_forwarded || copying == Copying::Never;
         let layout = tensor.layout();
         let may_freeze = is_worth_it
             && match purpose {

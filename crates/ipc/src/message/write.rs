@@ -146,7 +146,7 @@ impl Placement<'_> {
         plan.sources.iter().try_for_each(|&source| {
             let View { offset, layout, .. } = &self.views[source];
             Tensor::new(to.clone(), *offset, layout.clone())?
-                .copy_on(&self.tensors[source], &stream_of)?;
+                .copy_in_parallel(&self.tensors[source], &stream_of)?;
             member.count_copy(plan.pool_id.index, layout.nbytes().min(layout.span().len()));
             Ok(())
         })

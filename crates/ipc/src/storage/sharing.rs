@@ -58,7 +58,7 @@ impl Drop for MappedBlock {
             && self.hold.is_last_in_process()
         {
             // SAFETY: this was the block's last storage.
-            unsafe { self.mapping.discard(self.hold.range()) }
+            unsafe { self.mapping.discard(self.hold.range()) };
         }
     }
 }
@@ -180,11 +180,19 @@ pub struct VersionView {
 
 impl VersionView {
     pub fn new(member: &Member, holds: &[Hold]) -> Self {
+        Self::over(holds, |range| HeapMappings::lock().frozen(member, range))
+    }
+
+    /// A view of one message of many that are alike.
+    pub fn in_a_stream(member: &Member, holds: &[Hold]) -> Self {
+        Self::over(holds, |range| HeapMappings::lock().recycled(member, range))
+    }
+
+    fn over(holds: &[Hold], map: impl FnOnce(Range<u64>) -> Option<Arc<HeapMapping>>) -> Self {
         let is_data = |hold: &&Hold| hold.block().is_ok_and(|block| block.kind() == Kind::Data);
         let all = holds.iter().filter(|hold| !hold.is_on_device()).filter(is_data).map(Hold::range);
         let range = all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end));
-        let mapping = range.and_then(|range| HeapMappings::lock().frozen(member, range));
-        Self { mapping, storages: BTreeMap::new() }
+        Self { mapping: range.and_then(map), storages: BTreeMap::new() }
     }
 
     /// A view that copies each block out of the arena.

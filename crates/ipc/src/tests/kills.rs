@@ -130,3 +130,87 @@ fn a_member_stopped_with_the_lock_defeats_no_timeout_and_no_drop() {
     assert_eq!(i64::try_from(queue.get().unwrap()).unwrap(), 1);
     assert_eq!(arena.stats().unwrap().live_bytes, 0);
 }
+
+/// Each process passes tensors from one queue to the other, so blocks cross between queue locks
+/// while they are being reused under both.
+#[test]
+fn kills_among_streams_on_separate_queue_locks_leave_no_wrong_byte_and_no_leak() {
+    let (arena, counters) = (Arena::with_limit(64 << 20).unwrap(), Counters::new(1));
+    let queues = [(); 2].map(|()| Queue::new(&arena, 0).unwrap());
+    let work = |place: usize| {
+        let (ours, other) = (&queues[place % 2], &queues[1 - place % 2]);
+        for round in 0.. {
+            ours.put(pattern(round, [40, 39][round as usize % 2])).unwrap();
+            while let Some(value) = poll(ours) {
+                let tensor = Tensor::try_from(value).unwrap();
+                let seed = seed_of(&tensor);
+                if counters.at(0).fetch_add(1, SeqCst) % 5 == 0 {
+                    [ours, other].iter().for_each(|queue| queue.put(tensor.clone()).unwrap());
+                }
+                assert_eq!(seed_of(&tensor), seed, "changed while held");
+            }
+        }
+    };
+    let start = |place| Child::fork(|| work(place));
+    let mut children: Vec<_> = (0..4).map(start).collect();
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    for _ in 0..300 {
+        thread::sleep(Duration::from_micros(random.next_u64() % 4000));
+        let place = random.next_u32() as usize % children.len();
+        children.remove(place).kill();
+        children.insert(place, start(place));
+    }
+    let received = counters.get(0);
+    while counters.get(0) < received + 1000 {
+        assert!(!children.iter().any(Child::has_ended));
+        thread::sleep(Duration::from_millis(1));
+    }
+    children.into_iter().for_each(Child::kill);
+    invariants::check(&arena);
+    queues.iter().for_each(|queue| while poll(queue).is_some() {});
+    assert_eq!(arena.stats().unwrap().live_bytes, 0);
+    invariants::check(&arena);
+}
+
+#[test]
+fn a_steady_stream_never_takes_the_arenas_lock() {
+    let arena = Arena::new().unwrap();
+    let queue = Queue::new(&arena, 0).unwrap();
+    let mut last = None;
+    let mut stream = |rounds| {
+        for seed in 0..rounds {
+            (0..3).for_each(|_| queue.put(pattern(seed, 500)).unwrap());
+            (0..3).for_each(|_| last = Some(queue.get().unwrap()));
+        }
+    };
+    stream(5);
+    // Whoever takes the arena's lock clears these marks.
+    let marks = &arena.member.region.header().lock.queue_locks_used;
+    marks.set_bit(63);
+    stream(1000);
+    assert!(marks.has_bit(63));
+}
+
+#[test]
+fn a_member_stopped_with_a_queues_lock_holds_up_no_other_stream_and_defeats_no_timeout() {
+    let (arena, counters) = (Arena::new().unwrap(), Counters::new(1));
+    let [stalled, other] = [(); 2].map(|()| Queue::new(&arena, 0).unwrap());
+    stalled.put(1).unwrap();
+    let round_trip = || other.put(2).and_then(|()| other.get_timeout(Duration::ZERO)).unwrap();
+    round_trip();
+    let owner = Child::fork(|| {
+        let (region, id) = (&arena.member.region, arena.member.id().unwrap());
+        let _guard = crate::heap::QueueGuard::try_acquire(region, stalled.state(), id).unwrap();
+        counters.set(0, 1);
+        thread::sleep(Duration::MAX);
+    });
+    while counters.get(0) == 0 {
+        thread::yield_now();
+    }
+    let (outcome, pid) = (stalled.get_timeout(Duration::ZERO), owner.0.unwrap().as_raw_nonzero());
+    assert!(matches!(outcome, Err(Error::Timeout(text)) if text.contains(&pid.to_string())));
+    round_trip();
+    owner.kill();
+    assert_eq!(i64::try_from(stalled.get().unwrap()).unwrap(), 1);
+    invariants::check(&arena);
+}

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use tensorferry_ipc::{Flavor, Reader, Token};
 
 use crate::classes::{PyArena, PyFile, channel_object, connection_object};
+use crate::codec::record::Record;
 use crate::codec::torch_storage::Storages;
 use crate::interop::framework::to_framework;
 use crate::support::errors::OrRaise;
@@ -50,6 +51,10 @@ fn node<'py>(
         Token::Connection => connection_object(py, reader.connection().or_raise(py)?),
         Token::File => PyFile::from(reader.file().or_raise(py)?).into_bound_py_any(py),
         Token::Arena => Ok(PyArena::object(py, reader.arena())?.into_any()),
+        Token::Record(module, name) => {
+            let (module, name) = (PyString::new(py, module), PyString::new(py, name));
+            Record { module, name, contents: node(py, reader, made)? }.rebuild()
+        }
         Token::Pickle(pickle, attachments) => {
             let options = PyDict::new(py);
             options.set_item("buffers", PyTuple::new(py, items(attachments)?)?)?;

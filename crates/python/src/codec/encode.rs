@@ -1,7 +1,7 @@
 //! Python objects into messages.
 //!
 //! Plain containers of plain values become tokens directly, which is fast and which Rust can read.
-//! Anything else is pickled whole, with its tensors taken out.
+//! So do records of them, such as dataclasses, though only for Python. Anything else is pickled whole, with its tensors taken out.
 
 use std::collections::HashSet;
 use std::mem;
@@ -16,6 +16,7 @@ use tensorferry_core::Tensor;
 use tensorferry_ipc::{Arena, Copying, Flavor, MessageBuilder, Queue, Token};
 
 use crate::classes::{PyArena, PyFile, PyQueue, PySubscription, PyTopic};
+use crate::codec::record::Record;
 use crate::codec::torch_storage;
 use crate::interop::buffer;
 use crate::interop::framework::{as_tensor, framework_streams, reduce_tensor, reducer_name};
@@ -60,7 +61,8 @@ pub fn encode(
     allowed: Allowed,
 ) -> PyResult<()> {
     let py = message.py();
-    if !(TokenWriter { builder, seen: Seen::default(), repeated: 0 }).write(message, 0)?
+    if !(TokenWriter { builder, seen: Seen::default(), repeated: 0, kept: SmallVec::new() })
+        .write(message, 0)?
         || allowed.torch_sharing && torch_storage::has_shared(py, builder)?
     {
         builder.clear();
@@ -142,6 +144,7 @@ struct TokenWriter<'a, 'arena> {
     builder: &'a mut MessageBuilder<'arena>,
     seen: Seen,
     repeated: usize,
+    kept: SmallVec<[Py<PyAny>; 2]>,
 }
 
 impl TokenWriter<'_, '_> {
@@ -191,6 +194,12 @@ impl TokenWriter<'_, '_> {
             self.container(Token::Dict(dict.len()), dict.iter().flat_map(<[_; 2]>::from), depth)
         } else if let Some(attachment) = Attachment::of(object)? {
             attachment.push(object.py(), self.builder).map(|()| true)
+        } else if let Some(Record { module, name, contents }) = Record::of(object)? {
+            self.builder.push(&Token::Record(module.to_str()?, name.to_str()?));
+            let is_written = self.write(&contents, depth + 1);
+            // Or a later object could get its address, and pass for a repetition.
+            self.kept.push(contents.unbind());
+            is_written
         } else {
             Ok(false)
         }

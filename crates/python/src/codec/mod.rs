@@ -2,4 +2,5 @@
 
 pub mod decode;
 pub mod encode;
+pub mod record;
 pub mod torch_storage;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tensorferry_core::{Error, Result, Wait};
 use tensorferry_ipc::{
-    Connection, Copying, HalfPipe, MessageBuilder, Queue, ROOM_TIMEOUT, Reader, Source, Token,
+    Connection, Copying, HalfPipe, MessageBuilder, Queue, Reader, Source, Token,
 };
 
 use crate::classes::{PyArena, PyQueue, PySubscription, connection_object};
@@ -56,7 +56,8 @@ fn send(
     let queue = pipe.0.open(py)?;
     let mut builder = queue.builder();
     fill(&mut builder)?;
-    (builder.room_timeout, builder.keeps_to_share) = (ROOM_TIMEOUT, true);
+    HalfPipe::prepare(&mut builder);
+    builder.keeps_to_share = true;
     if on_pipe(py, pipe, None, |pipe, wait| pipe.send(&builder, wait))? {
         hook(py, "note_fence")?.call0()?;
     }

@@ -1,0 +1,53 @@
+//! Spreading a large copy over the cores that are idle. One core cannot use all of the memory's
+//! bandwidth.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, iter, thread};
+
+use crate::process::with_signals_blocked;
+
+/// Starting a thread pays only if it has this much to copy.
+const BYTES_PER_THREAD: usize = 4 << 20;
+
+/// More than this many threads only wait for the memory.
+const MAX_THREADS: usize = 8;
+
+/// Threads take pieces in turn, so one that starts late or is slow holds up little.
+const PIECES_PER_THREAD: usize = 4;
+
+/// Calls `work` with ranges that together cover `0..count`, for a copy of `bytes` in all.
+pub fn in_pieces(count: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync) {
+    let wanted = (bytes / BYTES_PER_THREAD).min(MAX_THREADS).min(count);
+    let helpers = if wanted > 1 { idle_cores().min(wanted - 1) } else { 0 };
+    if helpers == 0 {
+        return work(0..count);
+    }
+    let (next, piece) = (AtomicUsize::new(0), count.div_ceil((helpers + 1) * PIECES_PER_THREAD));
+    let take_pieces = || {
+        for start in
+            iter::repeat_with(|| next.fetch_add(piece, Relaxed)).take_while(|&it| it < count)
+        {
+            work(start..count.min(start + piece));
+        }
+    };
+    thread::scope(|scope| {
+        // If a thread cannot be started, the others do its share.
+        let spawn = |_| drop(thread::Builder::new().spawn_scoped(scope, take_pieces));
+        with_signals_blocked(|| (0..helpers).for_each(spawn));
+        take_pieces();
+    });
+}
+
+/// On a busy machine a helper would lose its core midway, and the copy would wait for it.
+fn idle_cores() -> usize {
+    let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let running = load.split([' ', '/']).nth(3).and_then(|count| count.parse().ok());
+    // SAFETY: the call only reads a setting.
+    let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+    match online.saturating_sub(running.unwrap_or(online)) {
+        0 => 0,
+        idle => idle.min(thread::available_parallelism().map_or(1, usize::from) - 1),
+    }
+}
