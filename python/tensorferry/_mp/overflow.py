@@ -5,14 +5,13 @@ out of that pickle, and goes beside it in the usual way.
 """
 
 import copyreg
-import io
 import pickle
 import socket
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorferry._errors import ArenaFullError
 from tensorferry._interop.pickling import has_registered_reducer
@@ -52,7 +51,7 @@ def _must_travel_by_arena(obj: Any) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BufferedIOBase, limit: int, full_error: ArenaFullError) -> None:
+    def __init__(self, file: BinaryIO, limit: int, full_error: ArenaFullError) -> None:
         registered = ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
         self.dispatch_table = {
             **copyreg.dispatch_table,
