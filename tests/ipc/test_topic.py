@@ -212,3 +212,13 @@ def test_a_write_to_one_message_never_shows_in_a_later_one(topic, size):
         frame = subscription.get_nowait()
         assert (frame == number).all()
         frame[:] = 99
+
+
+def test_a_message_takes_the_room_of_the_one_that_it_replaces():
+    topic = ferry.Topic(arena=ferry.Arena(8 * MIB))
+    idle = topic.subscribe()
+    for number in range(3):
+        topic.publish(np.full(5 * MIB, number, np.uint8))
+    with pytest.raises(ferry.ArenaFullError):
+        topic.publish(np.ones(9 * MIB, np.uint8))
+    assert (idle.get_nowait()[0], idle.dropped) == (2, 2)

@@ -102,3 +102,10 @@ def test_what_cannot_be_waited_for_is_refused(q):
     q.close()
     with pytest.raises(ValueError, match="closed"):
         ferry.wait([q])
+
+
+def test_closing_a_channel_ends_a_wait_for_it():
+    subscription = ferry.Topic().subscribe()
+    threading.Timer(0.02, subscription.close).start()
+    with pytest.raises(ValueError, match="closed"):
+        ferry.wait([subscription], TIMEOUT)

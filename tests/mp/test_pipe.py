@@ -190,3 +190,40 @@ def test_dropped_ends_leave_nothing(arena, no_gc):
     ours.send(np.ones(100))
     del ours, theirs
     assert (descriptors(), arena.stats().live_bytes) == (before, 0)
+
+
+def test_bytes_and_arrays_larger_than_the_arena_arrive():
+    ours, theirs = ferry.Pipe(arena=ferry.Arena(MIB))
+    theirs.send_bytes(bytes(2 * MIB))
+    theirs.send_bytes(pickle.dumps(bytes(2 * MIB)))
+    theirs.send(np.ones(2 * MIB, np.uint8))
+    assert ours.recv_bytes() == ours.recv() == bytes(2 * MIB)
+    assert ours.recv().sum() == 2 * MIB
+
+
+@pytest.mark.parametrize("call", [lambda end: end.recv(), lambda end: end.send(1)])
+def test_what_a_closed_end_left_unread_is_freed(arena, call):
+    ours, theirs = ferry.Pipe(arena=arena)
+    ours.send(np.ones(100))
+    theirs.close()
+    with pytest.raises((EOFError, BrokenPipeError)):
+        call(ours)
+    assert arena.stats().live_bytes == 0
+
+
+def test_an_end_in_a_queue_that_is_closed_unread_is_closed(arena, q):
+    ours, theirs = ferry.Pipe(arena=arena)
+    q.put(theirs)
+    theirs.close()
+    assert not ours.poll()
+    q.close()
+    assert ours.poll()
+
+
+def test_wait_is_right_when_a_kill_has_left_the_descriptor_wrong():
+    ours, theirs = ferry.Pipe()
+    os.write(theirs.fileno(), b"!")
+    assert ferry.wait([ours], 0) == [] and not is_readable(ours)
+    theirs.send(1)
+    os.read(ours.fileno(), 1)
+    assert ferry.wait([ours], 0) == [ours]

@@ -69,7 +69,9 @@ mod _native {
         interop::protocols::from_dlpack,
         ipc::arena::{default_arena, empty, empty_implicit, lend, run_keeper, share},
         ipc::atomics::{atomic_add, atomic_replace},
-        ipc::pipe::{pipe_pair, pipe_poll, pipe_receive, pipe_send, pipe_send_bytes, select},
+        ipc::pipe::{
+            pipe_discard, pipe_pair, pipe_poll, pipe_receive, pipe_send, pipe_send_bytes, select,
+        },
         ipc::queue::{drain_fences, end_loans},
         ipc::store::PyStore,
         ipc::ticket::{PyRedeemedTicket, PyTicket, arena_of, downgrade, is_in_arena, upgrade},

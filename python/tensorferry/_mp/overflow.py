@@ -25,15 +25,15 @@ def send(put: Callable[[Any], None], message: object, arena: Arena) -> None:
         return put(message)
     except ArenaFullError as error:
         full_error = error.with_traceback(None)
-    send_in_a_file(put, message, arena, full_error)
+    send_in_a_file(put, message, arena.limit, full_error)
 
 
 def send_in_a_file(
-    put: Callable[[Any], None], message: object, arena: Arena, full_error: ArenaFullError
+    put: Callable[[Any], None], message: object, limit: float, full_error: ArenaFullError
 ) -> None:
-    """For a message that `put` has refused with `full_error`."""
+    """For a message that `put` has refused with `full_error`. A tensor over `limit` raises that."""
     with memory_file("tensorferry-overflow") as file:
-        pickler = _Pickler(file, arena.limit, full_error)
+        pickler = _Pickler(file, limit, full_error)
         pickler.dump(message)
         file.flush()
         put(_Pickled(file.fileno(), pickler.attachments))
@@ -51,7 +51,7 @@ def _must_travel_by_arena(obj: Any) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: BinaryIO, limit: int, full_error: ArenaFullError) -> None:
+    def __init__(self, file: BinaryIO, limit: float, full_error: ArenaFullError) -> None:
         registered = ForkingPickler._extra_reducers.items()  # type: ignore[attr-defined]
         self.dispatch_table = {
             **copyreg.dispatch_table,

@@ -6,8 +6,10 @@ readable with the queue, and tells of the other end's closing or death.
 
 import functools
 import io
+import math
 import multiprocessing.connection
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ from tensorferry._native import (
     File,
     Queue,
     RedeemedTicket,
+    pipe_discard,
     pipe_pair,
     pipe_poll,
     pipe_receive,
@@ -31,6 +34,14 @@ if TYPE_CHECKING:
     _Base = multiprocessing.connection.Connection[Any, Any]
 else:
     _Base = multiprocessing.connection.Connection
+
+
+class _SentBytes(bytes):
+    """What `send_bytes` was given, when that travels as an object."""
+
+
+def _as_bytes(message: object) -> bytes:
+    return message if type(message) is _SentBytes else bytes(ForkingPickler.dumps(message))
 
 
 class Connection(_Base):
@@ -52,20 +63,36 @@ class Connection(_Base):
             return pipe_send(self._outgoing, self._handle, obj)
         except ArenaFullError as error:
             full_error = error.with_traceback(None)
+        self._send_in_a_file(obj, full_error)
+
+    def _send_in_a_file(self, obj: object, full_error: ArenaFullError) -> None:
         put = functools.partial(pipe_send, self._outgoing, self._handle)
-        overflow.send_in_a_file(put, obj, self._outgoing.arena, full_error)
+        overflow.send_in_a_file(put, obj, math.inf, full_error)
 
     def recv(self) -> Any:
         """Returns the oldest message, or raises `EOFError` once no more can come."""
         if self._handle is None or not self.readable:
             return super().recv()  # It raises the usual error.
-        return pipe_receive(self._incoming, self._handle, None)
+        message = self._receive(None)
+        return pickle.loads(message) if type(message) is _SentBytes else message
+
+    def _receive(self, dumps: Callable[[object], bytes] | None) -> Any:
+        try:
+            return pipe_receive(self._incoming, self._handle, dumps)
+        except EOFError:
+            if self._outgoing is not None:
+                pipe_discard(self._outgoing, self._handle)
+            raise
 
     def _send_bytes(self, buffer: memoryview) -> None:
-        pipe_send_bytes(self._outgoing, self._handle, bytes(buffer))
+        try:
+            return pipe_send_bytes(self._outgoing, self._handle, bytes(buffer))
+        except ArenaFullError as error:
+            full_error = error.with_traceback(None)
+        self._send_in_a_file(_SentBytes(buffer), full_error)
 
     def _recv_bytes(self, maxsize: int | None = None) -> io.BytesIO | None:
-        buffer = io.BytesIO(pipe_receive(self._incoming, self._handle, pickle.dumps))
+        buffer = io.BytesIO(self._receive(_as_bytes))
         size = buffer.seek(0, io.SEEK_END)
         return None if maxsize is not None and size > maxsize else buffer
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from tensorferry._mp.pipe import Connection
 from tensorferry._mp.queues import JoinableQueue, SimpleQueue
 from tensorferry._native import select
 
@@ -26,7 +27,10 @@ def wait(objects: Iterable[T], timeout: float | None = None) -> list[T]:
     return [listed[index] for index in select([*map(_source, listed)], timeout)]
 
 
-def _source(obj: Any) -> object:
+def _source(obj: Any) -> tuple[object, int | None]:
     if isinstance(obj, JoinableQueue | SimpleQueue):
-        return obj._queue
-    return obj.fileno() if hasattr(obj, "fileno") else obj
+        return obj._queue, None
+    if isinstance(obj, Connection):
+        return obj._incoming, obj.fileno()
+    fd = obj.fileno() if hasattr(obj, "fileno") else obj
+    return (None, fd) if isinstance(fd, int) and fd >= 0 else (obj, None)

@@ -2,6 +2,7 @@
 //! bandwidth.
 
 use std::ops::Range;
+use std::panic::resume_unwind;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, iter, thread};
@@ -34,9 +35,13 @@ pub fn in_pieces(count: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync)
     };
     thread::scope(|scope| {
         // If a thread cannot be started, the others do its share.
-        let spawn = |_| drop(thread::Builder::new().spawn_scoped(scope, take_pieces));
-        with_signals_blocked(|| (0..helpers).for_each(spawn));
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, take_pieces).ok();
+        let threads: Vec<_> = with_signals_blocked(|| (0..helpers).filter_map(spawn).collect());
         take_pieces();
+        // The scope would not wait for them to exit, and the next call would find their cores busy.
+        for thread in threads {
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+        }
     });
 }
 

@@ -31,7 +31,7 @@ use crate::message::{Copying, MessageBuilder, Reader, Token};
 #[derive(Clone, Debug)]
 pub struct Connection {
     socket: Arc<OwnedFd>,
-    incoming: Queue,
+    pub(super) incoming: Queue,
     outgoing: Queue,
 }
 
@@ -105,10 +105,15 @@ impl Connection {
     }
 
     fn receive(&self, wait: Wait) -> Result<Option<Value>> {
-        self.half(&self.incoming).receive(wait, Value::read, |_| false)?.transpose()
+        let received = self.half(&self.incoming).receive(wait, Value::read, |_| false)?;
+        if received.is_none() {
+            // It frees what the other end had left unread.
+            let _ = self.half(&self.outgoing).check_reader();
+        }
+        received.transpose()
     }
 
-    fn half<'a>(&'a self, queue: &'a Queue) -> HalfPipe<'a> {
+    pub(super) fn half<'a>(&'a self, queue: &'a Queue) -> HalfPipe<'a> {
         HalfPipe { queue, socket: self.as_fd() }
     }
 }

@@ -1,6 +1,6 @@
 //! Waiting for the first of several channels.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use tensorferry_core::{Result, Wait};
@@ -44,7 +44,7 @@ impl Waitable for Subscription {
 
 impl Waitable for Connection {
     fn source(&self) -> Source<'_> {
-        Source::Descriptor(self.as_fd())
+        Source::Pipe(self.half(&self.incoming))
     }
 }
 

@@ -122,8 +122,20 @@ impl HalfPipe<'_> {
         }
     }
 
-    fn check_reader(self) -> Result<()> {
+    /// Whether `receive` would not wait for the sender.
+    pub(super) fn is_ready(self, socket_is_readable: bool) -> bool {
+        socket_is_readable && self.make_unreadable(true) || !self.queue.is_empty()
+    }
+
+    /// Fails if the other end is closed, and then frees what it had left unread.
+    pub fn check_reader(self) -> Result<()> {
         let sent = net::send(self.socket, &[], WITHOUT_BLOCKING);
+        if sent == Err(Errno::PIPE) && !self.queue.is_empty() {
+            self.queue
+                .member()
+                .lock(Wait::at_most(LOCK_TIMEOUT))?
+                .discard_oldest(self.queue.state(), 0)?;
+        }
         sent.map(drop).map_err(Error::os("send through the pipe"))
     }
 

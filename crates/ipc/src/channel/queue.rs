@@ -91,6 +91,19 @@ impl Queue {
         unsafe { &*(self.0.source as *const QueueState) }
     }
 
+    /// Drops this handle, wakes the threads that wait on its clones, and closes the descriptors
+    /// that only the queue's messages kept.
+    #[doc(hidden)]
+    pub fn close(self) {
+        self.announce_to_all();
+        let member = self.member().clone();
+        drop(self);
+        if member.region.read_mostly().has_files.get() != 0 {
+            // After a failure, the next reaping does it.
+            let _ = member.lock(Wait::at_most(Duration::ZERO)).and_then(|guard| guard.reap());
+        }
+    }
+
     /// The lock for sending and receiving.
     #[inline]
     pub(super) fn lock(&self, wait: Wait) -> Result<QueueGuard<'_>> {
@@ -105,8 +118,7 @@ impl Queue {
     }
 
     /// Has everybody who waits to read look again.
-    #[doc(hidden)]
-    pub fn announce_to_all(&self) {
+    pub(super) fn announce_to_all(&self) {
         self.source().readable.notify_all();
         self.notify_watchers();
     }

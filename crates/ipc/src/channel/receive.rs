@@ -73,7 +73,10 @@ impl Queue {
     /// Whether there is a message, ready or not.
     pub(super) fn has_unread(&self) -> bool {
         match self.is_subscription() {
-            true => self.source().position.get() > self.state().position.get(),
+            true => {
+                self.source().head.get() != 0
+                    && self.source().position.get() > self.state().position.get()
+            }
             false => !self.is_empty(),
         }
     }

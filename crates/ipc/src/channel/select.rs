@@ -14,7 +14,7 @@ use std::{ptr, thread};
 use tensorferry_core::process::with_signals_blocked;
 use tensorferry_core::{Error, Result, Wait};
 
-use super::Queue;
+use super::{HalfPipe, Queue};
 use crate::sys::{Futex, Signal, WAKE_ALL, Word32};
 
 /// Something to wait for.
@@ -22,6 +22,8 @@ use crate::sys::{Futex, Signal, WAKE_ALL, Word32};
 pub enum Source<'a> {
     /// A queue or a subscription, which is ready when `get` would not wait.
     Queue(&'a Queue),
+    /// A pipe is ready when it has a message or is at its end. Its socket may be wrong after a kill.
+    Pipe(HalfPipe<'a>),
     /// It is ready when it is readable or at its end.
     Descriptor(BorrowedFd<'a>),
 }
@@ -32,7 +34,9 @@ type Watched<'a> = (&'a Signal<Word32>, u32);
 /// The indices of the sources that are ready, or none if time ran out first.
 pub fn select(sources: &[Source], wait: Wait) -> Result<Vec<usize>> {
     let descriptor = |source: &Source| match source {
-        Source::Descriptor(descriptor) => Some(descriptor.as_raw_fd()),
+        Source::Descriptor(socket) | Source::Pipe(HalfPipe { socket, .. }) => {
+            Some(socket.as_raw_fd())
+        }
         Source::Queue(_) => None,
     };
     let descriptors: Vec<_> = sources.iter().filter_map(descriptor).collect();
@@ -43,6 +47,7 @@ pub fn select(sources: &[Source], wait: Wait) -> Result<Vec<usize>> {
         for (index, source) in sources.iter().enumerate() {
             let is_ready = match source {
                 Source::Descriptor(_) => readable.next() == Some(true),
+                Source::Pipe(pipe) => pipe.is_ready(readable.next() == Some(true)),
                 Source::Queue(queue) => {
                     watch(queue, &mut watched)?;
                     is_fenced |= queue.has_unread();

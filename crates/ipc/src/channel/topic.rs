@@ -26,7 +26,18 @@ impl Queue {
         }
         let reserve = |requests: &[Request], _: &[Hold]| {
             release_parked(false, wait);
-            member.reserve(requests, wait)
+            member.check_share(requests, false, wait)?;
+            match member.try_reserve(requests, wait)? {
+                Ok(reservation) => Ok(reservation),
+                Err(shortage) if shortage.exceeds_limit(&member.region) => {
+                    Err(shortage.into_error(&member.region, false))
+                }
+                Err(_) => {
+                    // The message that this one would replace may be what is in its way.
+                    member.lock(wait)?.discard_oldest(state, state.maxsize.get().max(1) - 1)?;
+                    member.reserve(requests, wait)
+                }
+            }
         };
         let written =
             Written::new(builder, (Purpose::Publish, copying), NUMBER_LEN, wait, reserve)?;
@@ -65,7 +76,9 @@ impl Queue {
     pub fn count_dropped(&self, wait: Wait) -> Result<u64> {
         let guard = self.member().lock(wait)?;
         guard.prune(self.source())?;
-        let missed = guard.next_for(self.source(), self.state())?.map_or(0, |(_, missed)| missed);
+        let unseen = self.source().position.get() - self.state().position.get();
+        let missed =
+            guard.next_for(self.source(), self.state())?.map_or(unseen, |(_, missed)| missed);
         Ok(self.state().dropped.get() + missed)
     }
 

@@ -131,10 +131,31 @@ impl<'a> ArenaGuard<'a> {
         Ok(())
     }
 
+    /// Frees the oldest messages of any queue until `kept` are left, or a device is writing one.
+    pub fn discard_oldest(&self, queue: &QueueState, kept: u64) -> Result<()> {
+        let mut unnamed = Vec::new();
+        while let Some(oldest) = self
+            .region
+            .follow(&queue.head)?
+            .filter(|&it| queue.len.get() > kept && !self.is_fenced(it))
+        {
+            self.drop_oldest(queue, oldest, &mut unnamed)?;
+        }
+        self.free_unused(unnamed)?;
+        self.close_unused_files();
+        self.region.announce_room();
+        Ok(())
+    }
+
+    /// The sender clears an entry's fence without holding it, so such an entry must stay.
+    fn is_fenced(&self, entry: Block) -> bool {
+        self.region.members().lives(MemberId(entry.stamp.get()))
+    }
+
     fn unlink_unwanted(&self, topic: &QueueState, unnamed: &mut Vec<u32>) -> Result<()> {
-        // The sender clears an entry's fence without holding it. And a message that a device is
-        // still writing replaces none, or a publisher that runs ahead would starve everyone.
-        let is_fenced = |entry: Block| self.region.members().lives(MemberId(entry.stamp.get()));
+        // A message that a device is still writing replaces none, or a publisher that runs ahead
+        // would starve everyone.
+        let is_fenced = |entry| self.is_fenced(entry);
         while let Some(oldest) = self.region.follow(&topic.head)?.filter(|&it| !is_fenced(it)) {
             let is_replaced = topic.len.get() > topic.maxsize.get().max(1)
                 && !self.region.follow(&oldest.next_entry)?.is_some_and(is_fenced);

@@ -118,29 +118,49 @@ pub fn pipe_poll(py: Python, queue: &PyQueue, socket: u32, timeout: Option<f64>)
     })
 }
 
-/// The indices of the queues, subscriptions and descriptors that are ready.
+/// Frees what the other end has left unread, if that is closed.
+#[pyfunction]
+pub fn pipe_discard(py: Python, queue: &PyQueue, socket: u32) {
+    let _ = on_pipe(py, (queue, socket), None, |pipe, _| pipe.check_reader());
+}
+
+fn handle_of<'a>(object: &'a Bound<PyAny>) -> PyResult<Option<&'a PyQueue>> {
+    let queue = object.cast_exact::<PyQueue>().map(Bound::get);
+    match queue.or_else(|_| object.cast_exact::<PySubscription>().map(|it| &it.get().0)) {
+        Ok(queue) => Ok(Some(queue)),
+        Err(_) if object.is_none() => Ok(None),
+        Err(_) => Err(PyTypeError::new_err(format!(
+            "cannot wait for {object}; give queues, subscriptions, pipes or descriptors"
+        ))),
+    }
+}
+
+/// The indices of those that are ready. Each is a channel, a descriptor, or both for a pipe. It
+/// ends with an error if a channel is closed meanwhile.
 #[pyfunction]
 pub fn select(
     py: Python,
-    objects: Vec<Bound<PyAny>>,
+    objects: Vec<(Bound<PyAny>, Option<u32>)>,
     timeout: Option<f64>,
 ) -> PyResult<Vec<usize>> {
-    let open = |object: &Bound<PyAny>| -> PyResult<Result<Queue, u32>> {
-        if let Ok(queue) = object.cast_exact::<PyQueue>() {
-            return queue.get().open(py).map(Ok);
-        }
-        if let Ok(subscription) = object.cast_exact::<PySubscription>() {
-            return subscription.get().0.open(py).map(Ok);
-        }
-        object.extract().map(Err).map_err(|_| {
-            PyTypeError::new_err(format!(
-                "cannot wait for {object}; give queues, subscriptions, pipes or descriptors"
-            ))
-        })
+    let handles =
+        objects.iter().map(|(object, _)| handle_of(object)).collect::<PyResult<Vec<_>>>()?;
+    let open = || {
+        handles
+            .iter()
+            .map(|it| it.map(|it| it.open(py)).transpose())
+            .collect::<PyResult<Vec<Option<Queue>>>>()
     };
-    let opened = objects.iter().map(open).collect::<PyResult<Vec<_>>>()?;
-    let sources: Vec<_> = (opened.iter())
-        .map(|it| it.as_ref().map_or_else(|&fd| Source::Descriptor(borrow(fd)), Source::Queue))
-        .collect();
-    blocking(py, arguments::timeout(py, timeout)?, |wait| tensorferry_ipc::select(&sources, wait))
+    let (queues, still_open) = (open()?, || open().map(drop));
+    let sources =
+        queues.iter().zip(&objects).map(|(queue, (_, fd))| match (queue, fd.map(borrow)) {
+            (Some(queue), Some(socket)) => Ok(Source::Pipe(HalfPipe { queue, socket })),
+            (Some(queue), None) => Ok(Source::Queue(queue)),
+            (None, Some(descriptor)) => Ok(Source::Descriptor(descriptor)),
+            (None, None) => Err(PyTypeError::new_err("cannot wait for None")),
+        });
+    let (sources, blocking) =
+        (sources.collect::<PyResult<Vec<_>>>()?, Blocking::new(py, &still_open));
+    tensorferry_ipc::select(&sources, blocking.wait(arguments::timeout(py, timeout)?))
+        .map_err(|error| blocking.raise(error))
 }

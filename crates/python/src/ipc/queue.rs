@@ -204,7 +204,9 @@ impl PyQueue {
     /// processes can still use the queue, and still get the messages that were sent.
     pub fn close(&self) {
         let queue = self.handle().take();
-        queue.inspect(Queue::announce_to_all);
+        if let Some(queue) = queue {
+            queue.close();
+        }
     }
 
     /// Does nothing. It exists for code that was written for `multiprocessing.Queue`.
