@@ -14,6 +14,7 @@ SUITES = (
     "loader",
     "executor",
     "serving",
+    "payloads",
     "pipelines",
     "ray_actors",
     "runtime",
