@@ -195,5 +195,5 @@ pub async fn generate_stream(
             status = generating_status(failure);
         }
     }
-    Ok(respond(status, EVENTS, ResponseBody::Events(text, call)))
+    Ok(respond(status, EVENTS, ResponseBody::Events(text, call.into())))
 }

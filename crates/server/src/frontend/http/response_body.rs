@@ -28,7 +28,7 @@ pub type Response = hyper::Response<ResponseBody>;
 pub enum ResponseBody {
     Pieces(vec::IntoIter<Bytes>),
     /// What is still to be written, and where more comes from.
-    Events(Vec<u8>, Call),
+    Events(Vec<u8>, Box<Call>),
     Stream(BoxStream<'static, Bytes>),
 }
 
