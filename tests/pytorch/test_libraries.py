@@ -3,7 +3,9 @@
 `install` cannot be undone, so the programs run in processes of their own.
 """
 
+import importlib
 import multiprocessing
+import pkgutil
 import subprocess
 import sys
 
@@ -59,6 +61,13 @@ def test_our_module_stands_in_for_all_of_torchs():
     results, weights = mp.get_context("spawn").Queue(), ferry.share(torch.zeros(1))
     mp.spawn(report, (results, weights))
     assert (results.get_nowait().tolist(), weights.tolist()) == ([0, 0], [1])
+
+
+def test_torchs_submodules_can_be_imported_from_our_module():
+    for found in pkgutil.iter_modules(torch.multiprocessing.__path__):
+        if not found.name.startswith("_"):
+            ours = importlib.import_module(f"{mp.__name__}.{found.name}")
+            assert ours is importlib.import_module(f"torch.multiprocessing.{found.name}")
 
 
 @pytest.mark.parametrize("first", ["import torch", "pass"])

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import operator
 import os
+import random
 import signal
 import time
 
@@ -15,10 +16,12 @@ from support.loading import (
     Augmented,
     Computed,
     Counted,
+    Shuffled,
     Uncounted,
     assert_same,
     noisy,
     seed_all,
+    unseeded_permutation,
     within,
 )
 from support.workers import FailsToUnpickle, assert_no_orphans, die
@@ -123,9 +126,59 @@ def test_a_state_that_no_snapshot_covers_is_an_error():
         list(DataLoader(dataset, **within(None)))
 
 
-def test_samples_that_never_repeat_still_come_once_each():
+def test_samples_that_never_repeat_are_an_error():
     dataset = Computed(20, Fatal(15, sample=lambda index: (index, os.getpid())))
-    assert [int(index) for index, _ in DataLoader(dataset, **within(None))] == list(range(20))
+    with pytest.raises(RuntimeError, match="could repeat or skip"):
+        list(DataLoader(dataset, **within(None)))
+
+
+def dying_at(count, sample):
+    """Kills worker 0 once, at its sample number `count`."""
+    calls, fatal = itertools.count(), Fatal(count, sample=int)
+
+    def counted(index):
+        if data.get_worker_info().id == 0:
+            fatal(next(calls))
+        return sample(index)
+
+    return counted
+
+
+@pytest.mark.parametrize("sample", [int, noisy])
+@pytest.mark.parametrize("count", [1, 4, 7, 20, 40])
+def test_a_stream_that_draws_its_order_keeps_it(count, sample):
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"}
+    ours = two_epochs(DataLoader, Shuffled(dying_at(count, sample)), **options)
+    assert_same(ours, two_epochs(data.DataLoader, Shuffled(sample), **options))
+
+
+@pytest.mark.parametrize("count", [1, 4, 20])
+def test_a_stream_in_an_unseeded_order_is_an_error(count):
+    dataset = Shuffled(dying_at(count, int), unseeded_permutation)
+    with pytest.raises(RuntimeError, match="could repeat or skip"):
+        list(DataLoader(dataset, 3, **within(None)))
+
+
+@pytest.mark.parametrize(("is_stream", "count"), [(False, 20), (False, 30), (True, 9), (True, 15)])
+def test_a_dataset_that_was_changed_in_place_is_an_error(is_stream, count):
+    items = list(range(200))
+    sample = dying_at(count, items.__getitem__)
+    dataset = Counted(sample) if is_stream else Computed(40, sample)
+    loader = DataLoader(dataset, 2, persistent_workers=True, **within(None))
+    list(loader)
+    random.Random(0).shuffle(items)
+    with pytest.raises(RuntimeError, match="could repeat or skip"):
+        list(loader)
+
+
+def test_a_hidden_state_is_an_error_also_after_a_shared_epoch_has_changed():
+    epoch, calls = ferry.share(np.zeros(1)), itertools.count()
+    dataset = Computed(20, dying_at(15, lambda index: (index, epoch[0], next(calls))))
+    loader = DataLoader(dataset, persistent_workers=True, **within(None))
+    list(loader)
+    epoch[0] = 1
+    with pytest.raises(RuntimeError, match="could repeat or skip"):
+        list(loader)
 
 
 @pytest.mark.parametrize("fatal_index", [0, 5])
@@ -214,8 +267,7 @@ class Tables(data.Dataset):
     def __init__(self, arena):
         self.arrived = ferry.share(np.zeros(2), arena), ferry.get_context("spawn").Value("i", 0)
         self.padding = bytes(MIB)
-        self.array, self.tensor = np.ones(4 * MIB, "uint8"), torch.ones(2, MIB)
-        self.row = self.tensor[1]
+        self.array = np.ones(4 * MIB, "uint8")
 
     def __setstate__(self, state):
         vars(self).update(state)
@@ -230,13 +282,21 @@ class Tables(data.Dataset):
 
     def __getitem__(self, index):
         self.array[0] += 1
-        self.row[0] += 1
-        return int(self.array[0]), int(self.tensor[1, 0])
+        return int(self.array[0])
 
 
 def test_spawned_workers_start_side_by_side_on_one_copy_of_the_arrays(arena):
     dataset = Tables(arena)
     batches = list(DataLoader(dataset, None, **within(arena, "spawn")))
-    assert batches == [[2, 2], [2, 2], [3, 3], [3, 3]]
-    assert 12 * MIB <= arena.stats().copied_bytes < 13 * MIB
-    assert (dataset.array[0], dataset.row[0], dataset.tensor.is_shared()) == (1, 1, False)
+    assert (batches, dataset.array[0]) == ([2, 2, 3, 3], 1)
+    assert 4 * MIB <= arena.stats().copied_bytes < 5 * MIB
+
+
+def test_spawned_workers_see_later_writes_to_tensors_of_any_size_as_torchs_do():
+    small, large = torch.zeros(1), torch.zeros(MIB)
+    options = within(None, "spawn") | {"num_workers": 1, "persistent_workers": True}
+    loader = DataLoader(data.TensorDataset(small, large[:1]), None, **options)
+    assert list(loader) == [[0, 0]]
+    small += 1
+    large += 1
+    assert list(loader) == [[1, 1]]

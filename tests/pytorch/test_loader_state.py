@@ -1,18 +1,32 @@
 """`state_dict` and `load_state_dict`, held against a run that was never stopped."""
 
+import datetime
 import io
 import itertools
 import os
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
-from support.loading import Augmented, Computed, Counted, Uncounted, assert_same, noisy, seed_all
+from PIL import Image
+from support.loading import (
+    Augmented,
+    Computed,
+    Counted,
+    Shuffled,
+    Uncounted,
+    assert_same,
+    noisy,
+    seed_all,
+    unseeded_permutation,
+)
 from torch.utils import data
 
 import tensorferry as ferry
 from tensorferry.torch import DataLoader
+from tensorferry.torch._checksum import checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -84,6 +98,8 @@ CASES = {
     "sampler with a state": lambda: (Computed(11, noisy), {"sampler": Cursor()}),
     "stream": lambda: (Uncounted(), {}),
     "stream with a state": lambda: (Counted(), {}),
+    "stream that draws its order": lambda: (Shuffled(), {}),
+    "and its augmentations": lambda: (Shuffled(noisy), {}),
     "iterator with a state": lambda: (Read(), {}),
 }
 
@@ -103,8 +119,12 @@ def test_resuming_anywhere_gives_what_was_left_and_the_next_epoch(case, mode):
         states.append(saved(loader))
     after, second = saved(loader), list(loader)
     last = len(first) - 1
-    expectations = [(before, [first, second]), (after, [second])]
-    expectations += [(states[at], [first[at + 1 :], second]) for at in (0, last - 1, last)]
+    expectations = [(after, [second])]
+    if not isinstance(loader.dataset, data.IterableDataset):
+        expectations += [(before, [first, second])]
+    expectations += [
+        (states[at], [first[at + 1 :], second]) for at in {0, last // 2, last - 1, last}
+    ]
     for state, expected in expectations:
         resumed = make(1 if case == "generators" else 2)
         resumed.load_state_dict(state)
@@ -113,7 +133,7 @@ def test_resuming_anywhere_gives_what_was_left_and_the_next_epoch(case, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", [lambda it: Computed(20, it), Counted], ids=["map", "stream"])
-def test_no_earlier_sample_is_loaded_even_after_a_second_resume(kind, mode):
+def test_only_the_batches_that_are_checked_are_loaded_again_even_after_a_second_resume(kind, mode):
     loads = ferry.share(np.zeros(200, int))
 
     def sample(index):
@@ -121,15 +141,26 @@ def test_no_earlier_sample_is_loaded_even_after_a_second_resume(kind, mode):
         return index
 
     state, seen = {}, []
-    for count in (1, 2, None):
-        loader = DataLoader(kind(sample), 2, **MODES[mode])
+    for count in (7, 1, None):
+        loader = DataLoader(kind(sample), **MODES[mode])
         loader.load_state_dict(state)
         loads[:], earlier = 0, list(seen)
         seen += torch.cat(list(itertools.islice(loader, count))).tolist()
         state = saved(loader)
+        assert np.count_nonzero(loads[earlier]) <= 2 * max(loader.num_workers, 1)
         del loader
-        assert not loads[earlier].any()
-    assert seen == torch.cat(list(DataLoader(kind(int), 2, **MODES[mode]))).tolist()
+    assert seen == torch.cat(list(DataLoader(kind(int), **MODES[mode]))).tolist()
+
+
+def test_workers_seek_in_a_stream_that_draws_its_order():
+    loads = ferry.share(np.zeros(200, int))
+    dataset = Shuffled(lambda index: np.add.at(loads, index, 1) or index)
+    state, rest = stopped(DataLoader(dataset, 2, **MODES["workers"]), 26)
+    rest, loads[:] = list(rest), 0
+    (resumed := DataLoader(dataset, 2, **MODES["workers"])).load_state_dict(state)
+    assert_same(list(resumed), rest)
+    # For each worker, two tries at its latest batch and the two batches that were left.
+    assert loads.sum() == 2 * 4 * 2
 
 
 def test_out_of_order_the_batches_that_were_overtaken_are_left():
@@ -182,7 +213,8 @@ class Unseeded(data.Sampler):
     ("dataset", "first", "second", "message"),
     [
         (range(1000), {"sampler": Unseeded()}, {"sampler": Unseeded()}, "sampler does not give"),
-        (range(20), {"batch_size": 2}, {"batch_size": 4}, "sampler does not give"),
+        (Shuffled(int, unseeded_permutation), {"batch_size": 4}, {"batch_size": 4}, "or skip"),
+        (Uncounted(lambda _: threading.Lock()), *[{"collate_fn": list}] * 2, "hold a lock"),
         (Uncounted(lambda _: os.urandom(8)), {}, {}, "could repeat or skip"),
         (Counted(), {}, MODES["workers"], "num_workers=0"),
     ],
@@ -192,6 +224,110 @@ def test_what_cannot_be_resumed_is_an_error(dataset, first, second, message):
     (resumed := DataLoader(dataset, **second)).load_state_dict(state)
     with pytest.raises(ferry.Error, match=message):
         list(resumed)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", [list, np.array], ids=["ints", "numpy"])
+def test_a_dataset_whose_items_have_moved_is_an_error(kind, mode):
+    options = {"sampler": kind(range(40)), **MODES[mode]}
+    state, _ = stopped(DataLoader(range(40), 2, **options), 6)
+    (resumed := DataLoader(range(39, -1, -1), 2, **options)).load_state_dict(state)
+    with pytest.raises(ferry.Error, match="could repeat or skip"):
+        list(resumed)
+
+
+def test_generators_that_no_snapshot_finds_are_an_error():
+    def make():
+        many = [random.Random(0)] * 300
+        return DataLoader(Computed(40, lambda _: many[0].random()), 2, **MODES["workers"])
+
+    state, _ = stopped(make(), 6)
+    (resumed := make()).load_state_dict(state)
+    with pytest.raises(ferry.Error, match="could repeat or skip"):
+        list(resumed)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_samples_that_never_repeat_resume_with_the_indices_that_were_left(mode, caplog):
+    dataset = Computed(20, lambda index: (index, os.urandom(8)))
+    state, _ = stopped(DataLoader(dataset, **MODES[mode]), 6)
+    (resumed := DataLoader(dataset, **MODES[mode])).load_state_dict(state)
+    assert [int(index) for index, _ in resumed] == list(range(6, 20))
+    assert resumed.num_workers or "cannot check" in caplog.text
+
+
+def test_another_ranks_position_is_taken_only_if_the_order_needs_no_seed():
+    def resume(kind):
+        state, _ = stopped(DataLoader(kind(int), None), 5)
+        (resumed := DataLoader(kind(int), None)).load_state_dict(state | {"rank": 1})
+        return list(resumed)
+
+    assert resume(Counted) == [5, 6, 7, 8]
+    with pytest.raises(ferry.Error, match="could repeat or skip"):
+        resume(Shuffled)
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Slotted,
+        lambda it: Image.new("L", (4, 4), it),
+        lambda it: torch.full((3000,), it).as_subclass(Tagged),
+        lambda it: torch.nn.Parameter(torch.full((3,), float(it))),
+        lambda it: {it, "other"},
+        lambda it: datetime.date(2000, 1, it),
+        lambda it: bytearray([it]),
+        lambda it: np.array([None, it]),
+    ],
+)
+def test_the_checksum_reads_what_batches_hold(make):
+    unread = []
+    assert checksum([make(1)], 0, unread) == checksum([make(1)]) != checksum([make(2)])
+    assert not unread
+
+
+@pytest.mark.parametrize(
+    ("dataset", "batch_size", "message"),
+    [
+        (range(10), 2, "length is 20, not 10"),
+        (range(20), 4, "batch size is 2, not 4"),
+        (Counted(), 2, "is indexed, not iterable"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(dataset, batch_size, message):
+    state, _ = stopped(DataLoader(range(20), 2))
+    with pytest.raises(ValueError, match=message):
+        DataLoader(dataset, batch_size).load_state_dict(state)
+
+
+def test_the_size_may_change_between_epochs():
+    state, _ = stopped(DataLoader(range(4), 2), None)
+    (resumed := DataLoader(range(8), 4)).load_state_dict(state)
+    assert len(list(resumed)) == 2
+
+
+@pytest.mark.parametrize(("dataset", "epochs"), [(range(8), 0), (range(8), 1), (Counted(), 0)])
+def test_a_validation_loader_leaves_the_global_generators_alone(dataset, epochs):
+    loader = DataLoader(dataset, 4)
+    for _ in range(epochs):
+        list(loader)
+    state = saved(loader)
+    seed_all(77)
+    expected = torch.rand(()), np.random.rand(), random.random()
+    seed_all(77)
+    loader.load_state_dict(state)
+    assert (torch.rand(()), np.random.rand(), random.random()) == expected
 
 
 def test_another_loaders_state_is_refused():

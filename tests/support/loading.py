@@ -82,6 +82,26 @@ class Counted(data.IterableDataset):
         self.done = state["done"]
 
 
+class Shuffled(Counted):
+    """Its state leaves out its order, which `__iter__` draws."""
+
+    def __init__(self, sample=int, permutation=torch.randperm):
+        super().__init__(sample)
+        self.permutation = permutation
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        order = self.permutation(30) + (100 * worker.id if worker else 0)
+        while self.done < 30:
+            self.done += 1
+            yield self.sample(int(order[self.done - 1]))
+        self.done = 0
+
+
+def unseeded_permutation(count):
+    return np.random.default_rng().permutation(count)
+
+
 class Uncounted(data.IterableDataset):
     """The same stream with no state."""
 

@@ -16,7 +16,6 @@ from typing import Any, BinaryIO
 
 from tensorferry._errors import ArenaFullError
 from tensorferry._interop.pickling import attached
-from tensorferry._interop.torch_parts import bytes_of
 from tensorferry._mp.memfd import memory_file
 from tensorferry._mp.torch_worker import with_arena
 from tensorferry._native import Arena, Queue, arena_of
@@ -49,9 +48,10 @@ class _Unread:
 
 
 class SharedArrays:
-    """One copy in the arena of each large array that several children are given.
+    """One copy in the arena of each large NumPy array that several children are given.
 
-    Each child sees it copy-on-write, as it would after a fork.
+    Each child sees it copy-on-write, and so as if it had been pickled. Tensors are left to torch,
+    which shares them with the parent: programs count on that, and only torch can move a storage.
     """
 
     def __init__(self, arena: Arena | None) -> None:
@@ -62,38 +62,28 @@ class SharedArrays:
     def reducer(self, otherwise: Callable[[object], Any]) -> Callable[[object], Any]:
         """For one pickle, which takes the arrays from a queue in the order they were put."""
         queue: Queue[Any] = Queue(0, self._arena)
-        numpy, torch = sys.modules["numpy"], sys.modules["torch"]
+        numpy = sys.modules["numpy"]
 
         def reduce(obj: Any) -> Any:
             if type(obj) is numpy.ndarray and obj.nbytes >= _LARGE_ARRAY:
                 is_plain = not obj.dtype.hasobject and arena_of(obj) is None
-                if is_plain and self._put(queue, obj, obj):
+                if is_plain and self._put(queue, obj):
                     return Queue.get_nowait, (queue,)
-            elif type(obj) is torch.UntypedStorage and obj.nbytes() >= _LARGE_ARRAY:
-                is_plain = obj.device.type == "cpu" and not obj.is_shared()
-                if is_plain and self._put(queue, obj, bytes_of(obj).numpy()):
-                    return _take_storage, (queue,)
             return otherwise(obj)
 
         return reduce
 
-    def _put(self, queue: Queue[Any], original: object, array: object) -> bool:
+    def _put(self, queue: Queue[Any], array: object) -> bool:
         """False if the arena has no room."""
         try:
-            if id(original) not in self._copies:
+            if id(array) not in self._copies:
                 staging: Queue[Any] = Queue(0, self._arena)
                 staging._put_if_room(array)
-                self._copies[id(original)] = original, staging.get_nowait()
-            queue.put_nowait(self._copies[id(original)][1])
+                self._copies[id(array)] = array, staging.get_nowait()
+            queue.put_nowait(self._copies[id(array)][1])
         except ArenaFullError:
             return False
         return True
-
-
-def _take_storage(queue: Queue[Any]) -> Any:
-    import torch
-
-    return torch.from_numpy(queue.get_nowait()).untyped_storage()
 
 
 class _StandIn:

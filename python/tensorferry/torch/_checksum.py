@@ -1,7 +1,10 @@
 """A quick checksum of a batch, to tell whether loading it again gave the same."""
 
+import collections
 import ctypes
+import enum
 import itertools
+import os
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -15,42 +18,61 @@ _MAX_ITEMS = 64
 _MAX_OBJECTS = 256
 
 
-def checksum(batch: Any, start: int = 0) -> int:
-    """Continues the checksum `start`. What it cannot read, it leaves out."""
+def checksum(batch: Any, start: int = 0, unread: list[Any] | None = None) -> int:
+    """Continues the checksum `start`. What it cannot read, it leaves out and adds to `unread`."""
     found = [batch]
     for value in itertools.islice(found, _MAX_OBJECTS):
         if isinstance(value, list | tuple):
             found += value[:: len(value) // _MAX_ITEMS + 1]
-        elif (sample := _sample(value)) is not None:
-            start = zlib.crc32(sample, start)
-        else:
-            found += itertools.islice(_parts(value), _MAX_ITEMS)
+        elif type(content := _content(value)) is bytes:
+            start = zlib.crc32(content, start)
+        elif content is not None:
+            found += itertools.islice(content, _MAX_ITEMS)
+        elif unread is not None:
+            unread.append(value)
     return start
 
 
-def _sample(value: Any) -> bytes | None:
+def _content(value: Any) -> bytes | Iterable[Any] | None:
+    """Some of its bytes, or the objects in it, or `None` if it cannot be read."""
     if isinstance(value, torch.Tensor):
         return _tensor_sample(value)
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        return np.asarray(value).flat[:: _step(value.size)].tobytes()
-    if isinstance(value, bytes):
-        return value[:: _step(len(value))]
+    if isinstance(value, np.ndarray | np.generic):
+        elements = np.asarray(value).flat
+        return elements if value.dtype.hasobject else elements[:: _step(value.size)].tobytes()
+    if isinstance(value, bytes | bytearray):
+        return bytes(value[:: _step(len(value))])
     if isinstance(value, str):
         return value[:: _step(len(value))].encode(errors="replace")
     if isinstance(value, int | float):
         return b"%d" % hash(value) if value == value else b"nan"
-    return None
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, np.ndarray):
-        return value.flat
     if isinstance(value, dict):
         return value.values()
-    try:
-        return list(object.__getattribute__(value, "__dict__").values())
-    except AttributeError:
+    if value is None:
         return ()
+    try:
+        return _object_content(value)
+    except Exception:
+        return None
+
+
+def _object_content(value: Any) -> bytes | Iterable[Any] | None:
+    if isinstance(value, collections.deque):
+        return value
+    if isinstance(value, set | frozenset):
+        # Their order differs between processes.
+        return [sum(map(checksum, value))]
+    if isinstance(value, type | enum.Enum | os.PathLike):
+        return [repr(value)]
+    if hasattr(type(value), "tobytes"):
+        return [value.tobytes()]
+    if hasattr(type(value), "__dlpack__"):
+        return [np.from_dlpack(value)]
+    # Its `__dict__` and its slots. Its own `__getstate__` could do anything.
+    if attributes := object.__getstate__(value):
+        return [attributes] if isinstance(attributes, tuple) else _content(attributes)
+    # Dates, decimals and the like show their value. Others show only where they are.
+    return None if " at 0x" in (text := repr(value)) else [text]
 
 
 def _step(count: int) -> int:
@@ -58,15 +80,19 @@ def _step(count: int) -> int:
     return count // _MAX_ELEMENTS | 1
 
 
-def _tensor_sample(tensor: Any) -> bytes:
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
-        return b""
+def _tensor_sample(tensor: Any) -> bytes | None:
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return None
     try:
-        count = tensor.numel()
+        if type(tensor) is not torch.Tensor:
+            tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        if not (count := tensor.numel()):
+            return b""
         if not tensor.is_contiguous():
             tensor = tensor.take(torch.arange(0, count, _step(count)))
         elif count > _MAX_ELEMENTS:
             tensor = tensor.view(-1)[:: _step(count)].contiguous()
-        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if count else b""
+        # A subclass that only wraps other tensors has no memory.
+        return ctypes.string_at(address, tensor.nbytes) if (address := tensor.data_ptr()) else None
     except RuntimeError:
-        return b""
+        return None

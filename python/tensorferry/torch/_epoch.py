@@ -3,6 +3,7 @@
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe
@@ -13,6 +14,8 @@ from tensorferry.torch._fetching import (
     Fetcher,
     Position,
     Snapshot,
+    Step,
+    Steps,
     own_state,
     seed_pipe,
 )
@@ -62,6 +65,7 @@ class Epoch:
         self.turn = 0
         # Each worker's, after the last batch of its that was delivered.
         self.positions = [Position({}, {})] * max(loader.num_workers, 1)
+        self.steps: list[Steps | None] = [None] * len(self.positions)
         # With no worker, this knows the position.
         self.fetcher: Fetcher | None = None
         self.is_finished = False
@@ -98,6 +102,7 @@ class Epoch:
             "pending": [[number, worker] for number, (worker, _) in self.pending.items()],
             "turn": self.turn,
             "workers": [_saved(position) for position in positions],
+            "steps": [_saved_steps(steps) for steps in self.steps],
             # torchdata's name, which Accelerate writes to.
             "_iterator_finished": self.is_finished,
         }
@@ -125,6 +130,8 @@ class Epoch:
             )
         self.base_seed = state["base_seed"] if is_ours else int(_draw_seed(loader))
         self.pipe_seed, self.positions = state["pipe_seed"], positions
+        if fits and is_ours:
+            self.steps = [_loaded_steps(it) for it in state["steps"]]
         self.turn = state["turn"] % len(positions)
         return True
 
@@ -145,6 +152,37 @@ def _saved(position: Position) -> State:
     """With no pickle inside, so that `torch.load` can vouch for all of it."""
     at_start, snapshot = (_convert(it, own_state) for it in position[:2])
     return position._replace(at_start=at_start, snapshot=snapshot)._asdict()
+
+
+def _saved_steps(steps: Steps | None) -> list[Any] | None:
+    try:
+        return [[_saved(it.before), _plain(it.indices), it.checksum] for it in steps or ()] or None
+    except TypeError:
+        # `torch.load` would refuse the whole checkpoint for such indices.
+        return None
+
+
+def _loaded_steps(saved: list[Any] | None) -> Steps | None:
+    if saved is None:
+        return None
+    first, last = (Step(_loaded(at, True), _indices(plain), crc) for at, plain, crc in saved)
+    return first, last
+
+
+def _plain(indices: Any) -> Any:
+    if type(indices) in (list, tuple):
+        return type(indices)(map(_plain, indices))
+    if isinstance(indices, np.ndarray | np.generic):
+        return {"values": _plain(indices.tolist()), "dtype": indices.dtype.str}
+    if indices is None or type(indices) in (int, float, bool, str, torch.Tensor):
+        return indices
+    raise TypeError
+
+
+def _indices(plain: Any) -> Any:
+    if type(plain) in (list, tuple):
+        return type(plain)(map(_indices, plain))
+    return np.array(plain["values"], plain["dtype"])[()] if type(plain) is dict else plain
 
 
 def _loaded(saved: State, is_ours: bool) -> Position:

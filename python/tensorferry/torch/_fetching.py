@@ -1,4 +1,4 @@
-"""Turning a dataset into batches as torch does, from any position that an earlier run reached."""
+"""Turning a dataset into batches as torch does, and saying how far that has got."""
 
 import contextlib
 import inspect
@@ -52,11 +52,15 @@ class Position(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A batch that was loaded, for a replacement to check itself against."""
+    """A batch that was loaded, for a later process to check itself against."""
 
     before: Position
     indices: Any
     checksum: int
+
+
+# A worker's first batch and its latest.
+Steps = tuple[Step, Step]
 
 
 def has_state(obj: object) -> bool:
@@ -95,6 +99,7 @@ class Fetcher:
     def __init__(self, source: Source, progress: Any = None) -> None:
         self._dataset, self._collate_fn, self._is_batched, self._drop_last = source
         self.is_stream = isinstance(self._dataset, IterableDataset)
+        self.name = type(self._dataset).__name__
         self._is_checked = progress is not None or self.is_stream
         self._progress = [NOTHING] if progress is None else progress
         self._owners = {DATASET: self._dataset} if has_state(self._dataset) else {}
@@ -109,6 +114,10 @@ class Fetcher:
         if self._generators is None:
             self._generators = Generators(dataset=self._dataset, collate_fn=self._collate_fn)
         return self._generators
+
+    def forget_generators(self) -> None:
+        """For when the dataset may have made new ones."""
+        self._generators = None
 
     def begin(self, pipe_seed: int | None = None) -> None:
         """Starts an epoch."""
@@ -131,7 +140,7 @@ class Fetcher:
             raise EndOfStream
         if not self.batches:
             # The first batch may make generators.
-            self._generators = None
+            self.forget_generators()
         self.batches += 1
         samples = self._next_samples(indices) if self.is_stream else self._samples_at(indices)
         self._progress[SAMPLE] = NOTHING
@@ -172,7 +181,7 @@ class Fetcher:
                 with contextlib.suppress(Exception):
                     self._dataset.__getitems__([index])
             self._progress[SAMPLE] = NOTHING
-            self._restore(before)
+            self.restore(before)
 
     def _own_states(self) -> Snapshot:
         return {name: _pickled_state(owner) for name, owner in self._owners.items()}
@@ -180,29 +189,34 @@ class Fetcher:
     def snapshot(self) -> Snapshot:
         return self.generators.states() | self._own_states()
 
+    def snapshot_before_epoch(self) -> Snapshot:
+        """Some datasets cannot tell their state until they are iterated."""
+        snapshot = self.snapshot()
+        if DATASET in snapshot and isinstance(pickle.loads(snapshot[DATASET]), ReplayError):
+            del snapshot[DATASET]
+        return snapshot
+
     def changes(self) -> Snapshot:
         """At least those parts of the snapshot that have changed since the last call."""
         return self.generators.changes() | self._own_states()
 
-    def _restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
+        # First, since a generator's `finally` may reset the dataset.
+        self.release()
         if DATASET in snapshot:
             self._dataset.load_state_dict(own_state(snapshot[DATASET]))
         self.generators.restore(snapshot)
 
-    def must_replay(self, position: Position) -> bool:
-        return self.is_stream and not any(name in position.snapshot for name in OWN_STATES)
-
     def seek(self, position: Position, pipe_seed: int | None, indices: Any) -> None:
-        """Starts an epoch at a position. `indices` are those of the batch that comes next."""
+        """Starts an epoch at a position, unchecked. `indices` are those of the next batch."""
         snapshot = position.snapshot
-        if self.must_replay(position):
-            return self._replay(position, pipe_seed, indices)
         missing = [it for it in snapshot if it not in self.generators and it not in OWN_STATES]
         if missing and not self.is_stream and indices is not None:
             # The dataset makes these generators when it is first used.
-            self._discard(indices)
-            self._generators = None
-        self._restore(snapshot)
+            with contextlib.suppress(Exception):
+                self.fetch(indices)
+            self.forget_generators()
+        self.restore(snapshot)
         self.begin(pipe_seed)
         if position.batches:
             if ITERATOR in snapshot:
@@ -211,58 +225,3 @@ class Fetcher:
         self._may_be_spent = DATASET in snapshot and not position.batches
         self.batches, self.has_ended = position.batches, position.has_ended
         self.checksum = position.checksum or 0
-
-    def _discard(self, indices: Any) -> None:
-        with contextlib.suppress(Exception):
-            self.fetch(indices)
-
-    def _replay(self, position: Position, pipe_seed: int | None, indices: Any) -> None:
-        self._restore(position.at_start)
-        self.begin(pipe_seed)
-        if position.batches:
-            log.warning(
-                "%s has no state_dict, so its first %d batches are loaded again and dropped",
-                type(self._dataset).__name__,
-                position.batches,
-            )
-        for _ in range(position.batches):
-            self._discard(indices)
-        if position.checksum not in (self.checksum, None):
-            raise self._not_repeatable()
-
-    def _not_repeatable(self) -> ReplayError:
-        return ReplayError(
-            f"{type(self._dataset).__name__} gave other samples when it was run again, so going "
-            "on could repeat or skip some; give it a state_dict and a load_state_dict that cover "
-            "all that its samples depend on"
-        )
-
-    def check_stream_start(self, position: Position, pipe_seed: int | None, indices: Any) -> None:
-        """Raises unless the samples that a dead worker took for its first batch come again."""
-        before, checksums = self.snapshot() | position.snapshot, set()
-        for _ in range(2):
-            self.seek(Position(before, before), pipe_seed, indices)
-            self._discard(indices)
-            checksums.add(self.checksum)
-        if len(checksums) > 1 or checksums == {0}:
-            raise self._not_repeatable()
-        self._restore(before)
-
-    def check_snapshots(self, first: Step, last: Step, pipe_seed: int | None) -> None:
-        """Raises if the batches depend on something that snapshots leave out."""
-        if not self._repeats(first, pipe_seed):
-            log.warning(
-                "%s gives other values each time, so the replacement's batches have the right "
-                "samples but cannot be compared",
-                type(self._dataset).__name__,
-            )
-        elif last is not first and not self._repeats(last, pipe_seed):
-            raise self._not_repeatable()
-
-    def _repeats(self, step: Step, pipe_seed: int | None) -> bool:
-        if step.before.snapshot:
-            self.seek(step.before, pipe_seed, step.indices)
-        else:
-            self.begin(pipe_seed)
-        self._discard(step.indices)
-        return self.checksum == step.checksum

@@ -19,11 +19,13 @@ from tensorferry._errors import InvalidError
 from tensorferry._interop.torch_collation import collate, collate_in_process
 from tensorferry._mp.context import unwrap
 from tensorferry._mp.inheritance import mark_parent_only
+from tensorferry.torch._checksum import checksum
 from tensorferry.torch._epoch import Epoch, State, world
-from tensorferry.torch._fetching import EndOfStream, Fetcher, Position, Source, Step
+from tensorferry.torch._fetching import EndOfStream, Fetcher, Position, Snapshot, Source, Step
 from tensorferry.torch._pinning import pinner
+from tensorferry.torch._recovery import Recovery
 from tensorferry.torch._sampling import index_sampler, sampler_generators
-from tensorferry.torch._worker import ENDED, FAILED, RAISED, Begin, Job
+from tensorferry.torch._worker import ENDED, FAILED, LOADED, RAISED, Begin, Job
 from tensorferry.torch._workers import Workers
 
 # How soon a death is noticed.
@@ -89,25 +91,49 @@ class InProcessIterator(Iterator):
             graph_settings.apply_sharding(loader.dataset, *world())
         # A batch that is to be pinned where it lies cannot be copy-on-write.
         fetcher = Fetcher(_source(loader, collate if self._pin else collate_in_process))
-        if state is not None:
-            self._seek(loader, fetcher)
+        # Until the first batch: the part of the epoch's start that `iter` has moved on from.
+        self._start: Snapshot | None = None
+        if epoch.positions[0].batches:
+            self._recover(loader, fetcher)
+        elif is_resumable:
+            self._begin(loader, fetcher)
         else:
-            if is_resumable and fetcher.is_stream:
-                epoch.positions = [Position(fetcher.generators.states(), {})]
             fetcher.begin()
         epoch.fetcher = self._fetcher = fetcher
 
-    def _seek(self, loader: Any, fetcher: Fetcher) -> None:
-        epoch, position = self.epoch, self.epoch.positions[0]
-        if fetcher.is_stream and not position.batches:
-            epoch.positions = [Position(fetcher.generators.states() | position.at_start, {})]
-            return fetcher.seek(position, epoch.pipe_seed, None)
+    def _begin(self, loader: Any, fetcher: Fetcher) -> None:
+        # Empty, unless it is from a state.
+        saved = self.epoch.positions[0]
+        if saved.snapshot and not fetcher.is_stream:
+            self._recover(loader, fetcher)
+        start = fetcher.snapshot_before_epoch()
+        if saved.snapshot and fetcher.is_stream:
+            start |= saved.snapshot | saved.at_start
+            fetcher.seek(Position({}, start), self.epoch.pipe_seed, None)
+        else:
+            fetcher.begin()
+        now = fetcher.generators.states()
+        self._start = {name: it for name, it in start.items() if now.get(name) != it}
+        self.epoch.positions = [Position(start, {})]
+
+    def _fetch_first(self, fetcher: Fetcher, indices: Any) -> Any:
+        """Only this batch is noted for a resumed run to check, since snapshots take time."""
+        start, self._start = fetcher.generators.states() | (self._start or {}), None
+        self.epoch.positions = [Position(start, {})]
+        batch = fetcher.fetch(indices)
+        step = Step(Position({}, start), indices, checksum(batch))
+        self.epoch.steps = [(step, step)]
+        return batch
+
+    def _recover(self, loader: Any, fetcher: Fetcher) -> None:
+        epoch = self.epoch
         self._draw()
         # The program and the sampler draw from these too, so they stay as they are.
         others = sampler_generators(loader)
         now = others.states()
         try:
-            fetcher.seek(position, epoch.pipe_seed, epoch.sampling.last)
+            recovery = Recovery(fetcher, epoch.pipe_seed, epoch.sampling.last)
+            recovery.go_to(epoch.positions[0], epoch.steps[0])
         finally:
             others.restore(now)
 
@@ -128,7 +154,10 @@ class InProcessIterator(Iterator):
         if not epoch.is_finished and self._draw():
             number = epoch.oldest_needed
             try:
-                batch = self._fetcher.fetch(epoch.pending[number][1])
+                if self._start is None:
+                    batch = self._fetcher.fetch(epoch.pending[number][1])
+                else:
+                    batch = self._fetch_first(self._fetcher, epoch.pending[number][1])
             except EndOfStream:
                 del epoch.pending[number]
             except Exception:
@@ -191,6 +220,7 @@ class WorkerIterator(Iterator):
         previous, self.epoch = self.epoch, Epoch(loader, self._is_resumable)
         try:
             self.epoch.follow(loader, previous.base_seed, previous.positions)
+            self.epoch.steps = previous.steps
             self._send_epoch()
         except BaseException:
             self._shutdown_workers(at_once=True)
@@ -214,8 +244,8 @@ class WorkerIterator(Iterator):
     def _send_epoch(self) -> None:
         epoch, workers = self.epoch, self._running().all
         self._has_ended = [False] * len(workers)
-        for worker, position in zip(workers, epoch.positions, strict=True):
-            worker.send(Begin(position, epoch.pipe_seed))
+        for worker, position, steps in zip(workers, epoch.positions, epoch.steps, strict=True):
+            worker.send(Begin(position, epoch.pipe_seed, steps if position.batches else None))
         for number, (worker_id, indices) in epoch.pending.items():
             workers[worker_id].send((number, indices))
         self._ask_ahead()
@@ -283,12 +313,13 @@ class WorkerIterator(Iterator):
                 if is_wanted:
                     self._ask_ahead()
                 return kind, None
-            step = Step(before, indices, progress[1])
-            worker.steps = (worker.steps[0] if worker.steps else step, step)
             if is_wanted and self._pin and kind != RAISED:
                 value = self._pin(value)
             if is_wanted:
                 self._ask_ahead(arrived=number)
+            if kind == LOADED:
+                step, steps = Step(before, indices, progress[1]), epoch.steps[worker_id]
+                epoch.steps[worker_id] = (steps[0] if steps else step, step)
             epoch.positions[worker_id] = after
             del epoch.pending[number]
             return kind, value

@@ -2,17 +2,20 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import BatchSampler, IterableDataset, SequentialSampler
 
 from tensorferry._errors import InvalidError
 from tensorferry._mp.context import Context, DefaultContext, unwrap
 from tensorferry._mp.spawning import METHODS
 from tensorferry.torch._epoch import Epoch, State, is_from_this_rank, world
+from tensorferry.torch._fetching import has_state
 from tensorferry.torch._iterator import iterate
-from tensorferry.torch._sampling import sampler_generators
+from tensorferry.torch._randomness import PROCESS_GENERATORS
+from tensorferry.torch._sampling import index_sampler, sampler_generators
 from tensorferry.torch._stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
@@ -92,6 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
         state = {
             "tensorferry": _STATE_VERSION,
             "rank": world()[1],
+            "shape": self._shape(),
             "generators": sampler_generators(self).states(),
         }
         if self._latest_epoch is not None:
@@ -102,17 +106,50 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):  # type: ignore[misc]
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iteration give the batches that were left when the state was saved.
 
-        If that epoch had ended, the next iteration is the epoch after it. The call also restores
-        the generators of torch, NumPy and `random`, from which the later epochs' orders come. An
-        empty state starts afresh, and one from another kind of loader raises `ValueError`.
+        If that epoch had ended, the next iteration is the epoch after it. Where the batches to come
+        depend on them, the call also restores the generators of torch, NumPy and `random`. An
+        empty state starts afresh, and one that does not fit this loader raises `ValueError`.
         """
         state = copy.deepcopy(dict(state_dict))
         if state and state.get("tensorferry") != _STATE_VERSION:
             raise InvalidError("this is not a state from tensorferry.torch.DataLoader.state_dict")
+        has_epoch = "sampler" in state
+        is_mid_epoch = has_epoch and not state["_iterator_finished"]
+        if has_epoch:
+            self._check_shape(state, is_mid_epoch)
         self._iterator = self._latest_epoch = None
-        self._loaded_state = state if "sampler" in state else None
+        self._loaded_state = state if has_epoch else None
         if state and is_from_this_rank(state):
-            sampler_generators(self).restore(state["generators"])
+            # A validation loader must not undo the program's own restoring of the generators.
+            is_stream = isinstance(self.dataset, IterableDataset)
+            sampler = index_sampler(self)
+            sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+            may_shuffle = has_epoch if is_stream else type(sampler) is not SequentialSampler
+            kept = () if is_mid_epoch or may_shuffle else PROCESS_GENERATORS
+            states = {name: it for name, it in state["generators"].items() if name not in kept}
+            sampler_generators(self).restore(states)
+
+    def _shape(self) -> dict[str, Any]:
+        dataset, is_stream = self.dataset, isinstance(self.dataset, IterableDataset)
+        # A dataset's own state may set its length.
+        has_length = isinstance(dataset, Sized) and not is_stream and not has_state(dataset)
+        batch_size = getattr(self.batch_sampler, "batch_size", None)
+        return {
+            "kind of dataset": "iterable" if is_stream else "indexed",
+            "batch size": batch_size if isinstance(batch_size, int) else None,
+            "dataset length": len(dataset) if has_length else None,
+        }
+
+    def _check_shape(self, state: State, is_mid_epoch: bool) -> None:
+        names = ["kind of dataset"]
+        if is_mid_epoch:
+            names += (
+                ["batch size", "dataset length"] if is_from_this_rank(state) else ["batch size"]
+            )
+        saved, ours = state["shape"], self._shape()
+        for name in names:
+            if saved[name] != ours[name]:
+                raise InvalidError(f"the state's {name} is {saved[name]}, not {ours[name]}")
 
     def stats(self) -> LoaderStats:
         """Returns how long the loop waited for data in the latest epoch, and what would help."""

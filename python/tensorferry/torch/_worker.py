@@ -24,9 +24,10 @@ from tensorferry.torch._fetching import (
     Fetcher,
     Position,
     Source,
-    Step,
+    Steps,
     seed_pipe,
 )
+from tensorferry.torch._recovery import Recovery
 
 # The shared words of a worker, after `SAMPLE`: the batch that it is loading, and whether to stop.
 BATCH, STOP = 1, 2
@@ -51,8 +52,9 @@ class Begin(NamedTuple):
 
     position: Position
     pipe_seed: int | None
-    # For a replacement: its predecessors' first and last batches, and whether one died in the next.
-    steps: tuple[Step, Step] | None = None
+    # For a worker that takes over from another, which may have died, and that in the next batch.
+    steps: Steps | None = None
+    after_death: bool = False
     died_loading: bool = False
 
 
@@ -109,18 +111,19 @@ class _Worker:
         return Fetcher(job.source, self._words)
 
     def _begin(self, begin: Begin, number: int, indices: Any) -> None:
-        position, pipe_seed, steps, died_loading = begin
+        position, pipe_seed, steps, after_death, died_loading = begin
         if self._fetcher is not None:
             return self._fetcher.begin(pipe_seed)
         fetcher = self._fetcher = self._set_up(pipe_seed)
-        if steps and not fetcher.must_replay(position):
-            fetcher.check_snapshots(*steps, pipe_seed)
+        if not (position.snapshot or position.batches or after_death):
+            # `_set_up` has seeded a DataPipe, and the program may have done so again.
+            return fetcher.begin()
+        recovery = Recovery(fetcher, pipe_seed, indices)
         if died_loading and fetcher.is_stream and not position.batches:
             self._words[BATCH] = number
-            fetcher.check_stream_start(position, pipe_seed, indices)
+            recovery.check_stream_start(position)
             self._words[BATCH] = NOTHING
-        # `_set_up` has seeded a DataPipe, and the program may have done so again.
-        fetcher.seek(position, pipe_seed if died_loading else None, indices)
+        recovery.go_to(position, steps, after_death)
         if died_loading:
             self._words[BATCH] = number
             fetcher.load_singly(indices)

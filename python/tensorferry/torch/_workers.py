@@ -16,7 +16,7 @@ from tensorferry._mp.spawning import Deferred, SharedArrays
 from tensorferry._mp.workers import WorkerDiedError, describe_exit, has_ended, worker_process
 from tensorferry._native import Arena, Queue
 from tensorferry.torch._epoch import Epoch
-from tensorferry.torch._fetching import NOTHING, SAMPLE, Step, log
+from tensorferry.torch._fetching import NOTHING, SAMPLE, log
 from tensorferry.torch._randomness import reachable
 from tensorferry.torch._worker import BATCH, STOP, WORDS, Begin, Channels, Job, serve
 
@@ -37,9 +37,7 @@ class Worker:
 
     def __init__(self, replies: Queue[Any]) -> None:
         self.replies = replies
-        # The first batch that it delivered, and the latest.
-        self.steps: tuple[Step, Step] | None = None
-        # Since that batch: by the place of the sample that was being loaded, or else by `None`.
+        # Since its latest batch: by the place of the sample being loaded, or else by `None`.
         self.deaths: collections.Counter[int | None] = collections.Counter()
 
     def send(self, message: object) -> None:
@@ -123,7 +121,8 @@ class Workers:
         with self._dataset_as_at_start():
             self._start(worker_id)
         died_loading = any(it is not None for it in deaths)
-        worker.send(Begin(epoch.positions[worker_id], epoch.pipe_seed, worker.steps, died_loading))
+        position, steps = epoch.positions[worker_id], epoch.steps[worker_id]
+        worker.send(Begin(position, epoch.pipe_seed, steps, True, died_loading))
         for task in tasks:
             worker.send(task)
         epoch.meter.replaced_workers += 1

@@ -5,6 +5,8 @@
 True
 """
 
+import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 import torch.multiprocessing as _theirs
@@ -20,6 +22,9 @@ Pipe = _default.Pipe
 Pool = _default.Pool
 
 __all__ = [*_theirs.__all__, "spawn", "start_processes"]  # noqa: F822
+
+for _name in ("pool", "queue", "reductions", "spawn"):
+    _sys.modules[f"{__name__}.{_name}"] = _importlib.import_module(f"{_theirs.__name__}.{_name}")
 
 
 def get_context(method: str | None = None) -> _context.Context:
