@@ -11,10 +11,11 @@ import tempfile
 import time
 import zipfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 PYTEST = ["-m", "pytest", "-p", "pytest_timeout", "--device=cuda", "--timeout=90", "--tb=short"]
 # A part that runs out of time or crashes has then still named each test and its outcome.
-PYTEST += ["-v", "-ra", "--continue-on-collection-errors"]
+PYTEST += ["-v", "-ra", "--continue-on-collection-errors", "--junitxml=report.xml"]
 FACTS, TORCH = "tests/cuda/test_cuda_facts.py", "tests/cuda/test_cuda_torch.py"
 SERVING, MODELS = "tests/cuda/test_cuda_torch_serving.py", "tests/cuda/test_cuda_model_backends.py"
 
@@ -72,6 +73,15 @@ def run(arguments: list[str], root: Path, environment: dict[str, str], seconds: 
                 os.killpg(part.pid, signal.SIGKILL)
 
 
+def skips(folder: str) -> str:
+    """What the latest part left untested, which its verdict does not show."""
+    if not (report := Path(folder, "report.xml")).exists():
+        return ""
+    count = len(ElementTree.parse(report).findall(".//skipped"))
+    report.unlink()
+    return f", {count} skipped" if count else ""
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     kinds = f"{', '.join(PARTS)} (by default, all of these), or a pytest path under tests/"
@@ -91,10 +101,10 @@ def main() -> int:
             # A part may take up to twice its share of what is left, so a hang starves no other.
             fraction = 2 * share / (share + sum(part[1] for part in parts[index:]))
             verdict = run(arguments, Path(folder), environment, (deadline - started) * fraction)
-            verdicts.append((name, verdict, time.monotonic() - started))
+            verdicts.append((name, verdict, f"{time.monotonic() - started:.0f} s{skips(folder)}"))
     print()
-    for name, verdict, seconds in verdicts:
-        print(f"{verdict:12}{name} ({seconds:.0f} s)")
+    for name, verdict, details in verdicts:
+        print(f"{verdict:12}{name} ({details})")
     return any(verdict != "passed" for _, verdict, _ in verdicts)
 
 

@@ -59,6 +59,22 @@ class Step(typing.NamedTuple):
     reward: float = 1.0
 
 
+class HasFields(tuple):
+    __slots__ = ()
+    _fields = ("first", "second")
+
+
+class Doubling(tuple):
+    __slots__ = ()
+    _fields = ("first", "second")
+
+    def __new__(cls, first, second):
+        return super().__new__(cls, (2 * first, second))
+
+    def __getnewargs__(self):
+        return self[0] // 2, self[1]
+
+
 def ordered(value):
     (made := collections.OrderedDict(value=value, other=2)).move_to_end("value")
     made._metadata = {"version": 1}
@@ -101,6 +117,17 @@ def test_a_reducer_that_is_registered_later_counts(ferried, monkeypatch):
     assert ferried(Plain(1)) == Plain(1)
     monkeypatch.setitem(copyreg.dispatch_table, Plain, lambda it: (str, (it.value,)))
     assert ferried(Plain(1)) == "1"
+
+
+@pytest.mark.parametrize("record", [HasFields((1, 2)), Doubling(1, 2)])
+def test_a_tuple_that_only_looks_named_arrives_unchanged(ferried, record):
+    assert (type(arrived := ferried(record)), arrived) == (type(record), record)
+
+
+def test_a_hook_that_is_added_later_counts(ferried, monkeypatch):
+    assert ferried(Plain(1)) == Plain(1)
+    monkeypatch.setattr(Plain, "__getstate__", lambda it: {"value": 2})
+    assert ferried(Plain(1)) == Plain(2)
 
 
 def test_a_class_that_cannot_be_found_gives_pickles_error(q, monkeypatch):

@@ -48,6 +48,19 @@ def test_each_failure_says_what_to_do(tmp_path):
     assert "Reinstall" in advice["broken"] and lines[-1].startswith("3 of ")
 
 
+def test_a_library_that_is_installed_but_broken_fails(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise OSError('libtorch.so is missing')")
+    monkeypatch.setenv("PYTHONPATH", add_package(tmp_path, "torch", "2.9"))
+    failure = "import torch", "failed", "OSError: libtorch.so is missing", "Reinstall torch."
+    assert doctor._run("import torch") == [failure]
+
+
+def test_too_few_descriptors_are_named():
+    command = ["prlimit", "--nofile=8", sys.executable, "-m", "tensorferry", "doctor"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT)
+    assert (done.returncode, done.stderr) == (1, "") and "ulimit -n" in done.stdout
+
+
 def test_a_driver_that_crashes_costs_only_its_own_check(tmp_path):
     (tmp_path / "crashing.py").write_text("import signal; signal.raise_signal(signal.SIGKILL)")
     done = examine("--json", PYTHONPATH=add_package(tmp_path, "bad", "1", "bad = crashing:path"))

@@ -11,16 +11,20 @@ import signal
 import subprocess
 import sys
 
-from tensorferry._cli.doctor_checks import CHECKS, Finding
+from tensorferry._cli.doctor_checks import CHECK_PROCESSES, CHECKS, Finding
 
 _TIMEOUT = 30
 
 
 def _run(name: str) -> list[Finding]:
     command = [sys.executable, "-m", "tensorferry._cli.doctor_checks", name]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
-    ) as process:
+    try:
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
+        )
+    except OSError as error:
+        return [Finding(name, "failed", f"the check could not start: {error}", CHECK_PROCESSES)]
+    with process:
         try:
             output, errors = process.communicate(timeout=_TIMEOUT)
             last_words = errors.strip().rpartition("\n")[2]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -24,7 +25,7 @@ from tensorferry._mp.memfd import memory_file
 _LIBRARIES = {
     "numpy": (1, 26),
     "torch": (2, 4),
-    "cupy": (),
+    "cupy": (13,),
     "onnxruntime": (),
     "tensorflow": (),
     "ray": (),
@@ -80,6 +81,11 @@ def _versions() -> Iterator[Finding]:
             yield Finding(name, "failed", f"{version} is too old", advice)
         else:
             yield Finding(name, "ok", version)
+
+
+def _import(name: str) -> Iterator[Finding]:
+    if importlib.util.find_spec(name):
+        yield Finding(f"import {name}", "ok", f"from {importlib.import_module(name).__file__}")
 
 
 def _cgroup_limits() -> Iterator[tuple[int, str]]:
@@ -207,19 +213,23 @@ class Check(NamedTuple):
     advice: str
 
 
-_CHECK_PROCESSES = (
+CHECK_PROCESSES = (
     "Mend any failure above first. Otherwise check `ulimit -u`, `ulimit -n`, the container's limit "
     "on processes, and that the temporary folder is writable."
 )
 
 CHECKS = {
     "versions": Check(_versions, "Reinstall the package whose metadata is damaged."),
+    **{
+        f"import {name}": Check(functools.partial(_import, name), f"Reinstall {name}.")
+        for name in ("torch", "cupy")
+    },
     "limits": Check(_limits, _REPORT_IT),
     "/proc": Check(_proc, "Mount /proc for this PID namespace, and allow memfd_create."),
     "arena": Check(_arena, f"Mend any failure above first. {_RAISE_THE_LIMIT}"),
     "named arena": Check(_named_arena, "Mend any failure above, and allow Unix sockets."),
     **{
-        method: Check(functools.partial(_start_method, method), _CHECK_PROCESSES)
+        method: Check(functools.partial(_start_method, method), CHECK_PROCESSES)
         for method in ("fork", "spawn", "forkserver")
     },
     "devices": Check(_devices, _CHECK_THE_DRIVER),

@@ -7,17 +7,21 @@ import collections
 import copyreg
 import functools
 import io
+import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__")
+_reducers = operator.attrgetter("__reduce__", "__reduce_ex__", "__getstate__")
+_DEFAULT_REDUCERS = _reducers(object)
+
+# Every named tuple has a function of its own with this code.
+_NAMED_TUPLE_ARGUMENTS = vars(collections.namedtuple("_", ""))["__getnewargs__"].__code__
 
 # What programs have registered, which they may change at any time.
 REDUCER_TABLES = (copyreg.dispatch_table, ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
 
 
-@functools.lru_cache(1024)
 def describe_record(cls: Any) -> tuple[str, str, Any, Any] | None:
     """Its module, its name, and the functions that take one apart and rebuild it.
 
@@ -25,11 +29,20 @@ def describe_record(cls: Any) -> tuple[str, str, Any, Any] | None:
     """
     if cls is collections.OrderedDict:
         return "collections", "OrderedDict", _ordered_parts, _ordered
-    if any(getattr(cls, hook, None) is not getattr(object, hook, None) for hook in _HOOKS):
+    # A program may give a class these hooks at any time, so they are not cached.
+    if _reducers(cls) != _DEFAULT_REDUCERS or hasattr(cls, "__setstate__"):
         return None
-    if cls.__bases__ == (tuple,) and hasattr(cls, "_fields") and not cls.__dictoffset__:
+    return _describe(cls)
+
+
+@functools.lru_cache(1024)
+def _describe(cls: Any) -> tuple[str, str, Any, Any] | None:
+    if hasattr(cls, "__getnewargs_ex__"):
+        return None
+    arguments = getattr(cls, "__getnewargs__", None)
+    if getattr(arguments, "__code__", None) is _NAMED_TUPLE_ARGUMENTS and not cls.__dictoffset__:
         return cls.__module__, cls.__qualname__, tuple, _named_tuple
-    is_plain = cls.__new__ is object.__new__ and not hasattr(cls, "__getnewargs__")
+    is_plain = cls.__new__ is object.__new__ and arguments is None
     if not is_plain or not hasattr(cls, "__dataclass_fields__") or type(cls) is not type:
         return None
     if not copyreg._slotnames(cls):  # type: ignore[attr-defined]

@@ -33,11 +33,12 @@ impl Blocker for PlainThread {
 pub struct Wait<'a> {
     deadline: Option<Instant>,
     blocker: &'a dyn Blocker,
+    is_idle: bool,
 }
 
 impl Wait<'static> {
     /// No deadline.
-    pub const FOREVER: Self = Self { deadline: None, blocker: &PlainThread };
+    pub const FOREVER: Self = Self { deadline: None, blocker: &PlainThread, is_idle: false };
 
     /// A deadline `timeout` from now.
     pub fn at_most(timeout: Duration) -> Self {
@@ -54,7 +55,13 @@ impl<'a> Wait<'a> {
 
     /// A timeout too long for the clock counts as none.
     pub fn new(timeout: Option<Duration>, blocker: &'a dyn Blocker) -> Self {
-        Self { deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), blocker }
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self { deadline, blocker, is_idle: false }
+    }
+
+    /// For a caller that waits again after each timeout: its idle sleeps are long from the first.
+    pub fn idle(self) -> Self {
+        Self { is_idle: true, ..self }
     }
 
     /// Returns a `Wait` with this blocker and another timeout.
@@ -85,10 +92,11 @@ impl<'a> Wait<'a> {
     /// unwoken. The longer it has waited, the longer it sleeps, so an idle process seldom wakes.
     pub fn idle_sleeps(&self) -> impl Iterator<Item = Duration> + use<> {
         let (deadline, mut started) = (self.deadline, None);
+        let shortest = if self.is_idle { Self::MAX_IDLE_SLEEP } else { Self::MAX_SLEEP };
         std::iter::from_fn(move || {
             let now = Instant::now();
             let waited = now - *started.get_or_insert(now);
-            let sleep = waited.clamp(Self::MAX_SLEEP, Self::MAX_IDLE_SLEEP);
+            let sleep = waited.clamp(shortest, Self::MAX_IDLE_SLEEP);
             let left = deadline.map_or(sleep, |deadline| deadline.saturating_duration_since(now));
             (!left.is_zero()).then(|| left.min(sleep))
         })

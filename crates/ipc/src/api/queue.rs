@@ -46,12 +46,17 @@ impl Queue {
 
     /// Takes the oldest message, waiting for one.
     pub fn get(&self) -> Result<Value> {
-        self.receive(Wait::FOREVER, Value::read)?
+        self.get_with(Wait::FOREVER)
     }
 
     /// Takes the oldest message, or fails with [`Error::Timeout`].
     pub fn get_timeout(&self, timeout: Duration) -> Result<Value> {
-        self.receive(Wait::at_most(timeout), Value::read)?
+        self.get_with(Wait::at_most(timeout))
+    }
+
+    #[doc(hidden)]
+    pub fn get_with(&self, wait: Wait) -> Result<Value> {
+        self.receive(wait, Value::read)?
     }
 
     /// The arena that the queue is in.

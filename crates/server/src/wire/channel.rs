@@ -18,6 +18,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tensorferry::{Arena, Copying, Error, Queue, Result, Value};
+use tensorferry_core::Wait;
 use tensorferry_ipc::{RedeemedTicket, Ticket};
 use tensorferry_protocol::Failure;
 
@@ -223,7 +224,7 @@ impl Channel {
 }
 
 fn get(queue: &Queue, timeout: Duration) -> Result<Option<Value>> {
-    match queue.get_timeout(timeout) {
+    match queue.get_with(Wait::at_most(timeout).idle()) {
         Err(Error::Timeout(_)) => Ok(None),
         outcome => outcome.map(Some),
     }
