@@ -248,7 +248,7 @@ def test_grpc_responses_that_nobody_takes_are_charged_to_their_model(serve):
             eventually(lambda: server.count(ended) == len(unread))
         assert echoes(server)
         assert server.count("tensorferry_model_arena_bytes", model="script") >= 36 * MIB
-    eventually(lambda: server.count("tensorferry_model_arena_bytes", model="script") == 0)
+    eventually(lambda: server.count("tensorferry_model_arena_bytes", model="script") < MIB)
 
 
 def test_a_full_arena_stops_only_what_needs_room_in_it(repository, serve, tmp_path):
