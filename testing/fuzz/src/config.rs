@@ -57,9 +57,7 @@ fn load(mut config: Config) -> Result<(), Remark> {
     config.choose_versions(vec![1, 3])?;
     config.signature()?;
     if config.ensembling().is_some() {
-        let mut step = EVERY_TYPE.clone();
-        step.outputs = step.inputs.clone();
-        let step = Arc::new(step);
+        let step = Arc::new(EVERY_TYPE.clone());
         config.plan(|_, _| Ok(step.clone()))?;
     }
     Ok(())

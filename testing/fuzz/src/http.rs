@@ -17,13 +17,13 @@ use crate::{Target, is_accepted, owned};
 const DEEPEST: usize = 100;
 pub const ORIGIN: Origin = Origin { model: "m", version: "1", request_id: "" };
 
-/// A model with one optional input of each type, named after it.
+/// A model with an optional input and an output of each type, named after it.
 pub static EVERY_TYPE: LazyLock<Signature> = LazyLock::new(|| {
-    let input = |datatype: &DataType| {
-        let number = datatype.number();
-        format!("input {{ name: '{datatype}' data_type: {number} dims: -1 optional: true }}")
+    let ports = |datatype: &DataType| {
+        let port = format!("name: '{datatype}' data_type: {} dims: -1", datatype.number());
+        format!("input {{ {port} optional: true }} output {{ {port} }}")
     };
-    signature(&DataType::ALL.iter().map(input).collect::<String>())
+    signature(&DataType::ALL.iter().map(ports).collect::<String>())
 });
 
 static BATCHED: LazyLock<Signature> = LazyLock::new(|| {
