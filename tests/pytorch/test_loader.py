@@ -282,13 +282,15 @@ def test_it_needs_no_room_in_dev_shm_and_patches_nothing():
             return [dict(vars(it)) for it in parts], dict(_utils.collate.default_collate_fn_map)
         before = state()
         from tensorferry.torch import DataLoader
-        loader = DataLoader(torch.zeros(16, 1 << 18), 4, num_workers=1)
-        batches = list(loader)
+        # torch itself moves a dataset's tensors there for a worker that is not forked.
+        samples = torch.zeros(16, 1 << 18)
+        batches = list(DataLoader(samples, 4, num_workers=1, multiprocessing_context="fork"))
+        batches += DataLoader(samples.numpy(), 4, num_workers=1)
         print(sum(batch.nbytes for batch in batches) >> 20)
         assert "/dev/shm/torch" not in open("/proc/self/maps").read()
         assert state() == before
     """
-    assert run_python(program, prefix=with_small_dev_shm()) == "16\n"
+    assert run_python(program, prefix=with_small_dev_shm()) == "32\n"
 
 
 class Marked(torch.Tensor):
