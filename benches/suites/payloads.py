@@ -71,8 +71,9 @@ def measure(name: str) -> dict[str, float]:
         assert json.loads(server.post(body, {}))["outputs"][0]["data"] == floats
         return {
             "image": over_grpc(server, IMAGE),
-            "echo": bare_echo(IMAGE),
+            "image echo": bare_echo(IMAGE),
             "large": over_grpc(server, 4 << 20),
+            "large echo": bare_echo(4 << 20),
             "floats": load(server, 16, body)[0],
         }
 
@@ -88,5 +89,5 @@ def rows() -> Iterator[Row]:
         ("JSON with 768 real floats, concurrency 16", "floats", 3.5, "/s"),
     ]:
         yield Row(case, ours[key], triton[key], TRITON, faster(times), unit)
-        if key == "image":
-            yield Row(case, ours[key], ours["echo"], "a bare TCP echo")
+        if echo := ours.get(f"{key} echo"):
+            yield Row(case, ours[key], echo, "a bare TCP echo")

@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from harness import Row, at_most, median_time, within
-from suites.serving import BENCHES, TINY, Running, load, medians
+from suites.serving import BENCHES, TINY, Running, medians
 
 MODELS = 4
 STREAMS = 200
@@ -127,15 +127,21 @@ def with_sequences(count: str) -> dict[str, float]:
             json.loads(TINY) | {"parameters": {"sequence_id": number, **flags}}
         ).encode()
 
-    with serving("identity", 1, more) as (server, _):
-        with closing(http.client.HTTPConnection("127.0.0.1", server.http_port)) as connection:
-            for number in range(1, int(count) + 1):
-                connection.request("POST", server.path, step(number, sequence_start=True))
+    # Not wrk, which leaves with requests in flight: that cancels their sequences.
+    with (
+        serving("identity", 1, more) as (server, _),
+        closing(http.client.HTTPConnection("127.0.0.1", server.http_port)) as connection,
+    ):
+
+        def send(requests: int, **flags: bool) -> None:
+            for number in range(requests):
+                connection.request("POST", server.path, step(1 + number % int(count), **flags))
                 assert b"outputs" in connection.getresponse().read()
-        steps = [step(number) for number in range(1, int(count) + 1)]
-        before, started = server.cpu_seconds(), time.perf_counter()
-        rate, _ = load(server, 4, steps)
-        return {"CPU": (server.cpu_seconds() - before) / (time.perf_counter() - started) / rate}
+
+        send(int(count), sequence_start=True)
+        before = server.cpu_seconds()
+        send(10_000)
+        return {"CPU": (server.cpu_seconds() - before) / 10_000}
 
 
 def with_tensors(count: str) -> dict[str, float]:
