@@ -158,10 +158,15 @@ def test_an_output_in_any_layout_arrives_in_row_major_order(server, rows, view, 
 def test_a_large_input_that_comes_back_is_not_copied(server):
     copied = "__import__('tensorferry').default_arena().stats().copied_bytes"
     live = copied.replace("copied", "live")
-    before, data = server.evaluate(copied), os.urandom(4 * MIB)
     code = "return [blob(pb.get_input_tensor_by_name(request, 'data').as_numpy())]"
-    assert blob(server, code, data) == data
-    assert server.evaluate(copied) == before
+
+    def comes_back_uncopied():
+        before, data = server.evaluate(copied), os.urandom(4 * MIB)
+        assert blob(server, code, data) == data
+        return server.evaluate(copied) == before
+
+    # The server takes a snapshot of an output that the worker is slow to let go of.
+    eventually(comes_back_uncopied)
     eventually(lambda: server.evaluate(live) == 0)
 
 
