@@ -7,6 +7,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, iter, thread};
 
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+
 use crate::process::with_signals_blocked;
 
 /// Starting a thread pays only if it has this much to copy.
@@ -21,11 +23,22 @@ const PIECES_PER_THREAD: usize = 4;
 /// Calls `work` with ranges that together cover `0..count`, for a copy of `bytes` in all.
 pub fn in_pieces(count: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync) {
     let wanted = (bytes / BYTES_PER_THREAD).min(MAX_THREADS).min(count);
-    let helpers = if wanted > 1 { idle_cores().min(wanted - 1) } else { 0 };
-    if helpers == 0 {
+    if wanted < 2 {
         return work(0..count);
     }
-    let (next, piece) = (AtomicUsize::new(0), count.div_ceil((helpers + 1) * PIECES_PER_THREAD));
+    let (mut done, mut idle) = (0, idle_cores());
+    if idle == 0 {
+        // Whoever woke this thread may be about to sleep.
+        done = count.div_ceil(wanted * PIECES_PER_THREAD);
+        work(0..done);
+        idle = idle_cores();
+    }
+    let helpers = idle.min(wanted - 1);
+    if helpers == 0 {
+        return work(done..count);
+    }
+    let next = AtomicUsize::new(done);
+    let piece = count.div_ceil((helpers + 1) * PIECES_PER_THREAD);
     let take_pieces = || {
         for start in
             iter::repeat_with(|| next.fetch_add(piece, Relaxed)).take_while(|&it| it < count)
@@ -33,16 +46,32 @@ pub fn in_pieces(count: usize, bytes: usize, work: impl Fn(Range<usize>) + Sync)
             work(start..count.min(start + piece));
         }
     };
+    let core = sched_getcpu();
+    let help = || {
+        keep_off(core);
+        take_pieces();
+    };
     thread::scope(|scope| {
         // If a thread cannot be started, the others do its share.
-        let spawn = |_| thread::Builder::new().spawn_scoped(scope, take_pieces).ok();
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, help).ok();
         let threads: Vec<_> = with_signals_blocked(|| (0..helpers).filter_map(spawn).collect());
+        // A helper that was put on this core can leave it only once it runs.
+        thread::yield_now();
         take_pieces();
         // The scope would not wait for them to exit, and the next call would find their cores busy.
         for thread in threads {
             thread.join().unwrap_or_else(|panic| resume_unwind(panic));
         }
     });
+}
+
+/// The kernel often puts a new thread on its parent's core, and leaves it there for longer than a
+/// copy takes, although another core is idle.
+fn keep_off(core: usize) {
+    if let Ok(mut allowed) = sched_getaffinity(None) {
+        allowed.unset(core);
+        let _ = sched_setaffinity(None, &allowed);
+    }
 }
 
 /// On a busy machine a helper would lose its core midway, and the copy would wait for it.

@@ -80,13 +80,16 @@ pub(crate) fn is_background_thread() -> bool {
     IS_BACKGROUND_IN.get() == Some(generation())
 }
 
-/// Runs `spawn` with every signal blocked. A thread that it starts then takes no signals, so that
-/// they go on interrupting the program's own.
+/// Runs `spawn` with signals blocked. A thread that it starts then takes none but its own faults, so
+/// that they go on interrupting the program's threads.
 pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: zeroes are a valid signal set, and this thread's mask is put back as it was.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
         libc::sigfillset(&raw mut all);
+        // A fault that is blocked kills the process, and skips its handler.
+        libc::sigdelset(&raw mut all, libc::SIGBUS);
+        libc::sigdelset(&raw mut all, libc::SIGSEGV);
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
         let outcome = spawn();
         libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut());

@@ -6,14 +6,12 @@
 mod guarded;
 
 use std::fs::File;
-use std::panic::resume_unwind;
-use std::thread;
+use std::ops::Range;
+use std::sync::OnceLock;
 
 use self::guarded::Guarded;
+use crate::base::parallel::in_pieces;
 use crate::{Abilities, Address, DType, Device, Error, Layout, LoanHandle, Result, Tensor};
-
-/// One core cannot use all of the memory's bandwidth. From here, starting a second one pays.
-const PARALLEL_COPY_THRESHOLD: usize = 4 << 20;
 
 /// A range of bytes in another program's shared file, or in its allocation on a device.
 pub struct Foreign {
@@ -87,21 +85,17 @@ impl Foreign {
         })?;
         let device = self.device();
         // SAFETY: the range was checked. The view is gone, and its copy over, before `self` can be.
-        let view = |start: Address| unsafe { Tensor::wrap(device, start + offset, layout, ()) };
+        let view = |start| unsafe { Tensor::wrap(device, start + offset, layout.clone(), ()) };
         match &self.memory {
-            Memory::File(guarded)
-                if len >= PARALLEL_COPY_THRESHOLD && ours.layout().is_contiguous() =>
-            {
-                guarded.access(end, |start| {
-                    let (theirs, ours) = (halves(&view(start))?, halves(ours)?);
-                    let second = || guarded.access(end, |_| copy(&theirs[1], &ours[1]));
-                    thread::scope(|scope| {
-                        let helper = thread::Builder::new().spawn_scoped(scope, second);
-                        let helper = helper.map_err(Error::os("start a thread"))?;
-                        let first = copy(&theirs[0], &ours[0]);
-                        first.and(helper.join().unwrap_or_else(|panic| resume_unwind(panic)))
-                    })
-                })
+            Memory::File(guarded) if ours.layout().is_contiguous() => {
+                let failure = OnceLock::new();
+                in_pieces(len, len, |piece| {
+                    let copy = |start| copy(&bytes(&view(start), &piece)?, &bytes(ours, &piece)?);
+                    if let Err(error) = guarded.access(end, copy) {
+                        let _ = failure.set(error);
+                    }
+                });
+                failure.into_inner().map_or(Ok(()), Err)
             }
             Memory::File(guarded) => guarded.access(end, |start| copy(&view(start), ours)),
             Memory::Borrowed(_, start) => {
@@ -112,16 +106,11 @@ impl Foreign {
     }
 }
 
-/// The bytes of a contiguous tensor, in two parts.
-fn halves(whole: &Tensor) -> Result<[Tensor; 2]> {
-    let (start, middle) = (whole.data_ptr() as Address, whole.nbytes() / 2);
-    let part = |offset, len| {
-        let layout = Layout::contiguous(&[len], DType::UInt8)?;
-        // SAFETY: the range is within `whole`, which the part keeps.
-        let part = unsafe { Tensor::wrap(whole.device(), start + offset, layout, whole.clone()) };
-        Ok::<_, Error>(part.with_read_only(whole.is_read_only()))
-    };
-    Ok([part(0, middle)?, part(middle, whole.nbytes() - middle)?])
+/// Some of the bytes of a contiguous tensor.
+fn bytes(whole: &Tensor, range: &Range<usize>) -> Result<Tensor> {
+    let first = whole.data_ptr() as Address - whole.storage().address() + range.start;
+    let layout = Layout::contiguous(&[range.len()], DType::UInt8)?;
+    Ok(Tensor::new(whole.storage().clone(), first, layout)?.with_read_only(whole.is_read_only()))
 }
 
 impl Drop for Foreign {
