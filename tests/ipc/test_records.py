@@ -124,9 +124,16 @@ def test_a_tuple_that_only_looks_named_arrives_unchanged(ferried, record):
     assert (type(arrived := ferried(record)), arrived) == (type(record), record)
 
 
-def test_a_hook_that_is_added_later_counts(ferried, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [
+        ("__getstate__", lambda it: {"value": 2}),
+        ("__setstate__", lambda it, state: vars(it).update(value=2)),
+    ],
+)
+def test_a_hook_that_is_added_later_counts(ferried, monkeypatch, name, hook):
     assert ferried(Plain(1)) == Plain(1)
-    monkeypatch.setattr(Plain, "__getstate__", lambda it: {"value": 2})
+    monkeypatch.setattr(Plain, name, hook, raising=False)
     assert ferried(Plain(1)) == Plain(2)
 
 

@@ -29,13 +29,14 @@ def describe_record(cls: Any) -> tuple[str, str, Any, Any] | None:
     """
     if cls is collections.OrderedDict:
         return "collections", "OrderedDict", _ordered_parts, _ordered
-    # A program may give a class a reducer at any time, so those are not cached.
-    return _describe(cls) if _reducers(cls) == _DEFAULT_REDUCERS else None
+    # A program may give a class these hooks at any time, so they are not cached.
+    has_hooks = _reducers(cls) != _DEFAULT_REDUCERS or hasattr(cls, "__setstate__")
+    return None if has_hooks else _describe(cls)
 
 
 @functools.lru_cache(1024)
 def _describe(cls: Any) -> tuple[str, str, Any, Any] | None:
-    if hasattr(cls, "__setstate__") or hasattr(cls, "__getnewargs_ex__"):
+    if hasattr(cls, "__getnewargs_ex__"):
         return None
     arguments = getattr(cls, "__getnewargs__", None)
     if getattr(arguments, "__code__", None) is _NAMED_TUPLE_ARGUMENTS and not cls.__dictoffset__:
