@@ -123,6 +123,27 @@ fn as_generate_request(tensor: &Tensor<Bytes>) -> Bytes {
     generate::encode(ORIGIN, &response).unwrap()
 }
 
+/// Whether a word is read as serde's grammar and the standard library's rounding would have it.
+fn is_read_as_fp32(word: &str) -> bool {
+    let body =
+        format!(r#"{{"inputs":[{{"name":"x","datatype":"FP32","shape":[1],"data":[{word}]}}]}}"#);
+    let input = http::decode(body.as_bytes(), DEEPEST).unwrap().0.inputs.remove(0);
+    let Source::Json(elements) = input.data else { unreachable!() };
+    let expected = serde_json::from_str::<f64>(word).map(|_| word.parse::<f32>().unwrap());
+    parse(input.with(elements)).ok().map(|it| it.data.to_vec())
+        == expected.ok().filter(|it| it.is_finite()).map(|it| it.to_le_bytes().to_vec())
+}
+
+#[test]
+fn every_short_word_is_a_float_exactly_if_json_says_so() {
+    let mut words = vec![String::new()];
+    for _ in 0..5 {
+        let longer = |word| "-+.eE019".chars().map(move |next| format!("{word}{next}"));
+        words = words.into_iter().flat_map(longer).collect();
+        words.iter().for_each(|word| assert!(is_read_as_fp32(word), "{word}"));
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 2000,
@@ -144,6 +165,14 @@ proptest! {
     fn elements_survive_json_bit_for_bit(tensor in tensors()) {
         prop_assert_eq!(read(&as_request(&tensor), tensor.datatype).unwrap(), &tensor.data[..]);
         prop_assert_eq!(read_generate(&as_generate_request(&tensor), tensor.datatype).unwrap(), [tensor]);
+    }
+
+    #[test]
+    fn a_float_near_halfway_between_two_is_rounded_once(bits in 0..f32::MAX.to_bits(), digits in 0..120usize) {
+        let halfway = f64::midpoint(f32::from_bits(bits).into(), f32::from_bits(bits + 1).into());
+        for word in [format!("{halfway:.digits$e}"), format!("-{halfway:.digits$}")] {
+            prop_assert!(is_read_as_fp32(&word), "{}", word);
+        }
     }
 
     #[test]

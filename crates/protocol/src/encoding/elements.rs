@@ -13,14 +13,6 @@ pub struct Elements<'a>(pub(crate) Reader<'a>);
 /// Appends one element, or returns `None` if the value is not of the type.
 type Push<B> = fn(&Scalar, &mut B) -> Option<()>;
 
-/// A number too large for the type parses as infinity.
-#[inline]
-fn push_fp32(scalar: &Scalar, bytes: &mut impl BufMut) -> Option<()> {
-    let Scalar::Number(text) = scalar else { return None };
-    let value: f32 = fast_float2::parse(text).ok()?;
-    (!value.is_infinite() || text.contains('I')).then(|| bytes.put_f32_le(value))
-}
-
 fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
     macro_rules! number {
         ($type:ty, $fits:expr) => {
@@ -35,6 +27,12 @@ fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
             number!($type, |_, _| true)
         };
     }
+    // A number too large for the type parses as infinity.
+    macro_rules! float {
+        ($type:ty) => {
+            number!($type, |text: &str, it: $type| !it.is_infinite() || text.contains('I'))
+        };
+    }
     Some(match datatype {
         DataType::UInt8 => number!(u8),
         DataType::UInt16 => number!(u16),
@@ -44,10 +42,8 @@ fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
         DataType::Int16 => number!(i16),
         DataType::Int32 => number!(i32),
         DataType::Int64 => number!(i64),
-        DataType::Fp32 => push_fp32,
-        DataType::Fp64 => {
-            number!(f64, |text: &str, it: f64| !it.is_infinite() || text.contains('I'))
-        }
+        DataType::Fp32 => float!(f32),
+        DataType::Fp64 => float!(f64),
         DataType::Bool => |scalar, bytes| {
             let Scalar::Bool(value) = scalar else { return None };
             bytes.put_u8(u8::from(*value));
@@ -61,16 +57,14 @@ fn pusher<B: BufMut>(datatype: DataType) -> Option<Push<B>> {
     })
 }
 
-fn each_leaf<'a>(
-    reader: &mut Reader<'a>,
-    leaf: &mut impl FnMut(Scalar<'a>) -> Result<()>,
-) -> Result<()> {
+/// `leaf` reads each value that is no array.
+fn each_leaf(reader: &mut Reader, leaf: &mut impl FnMut(&mut Reader) -> Result<()>) -> Result<()> {
     match reader.peek() {
         Some(b'[') => reader.array(|reader| match reader.peek() {
             Some(b'[') => each_leaf(reader, leaf),
-            _ => leaf(reader.scalar()?),
+            _ => leaf(reader),
         }),
-        _ => leaf(reader.scalar()?),
+        _ => leaf(reader),
     }
 }
 
@@ -84,7 +78,8 @@ impl Tensor<Elements<'_>> {
             Some(size) if self.count() <= self.data.0.remaining() / 2 => Ok(self.count() * size),
             size => {
                 let mut len = 0;
-                self.each_element(|scalar| {
+                self.each_element(|reader| {
+                    let scalar = reader.scalar().ok()?;
                     let text = if let Scalar::Text(text) = scalar { text.len() } else { 0 };
                     len += size.unwrap_or(size_of::<u32>() + text);
                     Some(())
@@ -96,12 +91,14 @@ impl Tensor<Elements<'_>> {
 
     /// Writes the elements to `bytes`, which has room for [`Self::parsed_len`].
     pub fn parse_into(&self, bytes: &mut impl BufMut) -> Result<()> {
-        // The usual type gets a loop of its own, with no call through a pointer.
-        if self.datatype == DataType::Fp32 {
-            return self.each_element(|scalar| push_fp32(scalar, bytes));
-        }
-        let push = self.pusher()?;
-        self.each_element(|scalar| push(scalar, bytes))
+        let (push, is_fp32) = (self.pusher()?, self.datatype == DataType::Fp32);
+        self.each_element(|reader| {
+            if is_fp32 && let Some(value) = reader.finite_f32() {
+                bytes.put_f32_le(value);
+                return Some(());
+            }
+            push(&reader.scalar().ok()?, bytes)
+        })
     }
 
     fn pusher<B: BufMut>(&self) -> Result<Push<B>> {
@@ -114,8 +111,8 @@ impl Tensor<Elements<'_>> {
         })
     }
 
-    /// Gives `take` as many values as the shape has, or fails. It returns `None` for a wrong one.
-    fn each_element(&self, mut take: impl FnMut(&Scalar) -> Option<()>) -> Result<()> {
+    /// Has `take` read as many values as the shape has, or fails. It returns `None` for a wrong one.
+    fn each_element(&self, mut take: impl FnMut(&mut Reader) -> Option<()>) -> Result<()> {
         let (name, datatype, expected) = (&self.name, self.datatype, self.count());
         let mismatch = |found: &str| {
             invalid!(
@@ -125,21 +122,22 @@ impl Tensor<Elements<'_>> {
             )
         };
         let (mut reader, mut count) = (self.data.0, 0);
-        each_leaf(&mut reader, &mut |scalar| {
-            if count == expected {
-                return Err(mismatch("more than"));
+        each_leaf(&mut reader, &mut |reader| {
+            let mut before = *reader;
+            if count < expected && take(reader).is_some() {
+                count += 1;
+                return Ok(());
             }
-            take(&scalar).ok_or_else(|| {
-                let found = match scalar {
-                    Scalar::Null => "null",
-                    Scalar::Bool(_) => "a bool",
-                    Scalar::Text(_) => "a string",
-                    Scalar::Number(text) => text,
-                };
-                invalid!("element {count} of input '{name}' is {found:.40}, which is no {datatype}")
-            })?;
-            count += 1;
-            Ok(())
+            let found = match before.scalar()? {
+                _ if count == expected => return Err(mismatch("more than")),
+                Scalar::Null => "null",
+                Scalar::Bool(_) => "a bool",
+                Scalar::Text(_) => "a string",
+                Scalar::Number(text) => text,
+            };
+            Err(invalid!(
+                "element {count} of input '{name}' is {found:.40}, which is no {datatype}"
+            ))
         })?;
         if count == expected { Ok(()) } else { Err(mismatch(&format!("{count} of"))) }
     }

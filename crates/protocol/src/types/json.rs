@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 
+use lexical_parse_float::{FromLexicalWithOptions, Options, format, options};
 use serde::Serialize;
 
 use crate::{Failure, Origin, Parameter, Parameters, Result, invalid};
@@ -163,6 +164,20 @@ impl<'a> Reader<'a> {
         };
         self.at += word.len();
         Ok(scalar)
+    }
+
+    /// Reads a finite number in one pass. If the next value is anything else, it stays unread.
+    #[inline(always)]
+    pub fn finite_f32(&mut self) -> Option<f32> {
+        const OPTIONS: Options = options::JSON;
+        self.peek();
+        let rest = &self.text.as_bytes()[self.at..];
+        let (value, len) =
+            f32::from_lexical_partial_with_options::<{ format::JSON }>(rest, &OPTIONS).ok()?;
+        (value.is_finite() && !rest.get(len).is_some_and(in_word)).then(|| {
+            self.at += len;
+            value
+        })
     }
 
     pub fn integer(&mut self) -> Result<i64> {
