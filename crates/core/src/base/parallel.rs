@@ -12,7 +12,7 @@ use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use crate::process::with_signals_blocked;
 
 /// Starting a thread pays only if it has this much to copy.
-const BYTES_PER_THREAD: usize = 4 << 20;
+const BYTES_PER_THREAD: usize = 2 << 20;
 
 /// More than this many threads only wait for the memory.
 const MAX_THREADS: usize = 8;
