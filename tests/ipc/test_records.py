@@ -137,6 +137,23 @@ def test_a_hook_that_is_added_later_counts(ferried, monkeypatch, name, hook):
     assert ferried(Plain(1)) == Plain(2)
 
 
+@pytest.mark.parametrize("name", ["__getnewargs__", "__getnewargs_ex__"])
+def test_a_hook_for_new_that_is_added_later_is_called(ferried, monkeypatch, name):
+    assert ferried(Plain(1)) == Plain(1)
+    monkeypatch.setattr(Plain, name, lambda it: 1 / 0, raising=False)
+    with pytest.raises(ZeroDivisionError):
+        ferried(Plain(1))
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def test_a_named_tuple_arrives_although_its_receivers_class_has_a_hook(q, monkeypatch):
+    q.put(Pair(1, 2))
+    monkeypatch.setattr(Pair, "__setstate__", lambda it, state: 1 / 0, raising=False)
+    assert q.get_nowait() == Pair(1, 2)
+
+
 def test_a_class_that_cannot_be_found_gives_pickles_error(q, monkeypatch):
     local = dataclasses.make_dataclass("Local", ["value"])
     with pytest.raises(pickle.PicklingError):

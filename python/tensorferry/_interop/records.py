@@ -30,15 +30,14 @@ def describe_record(cls: Any) -> tuple[str, str, Any, Any] | None:
     if cls is collections.OrderedDict:
         return "collections", "OrderedDict", _ordered_parts, _ordered
     # A program may give a class these hooks at any time, so they are not cached.
-    has_hooks = _reducers(cls) != _DEFAULT_REDUCERS or hasattr(cls, "__setstate__")
-    return None if has_hooks else _describe(cls)
+    has_hooks = hasattr(cls, "__setstate__") or hasattr(cls, "__getnewargs_ex__")
+    if has_hooks or _reducers(cls) != _DEFAULT_REDUCERS:
+        return None
+    return _describe(cls, getattr(cls, "__getnewargs__", None))
 
 
 @functools.lru_cache(1024)
-def _describe(cls: Any) -> tuple[str, str, Any, Any] | None:
-    if hasattr(cls, "__getnewargs_ex__"):
-        return None
-    arguments = getattr(cls, "__getnewargs__", None)
+def _describe(cls: Any, arguments: object) -> tuple[str, str, Any, Any] | None:
     if getattr(arguments, "__code__", None) is _NAMED_TUPLE_ARGUMENTS and not cls.__dictoffset__:
         return cls.__module__, cls.__qualname__, tuple, _named_tuple
     is_plain = cls.__new__ is object.__new__ and arguments is None
@@ -58,6 +57,8 @@ def find_class(module: str, name: str) -> Any:
 
 def rebuild_record(cls: Any, state: Any) -> object:
     """As pickle does. It also serves a receiver whose version of a class has other hooks."""
+    if issubclass(cls, tuple):
+        return _named_tuple(cls, state)
     obj = cls.__new__(cls)
     if state is not None and hasattr(obj, "__setstate__"):
         obj.__setstate__(state)

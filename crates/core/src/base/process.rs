@@ -97,7 +97,7 @@ pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Starts a background thread that takes no signals.
+/// Starts a background thread that takes no signals but its own faults.
 pub fn spawn_quiet(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let run = || {
         mark_background_thread();
