@@ -85,7 +85,8 @@ def test_an_arena_makes_room_where_no_page_can_be_given_back():
             ferry.empty(30 * MIB, "uint8", arena=arena).numpy()[:] = 1
             assert all((it == 7).all() for it in kept)
             del kept
-        assert 64 * MIB < backed() < 192 * MIB
+        # The manual's bound. How near it comes depends on when the janitor runs.
+        assert 64 * MIB < backed() < 4 * 64 * MIB + MIB
     """)
 
 
