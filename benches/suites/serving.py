@@ -39,10 +39,24 @@ wrk.method = "POST"
 function init(args)
   wrk.body = io.open(args[1], "rb"):read("*a")
 end
+%s
 function done(summary, latency)
   local errors = summary.errors
   local failed = errors.connect + errors.read + errors.write + errors.status + errors.timeout
   print(failed, summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e6)
+end
+"""
+
+
+# Without this function, wrk sends one request that it has prepared, which is faster.
+IN_TURN = """
+local bodies, sent = {}, 0
+function init(args)
+  for line in io.lines(args[1]) do table.insert(bodies, line) end
+end
+function request()
+  sent = sent + 1
+  return wrk.format(nil, nil, nil, bodies[sent % #bodies + 1])
 end
 """
 
@@ -129,14 +143,15 @@ def running(name: str, *models: str, flags: Sequence[str] = ()) -> Iterator[Runn
 def load(
     server: Running,
     connections: int,
-    body: bytes,
+    body: bytes | list[bytes],
     timed_seconds: int = SECONDS,
     **headers: str,
 ) -> tuple[float, float]:
-    """Requests a second and the median latency, after a warm-up."""
+    """Requests a second and the median latency, after a warm-up. Several bodies, each of one line,
+    are sent in turn."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "script.lua").write_text(WRK_SCRIPT)
-        Path(folder, "body").write_bytes(body)
+        Path(folder, "script.lua").write_text(WRK_SCRIPT % (IN_TURN * isinstance(body, list)))
+        Path(folder, "body").write_bytes(b"\n".join(body) if isinstance(body, list) else body)
         command = ["wrk", "-t1", f"-c{connections}", "-sscript.lua"]
         command += [f"-H{name}: {value}" for name, value in headers.items()]
         for seconds in (1, timed_seconds):
