@@ -7,13 +7,11 @@ import collections
 import copyreg
 import functools
 import io
-import operator
 import pickle
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-_reducers = operator.attrgetter("__reduce__", "__reduce_ex__", "__getstate__")
-_DEFAULT_REDUCERS = _reducers(object)
+_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__"}
 
 # Every named tuple has a function of its own with this code.
 _NAMED_TUPLE_ARGUMENTS = vars(collections.namedtuple("_", ""))["__getnewargs__"].__code__
@@ -29,11 +27,14 @@ def describe_record(cls: Any) -> tuple[str, str, Any, Any] | None:
     """
     if cls is collections.OrderedDict:
         return "collections", "OrderedDict", _ordered_parts, _ordered
-    # A program may give a class these hooks at any time, so they are not cached.
-    has_hooks = hasattr(cls, "__setstate__") or hasattr(cls, "__getnewargs_ex__")
-    if has_hooks or _reducers(cls) != _DEFAULT_REDUCERS:
-        return None
-    return _describe(cls, getattr(cls, "__getnewargs__", None))
+    # A program may give a class a hook at any time, so this is not cached. `hasattr` is slow for
+    # what a class lacks.
+    arguments = None
+    for base in cls.__mro__[:-1]:
+        if not (names := base.__dict__).keys().isdisjoint(_HOOKS):
+            return None
+        arguments = arguments or names.get("__getnewargs__")
+    return _describe(cls, arguments)
 
 
 @functools.lru_cache(1024)
