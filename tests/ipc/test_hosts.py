@@ -92,15 +92,16 @@ def test_an_arena_makes_room_where_no_page_can_be_given_back():
 
 @pytest.mark.parametrize("is_limited", [pytest.param(False, marks=as_root), True])
 def test_after_mlockall_an_arena_takes_only_what_is_used(is_limited):
-    """An ordinary user's `ulimit -l` is less than the arena."""
+    """An ordinary user's `ulimit -l` is less than the arena. A larger copy would start a thread,
+    whose stack and heap count as locked."""
     program = f"""
-        array, small = np.ones(4 * MIB, "u1"), np.ones(MIB // 8, "u1")
+        array, small = np.ones(3 * MIB, "u1"), np.ones(MIB // 8, "u1")
         assert libc.mlockall({MCL_FUTURE}) == 0
         q = ferry.Queue(arena=ferry.Arena(64 * MIB))
         q.put(small)
         q.arena.store.put("key", array)
         held = q.get(), q.arena.store.get("key")
-        assert backed() < 6 * MIB and held[0].all() and held[1].all()
+        assert backed() < 5 * MIB and held[0].all() and held[1].all()
         assert status("VmLck") < 2 * MIB
     """
     run(program, prefix=as_an_ordinary_user() if is_limited else [])
